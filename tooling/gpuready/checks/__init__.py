@@ -1,0 +1,1 @@
+"""Small functions from facts to findings, one module a family."""

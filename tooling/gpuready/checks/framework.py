@@ -1,0 +1,93 @@
+"""Declaring checks, and running them so that only a root cause fails."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+from gpuready.errors import UserError
+from gpuready.findings import Finding, skipped
+
+FactsT = TypeVar("FactsT")
+Judge = Callable[[FactsT], Finding | Iterable[Finding]]
+
+
+@dataclass(frozen=True)
+class Check(Generic[FactsT]):
+    id: str
+    judge: Judge[FactsT]
+    # Checks that must have passed, warned or been beside the point, for this one to mean anything.
+    needs: tuple[str, ...] = ()
+    # Checks that explain this one's failure if they failed, but may have been skipped.
+    after: tuple[str, ...] = ()
+
+
+def check(
+    check_id: str, *, needs: Sequence[str] = (), after: Sequence[str] = ()
+) -> Callable[[Judge[FactsT]], Check[FactsT]]:
+    """Turn a function that returns or yields findings into a check named `family.subject`."""
+    return lambda judge: Check(check_id, judge, tuple(needs), tuple(after))
+
+
+def run_checks(
+    checks: Iterable[Check[FactsT]], facts: FactsT, ignore: Collection[str] = ()
+) -> list[Finding]:
+    """Run checks in order. Each must come after those that it names."""
+    results: dict[str, list[Finding]] = {}
+    obstacles: dict[str, Finding] = {}  # for each check that did not get through, the root of it
+    for item in checks:
+        start = time.perf_counter()
+        obstacle = _obstacle(item, results, obstacles)
+        outcome = [_skip_for(obstacle)] if obstacle else _judge(item, facts)
+        seconds = round((time.perf_counter() - start) / len(outcome), 4)
+        results[item.id] = [
+            replace(finding, id=item.id, seconds=seconds, ignored=finding.code in ignore)
+            for finding in outcome
+        ]
+        if root := obstacle or next(filter(_stops_dependants, results[item.id]), None):
+            obstacles[item.id] = root
+    return [finding for outcome in results.values() for finding in outcome]
+
+
+def with_prerequisites(
+    checks: Sequence[Check[FactsT]], wanted: Iterable[str]
+) -> list[Check[FactsT]]:
+    """The checks whose ids are wanted, and all that they rest on, in their own order."""
+    ids = set(wanted)
+    for item in reversed(checks):
+        if item.id in ids:
+            ids.update(item.needs, item.after)
+    return [item for item in checks if item.id in ids]
+
+
+def _obstacle(
+    item: Check[FactsT], results: dict[str, list[Finding]], obstacles: dict[str, Finding]
+) -> Finding | None:
+    for name in (*item.needs, *item.after):
+        if name not in results:
+            raise LookupError(f"{item.id} names {name}, which has not run before it")
+        if (root := obstacles.get(name)) and (name in item.needs or root.blocks()):
+            return root
+    return None
+
+
+def _stops_dependants(finding: Finding) -> bool:
+    return finding.status in ("fail", "error") or (finding.status == "skip" and finding.applies)
+
+
+def _skip_for(root: Finding) -> Finding:
+    return skipped(root.detail if root.status == "skip" else f"follows from {root.code or root.id}")
+
+
+def _judge(item: Check[FactsT], facts: FactsT) -> list[Finding]:
+    try:
+        outcome = item.judge(facts)
+        findings = [outcome] if isinstance(outcome, Finding) else list(outcome)
+    except UserError as error:
+        return [Finding(status="error", detail=error.message, fix=error.fix)]
+    except Exception as error:
+        detail = f"the check crashed: {type(error).__name__}: {error}"
+        return [Finding(status="error", detail=detail, fix="report this, with --markdown output")]
+    return findings or [Finding(status="error", detail="the check gave no result")]

@@ -1,0 +1,236 @@
+"""Every finding code. `explain` and docs/codes.md are made from this table."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Code(NamedTuple):
+    meaning: str
+    remedy: str
+
+
+CODES = {
+    "python.too-old": Code(
+        "The target interpreter is older than Python 3.10.",
+        "Run `setup` to make an environment, or name a newer interpreter with `--python`.",
+    ),
+    "python.not-found": Code(
+        "The interpreter named does not run, or none with torch was found.",
+        "Correct `--python` or `env.python`, or run `setup`.",
+    ),
+    "gpu.none": Code(
+        "The machine has no NVIDIA GPU.",
+        "Use a machine with one, or pass `--device cpu`.",
+    ),
+    "gpu.hidden": Code(
+        "There are GPUs, but `CUDA_VISIBLE_DEVICES` selects none. It warns when a bad entry cuts"
+        " the list short.",
+        "Unset the variable, or list indices or UUIDs that exist.",
+    ),
+    "gpu.other-vendor": Code(
+        "The accelerator is AMD's, Apple's or a Jetson. gpuready supports NVIDIA's desktop and"
+        " data-centre GPUs on Linux, and CPUs.",
+        "Use the vendor's own torch build; `--device cpu` still checks the recipe and the data.",
+    ),
+    "gpu.busy": Code(
+        "Other processes hold the GPU. It warns from a quarter of the memory, and fails when under"
+        " 1 GiB or 10% is free or the compute mode shuts us out.",
+        "Stop those processes, or select another GPU with `CUDA_VISIBLE_DEVICES`.",
+    ),
+    "gpu.unhealthy": Code(
+        "The GPU has uncorrected memory errors, has fallen off the bus, is unlicensed or is in MIG"
+        " mode with no instance. It warns when the hardware is slowing itself down.",
+        "Reboot. If that does not clear it, ask for another machine.",
+    ),
+    "gpu.kernel-failed": Code(
+        "A kernel was launched and crashed, hung or gave a wrong result.",
+        "Run `gpu-check` to see which operations fail. Wrong numbers point to the hardware.",
+    ),
+    "driver.not-loaded": Code(
+        "A GPU or NVIDIA's libraries are present, but no working driver is.",
+        "Load the `nvidia` kernel module, or install the driver and reboot.",
+    ),
+    "driver.library-mismatch": Code(
+        "The driver's libraries were upgraded under a running kernel module.",
+        "Reboot the host.",
+    ),
+    "driver.container": Code(
+        "The container was started without the GPU or its compute libraries, or has lost access.",
+        "Create the container again with `--gpus all`.",
+    ),
+    "driver.fabric": Code(
+        "CUDA error 802: an NVSwitch machine needs Fabric Manager, even for a job on one GPU.",
+        "Start `nvidia-fabricmanager` on the host, at the driver's exact version.",
+    ),
+    "driver.compat": Code(
+        "A forward-compatibility libcuda is in use on a GPU or driver that does not support it.",
+        "Take the `compat` folder off the library path.",
+    ),
+    "driver.uvm": Code(
+        "CUDA error 999 with a healthy driver: `nvidia_uvm` is missing, or broke during a suspend.",
+        "Reload the `nvidia_uvm` module on the host, or reboot.",
+    ),
+    "driver.stub": Code(
+        "The toolkit's link-time stub is loaded in place of the driver's libcuda.",
+        "Take the `stubs` folder off the library path.",
+    ),
+    "driver.unresponsive": Code(
+        "The driver hung, crashed or gave an unknown error when asked about its GPUs.",
+        "Look for Xid errors in `dmesg`, and reboot. `GPUREADY_DRIVER_TIMEOUT` sets the seconds"
+        " to wait (15).",
+    ),
+    "torch.missing": Code("The target interpreter has no torch.", "Run `fix-torch` or `setup`."),
+    "torch.cpu-build": Code(
+        "There is an NVIDIA GPU, but this torch was built without CUDA.", "Run `fix-torch`."
+    ),
+    "torch.driver-too-old": Code(
+        "torch was built for a newer major CUDA version than the driver runs. A newer minor"
+        " version is no fault.",
+        "Run `fix-torch`, or upgrade the host's driver.",
+    ),
+    "torch.arch": Code(
+        "torch holds no code that this GPU can run, although `torch.cuda.is_available()` is true.",
+        "Run `fix-torch`.",
+    ),
+    "torch.companion": Code(
+        "torchvision, torchaudio, xformers or triton was built for another torch or CUDA.",
+        "Run `fix-torch`, which replaces only that package.",
+    ),
+    "torch.damaged": Code(
+        "Files or packages that torch needs are missing or cut short, or a repair was interrupted.",
+        "Run `fix-torch`, which reinstalls only what is damaged.",
+    ),
+    "torch.mixed-cuda": Code(
+        "An NVIDIA wheel for another CUDA version has overwritten or replaced torch's libraries.",
+        "Run `fix-torch`. Uninstalling the stray wheel by hand deletes files that torch needs.",
+    ),
+    "torch.shadowed": Code(
+        "`LD_LIBRARY_PATH` or `LD_PRELOAD` puts another copy of a library ahead of torch's own. It"
+        " fails when symbols are missing, and warns when the copy may or may not clash.",
+        "Take that folder off the path. Reinstalling torch changes nothing.",
+    ),
+    "torch.numpy": Code(
+        "torch before 2.3 cannot use NumPy 2.", "Run `fix-torch`, which installs NumPy 1."
+    ),
+    "stack.missing": Code(
+        "One of transformers, peft, trl, bitsandbytes, datasets and accelerate is not installed.",
+        "Run `setup --python`, which adds only what is missing.",
+    ),
+    "stack.incompatible": Code(
+        "The packages are installed, but cannot work with this torch or with each other.",
+        "Install the tested set with the command in the finding.",
+    ),
+    "stack.bitsandbytes": Code(
+        "bitsandbytes has no binary for this CUDA version or GPU, or its 4-bit layer fails.",
+        "Install the tested version, and unset `BNB_CUDA_VERSION`.",
+    ),
+    "stack.no-compiler": Code(
+        "Triton builds its launcher at run time, and there is no C compiler or no `Python.h`.",
+        "Install gcc and Python's development headers.",
+    ),
+    "host.disk": Code(
+        "There is too little disk space for the model's download and the checkpoints, or the"
+        " output folder cannot be written.",
+        "Free space, or move `HF_HOME` or `training.output_dir` to a larger disk.",
+    ),
+    "host.shm": Code(
+        "`/dev/shm` is small. Data-loader workers and NCCL share memory through it.",
+        "Start the container with `--shm-size=8g` or `--ipc=host`.",
+    ),
+    "host.ram": Code(
+        "The machine, or its container's limit, has too little memory to load the model.",
+        "Use a larger machine or a smaller model.",
+    ),
+    "config.syntax": Code("The recipe is not valid YAML.", "Correct the line named."),
+    "config.unknown-key": Code(
+        "The recipe has a key that nothing reads.", "Correct its spelling or its section."
+    ),
+    "config.duplicate-key": Code(
+        "A key is set twice, and YAML would silently keep the last.", "Keep one of the two."
+    ),
+    "config.bad-value": Code(
+        "A value is missing, of the wrong type, out of range or at odds with another.",
+        "Use a value that the finding allows.",
+    ),
+    "config.unsupported-on-gpu": Code(
+        "The recipe asks for bf16, flash attention or 4-bit weights, and the GPU is too old.",
+        "Use fp16 and `sdpa`, or a newer GPU.",
+    ),
+    "model.unavailable": Code(
+        "The base model does not exist, is gated, cannot be reached or needs remote code.",
+        "Correct the name, or accept the licence and run `hf auth login`.",
+    ),
+    "model.damaged": Code(
+        "A file of the model is missing, unreadable, cut short or a Git LFS pointer.",
+        "Download the model again.",
+    ),
+    "model.context-exceeded": Code(
+        "`model.max_seq_length` is longer than the model's context.", "Lower it."
+    ),
+    "model.unknown-target": Code(
+        "A LoRA target matches no layer that LoRA can adapt. peft ignores it if another matches.",
+        "Correct the name, or use `all-linear`.",
+    ),
+    "model.no-template": Code(
+        "The tokenizer has no chat template, as is usual for a base model.",
+        "Use the model's instruct variant, or name a Jinja file in `model.chat_template`.",
+    ),
+    "model.vocab-mismatch": Code(
+        "The tokenizer gives ids that the model's embedding has no rows for.",
+        "Use the tokenizer that came with the weights.",
+    ),
+    "data.missing": Code("A data file is absent or has no rows.", "Run `prepare`."),
+    "data.stale": Code(
+        "The sources, the settings or the prepared files have changed since `prepare` ran.",
+        "Run `prepare`.",
+    ),
+    "data.syntax": Code("A line is not a JSON object in UTF-8.", "Correct the lines named."),
+    "data.bad-field": Code(
+        "A row has no `messages`, or a message has an unknown role or content that is not text.",
+        "Correct the lines named, or convert the file with `prepare`.",
+    ),
+    "data.role-order": Code(
+        "The turns are out of order, or the conversation does not end with the assistant.",
+        "Correct the lines named.",
+    ),
+    "data.template-error": Code(
+        "The chat template raises on a row, or leaves its answer or tool call out.",
+        "Correct the rows, or use a model or `model.chat_template` that supports them.",
+    ),
+    "data.truncated": Code(
+        "Rows are longer than `model.max_seq_length`. It fails when over 5% are cut, or when a row"
+        " loses its whole answer.",
+        "Raise the length to the figure given, or shorten the rows.",
+    ),
+    "data.no-eos": Code(
+        "Answers do not end in a token that stops generation, so the model never learns to stop.",
+        "Use a chat template that ends each answer with the end-of-turn token.",
+    ),
+    "data.double-bos": Code(
+        "Rows start with the beginning-of-sequence token twice.",
+        "Remove it from the text or from the template.",
+    ),
+    "data.special-token": Code(
+        "A special token is typed into a message, where it acts as a control token.",
+        "Remove it. The template adds those that are needed.",
+    ),
+    "data.duplicates": Code("Rows are repeated.", "`prepare` removes them."),
+    "data.leakage": Code(
+        "Eval rows are also in the training set, so the eval loss means nothing. It warns when"
+        " only the prompt is shared.",
+        "Let `prepare` make the split.",
+    ),
+    "corpus.below-threshold": Code(
+        "The corpus has fewer examples than the recipe demands, or the guard disagrees with one.",
+        "Add the examples that are short, or correct the ones named.",
+    ),
+    "safety.bypassed": Code(
+        "The guard let through a probe that it must block, or could not be run.",
+        "Mend the guard or the probes file.",
+    ),
+    "safety.over-blocking": Code(
+        "The guard blocked a probe that it must allow, or no probe shows that it allows anything.",
+        "Mend the guard, or add a probe that it must allow.",
+    ),
+}

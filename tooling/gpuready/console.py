@@ -1,0 +1,49 @@
+"""Messages for people. They go to stderr, so that stdout holds only a command's result."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import TYPE_CHECKING, NoReturn, TextIO
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+_STYLES = {"red": 31, "green": 32, "yellow": 33, "dim": 2, "bold": 1}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a file or a log cannot steer a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def wants_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def paint(text: str, style: str) -> str:
+    return f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
+
+
+def progress(label: str, total: int | None = None, unit: str = "rows") -> tqdm[NoReturn]:
+    """A bar that appears only on a terminal, and only once the work proves slow."""
+    from tqdm import tqdm
+
+    return tqdm(desc=label, total=total, unit=f" {unit}", delay=1, leave=False, disable=None)
+
+
+def size(count: float) -> str:
+    """A number of bytes, as people read it."""
+    if count >= 2**30:
+        return f"{count / 2**30:.1f} GiB"
+    return f"{count / 2**20:.0f} MiB" if count >= 2**20 else f"{count / 2**10:.0f} KiB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,74 @@
+"""Writing files so that a crash loses nothing, and telling whether they have changed."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from gpuready.console import say
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` only if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_open(path: Path) -> Iterator[BinaryIO]:
+    with replacing(path) as partial, partial.open("wb") as file:
+        yield file
+
+
+def atomic_write(path: Path, content: str | bytes) -> None:
+    with atomic_open(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextlib.contextmanager
+def locked(path: Path, activity: str) -> Iterator[None]:
+    """Take turns with other gpuready processes, saying so when that means waiting."""
+    import filelock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        say(f"Waiting for another gpuready process to finish {activity}...")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def hash_file(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def fingerprint(*parts: object) -> str:
+    """A short cache key for values that JSON can hold; anything else counts by its `str`."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself or its closest ancestor that exists, which tells what disk it will be on."""
+    return next(place for place in (path, *path.absolute().parents) if place.exists())

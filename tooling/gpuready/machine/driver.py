@@ -1,0 +1,85 @@
+"""What the NVIDIA driver says, asked in other processes because it can crash or hang."""
+
+from __future__ import annotations
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from gpuready.errors import UserError
+from gpuready.machine.gpu import Answer, Gpu, Pair, pair
+from gpuready.workers import client
+from gpuready.workers.protocol import Message
+
+TIMEOUT_VARIABLE = "GPUREADY_DRIVER_TIMEOUT"
+# Without persistence mode, a machine with eight GPUs takes several seconds to wake them.
+_DEFAULT_TIMEOUT = "15"
+
+
+@dataclass(frozen=True)
+class Driver:
+    nvml: Answer  # every GPU of the machine, with its state
+    cuda: Answer  # those that a CUDA program is offered
+    mask: str | None = None  # CUDA_VISIBLE_DEVICES
+
+    @property
+    def version(self) -> str | None:
+        return self.nvml.version
+
+    @property
+    def cuda_version(self) -> Pair | None:
+        """What the libcuda in use runs, which forward compatibility can raise above the driver's."""
+        return pair(self.cuda.version) if self.cuda.version else None
+
+    @property
+    def visible(self) -> tuple[Gpu, ...]:
+        """The GPUs that CUDA offers, in its order, with NVML's numbering and state."""
+        by_uuid = {gpu.uuid: gpu for gpu in self.nvml.gpus}
+        return tuple(_combine(gpu, by_uuid.get(gpu.uuid)) for gpu in self.cuda.gpus)
+
+
+def timeout() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT
+    if not text.replace(".", "", 1).isdecimal():
+        raise UserError(f"{TIMEOUT_VARIABLE} is {text!r}", "set it to a number of seconds")
+    return float(text)
+
+
+def read_driver() -> Driver:
+    limit = timeout()
+    with ThreadPoolExecutor(1) as pool:
+        cuda = pool.submit(_ask, "libcuda", "libcuda", limit)
+        nvml = _ask("NVML", "nvml", limit)
+        # nvidia-smi is built on NVML, so after a hang it would only hang too.
+        if nvml.state in ("absent", "crashed"):
+            from gpuready.machine import smi
+
+            fallback = smi.ask(limit)
+            nvml = nvml if fallback.state == "absent" else fallback
+        return Driver(nvml, cuda.result(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def _combine(offered: Gpu, managed: Gpu | None) -> Gpu:
+    if managed is None or managed.mig:  # NVML describes the whole card, and CUDA our slice of it
+        return offered
+    return replace(managed, capability=offered.capability, total=managed.total or offered.total)
+
+
+def _ask(source: str, worker: str, limit: float) -> Answer:
+    reply = client.call(sys.executable, worker, timeout=limit)
+    if reply.failure:
+        return Answer(source, "hung" if reply.finished.timed_out else "crashed")
+    message = reply.result()
+    if message.get("absent"):
+        return Answer(source, "absent")
+    error = message.get("error", 0)
+    gpus = tuple(map(_gpu, message.get("gpus", ())))
+    return Answer(
+        source, "error" if error else "ok", error, message.get("version"), gpus, message.get("path")
+    )
+
+
+def _gpu(fields: Message) -> Gpu:
+    frozen: Message = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+    return Gpu(**frozen)

@@ -1,0 +1,111 @@
+"""One Python interpreter: its version, its platform and where it finds packages."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuready import process, workers
+from gpuready.errors import UserError
+from gpuready.launcher import command, short_path
+from gpuready.machine.gpu import Pair, dotted, pair
+from gpuready.workers.client import parse_messages
+
+OLDEST_PYTHON = (3, 10)
+_TIMEOUT = 30
+
+
+class PythonTooOld(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    executable: Path
+    version: tuple[int, ...]
+    prefix: Path
+    in_venv: bool
+    path: tuple[Path, ...]
+    site: Path
+    user_site: Path
+    stdlib: Path
+    include: Path
+    system: str
+    arch: str
+    glibc: Pair | None
+    torch: Path | None  # the package's folder
+
+    @property
+    def kind(self) -> str:
+        if (self.prefix / "conda-meta").is_dir():
+            return "conda"
+        settings = self.prefix / "pyvenv.cfg"
+        if (
+            self.in_venv
+            and settings.is_file()
+            and "\nuv = " in settings.read_text(errors="replace")
+        ):
+            return "uv"
+        return "venv" if self.in_venv else "system"
+
+    @property
+    def externally_managed(self) -> bool:
+        return not self.in_venv and (self.stdlib / "EXTERNALLY-MANAGED").exists()
+
+    @property
+    def markers(self) -> dict[str, str]:
+        """What a requirement's marker must know about this interpreter rather than ours."""
+        return {
+            "python_version": dotted(self.version[:2]),
+            "python_full_version": dotted(self.version),
+            "platform_system": self.system,
+            "platform_machine": self.arch,
+        }
+
+    def pip_install(self, *requirements: str) -> process.Command:
+        """The command with which a user installs into this interpreter."""
+        python = short_path(self.executable)
+        if any((folder / "pip").is_dir() for folder in self.path):
+            return process.quote([python, "-m", "pip", "install", *requirements])
+        installer = ["uv", "pip", "install"] if self.kind == "uv" else ["pip"]
+        rest = requirements if self.kind == "uv" else ("install", *requirements)
+        return process.quote([*installer, "--python", python, *rest])
+
+
+def read_interpreter(name: process.Argument) -> Interpreter:
+    """Describe the interpreter at a path, on PATH, or inside an environment's folder."""
+    path = Path(name).expanduser()
+    program = shutil.which(path / "bin/python" if path.is_dir() else os.path.expanduser(name))
+    remedy = f"name an interpreter that exists, or make one with `{command('setup')}`"
+    if program is None:
+        raise UserError(f"there is no Python at {os.fspath(name)}", remedy)
+    script = Path(workers.__file__).with_name("interpreter.py").read_text()
+    done = process.run([program, "-c", script], timeout=_TIMEOUT)
+    facts = (parse_messages(done.stdout) or [{}])[-1]
+    if "version" in facts and tuple(facts["version"]) < OLDEST_PYTHON:
+        raise PythonTooOld(
+            f"{short_path(program)} is Python {dotted(facts['version'])};"
+            f" {dotted(OLDEST_PYTHON)} or later is needed",
+            command("setup"),
+        )
+    if "prefix" not in facts:
+        raise UserError(
+            f"{program} is not a working Python: it {done.ending} {done.tail()}".strip(), remedy
+        )
+    return Interpreter(
+        executable=Path(facts["executable"]),
+        version=tuple(facts["version"]),
+        prefix=Path(facts["prefix"]),
+        in_venv=facts["in_venv"],
+        path=tuple(map(Path, facts["path"])),
+        site=Path(facts["site"]),
+        user_site=Path(facts["user_site"]),
+        stdlib=Path(facts["stdlib"]),
+        include=Path(facts["include"]),
+        system=facts["system"],
+        arch=facts["arch"],
+        glibc=pair(facts["libc"].split()[-1]) if facts["libc"] else None,
+        torch=Path(facts["torch"]) if facts["torch"] else None,
+    )

@@ -1,0 +1,111 @@
+"""Choosing the target: the interpreter that has torch, and that the run will use."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpuready.errors import UserError
+from gpuready.launcher import short_path
+from gpuready.machine.interpreter import Interpreter, PythonTooOld, read_interpreter
+from gpuready.project import Project
+
+SETUP_RECORD = Path(".gpuready/setup.json")
+
+
+class _Candidate(NamedTuple):
+    python: str
+    reason: str
+    must_have_torch: bool = True
+
+
+@dataclass(frozen=True)
+class Target:
+    interpreter: Interpreter
+    reason: str
+    others: tuple[str, ...] = ()  # other candidates that seem to have torch
+
+    @property
+    def python(self) -> Path:
+        return self.interpreter.executable
+
+    def describe(self) -> str:
+        others = f"; not chosen: {', '.join(self.others)}" if self.others else ""
+        return f"Python: {short_path(self.python)} ({self.reason}){others}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"path": str(self.python), "reason": self.reason, "others": list(self.others)}
+
+
+def choose_target(
+    project: Project, python: str | None = None, *, prefer_own: bool = False
+) -> Target:
+    """The first candidate that qualifies. `prefer_own` is for scripts that a user runs directly."""
+    candidates = list(_candidates(project, python, prefer_own))
+    for position, candidate in enumerate(candidates):
+        if interpreter := _qualify(candidate):
+            others = {
+                short_path(other.python)
+                for other in candidates[position + 1 :]
+                if Path(other.python).parent.parent != interpreter.prefix and _shows_torch(other)
+            }
+            return Target(interpreter, candidate.reason, tuple(sorted(others)))
+    raise UserError("found no Python environment that has torch", project.command("setup"))
+
+
+def read_setup_record(project: Project) -> dict[str, Any]:
+    """What `setup` last made or adopted; empty if it has not run here."""
+    with contextlib.suppress(OSError, ValueError):
+        record = json.loads((project.root / SETUP_RECORD).read_text())
+        if isinstance(record, dict) and os.path.exists(record.get("python", "")):
+            return record
+    return {}
+
+
+def _candidates(project: Project, python: str | None, prefer_own: bool) -> Iterator[_Candidate]:
+    if python:
+        yield _Candidate(python, "named by --python", must_have_torch=False)
+    recipe = project.loaded and project.loaded.recipe
+    if recipe and (named := recipe.env.python):
+        path = (
+            str(project.resolve(named))
+            if os.sep in named or project.resolve(named).exists()
+            else named
+        )
+        yield _Candidate(path, "named by env.python", must_have_torch=False)
+    if prefer_own:
+        yield _Candidate(sys.executable, "running this script")
+    for variable, kind in (("VIRTUAL_ENV", "virtualenv"), ("CONDA_PREFIX", "conda environment")):
+        if prefix := os.environ.get(variable):
+            yield _Candidate(os.path.join(prefix, "bin/python"), f"the active {kind}")
+    if record := read_setup_record(project):
+        yield _Candidate(record["python"], "from setup", must_have_torch=False)
+    if on_path := shutil.which("python3"):
+        yield _Candidate(on_path, "python3 on PATH")
+
+
+def _qualify(candidate: _Candidate) -> Interpreter | None:
+    try:
+        interpreter = read_interpreter(candidate.python)
+    except UserError as error:
+        # An old Python that holds torch is the cause to report, not a candidate to pass over.
+        if not candidate.must_have_torch or (
+            isinstance(error, PythonTooOld) and _shows_torch(candidate)
+        ):
+            raise
+        return None
+    return interpreter if interpreter.torch or not candidate.must_have_torch else None
+
+
+def _shows_torch(candidate: _Candidate) -> bool:
+    """A look at the usual folders, since starting every candidate would double `--quick`."""
+    prefix = Path(candidate.python).parent.parent
+    patterns = ("lib/python3*/*-packages/torch", "local/lib/python3*/*-packages/torch")
+    return any(any(prefix.glob(pattern)) for pattern in patterns)

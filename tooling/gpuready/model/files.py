@@ -1,0 +1,93 @@
+"""A model named by a folder or a Hub name, as files on this disk."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gpuready.files import atomic_write
+from gpuready.launcher import short_path
+from gpuready.model import hub
+from gpuready.model.errors import Damaged, NotCached, Unavailable
+from gpuready.model.weights import Weights, read_json, read_weights, weight_files
+from gpuready.project import Project
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path
+    weights: Weights  # with no shapes when they are pickled
+    commit: str | None = None  # for a model from the Hub
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """config.json, with a multimodal model's language settings at the top."""
+        config = read_json(self.folder / "config.json")
+        return {**(config.get("text_config") or {}), **config}
+
+    @property
+    def bytes_to_download(self) -> int:
+        sizes = self.weights.file_sizes
+        return sum(size for file, size in sizes.items() if not (self.folder / file).exists())
+
+    def download(self) -> None:
+        """Make sure that the weights are in `folder`."""
+        if self.commit and self.bytes_to_download:
+            hub.fetch_weights(self.name, self.commit, self.weights)
+
+
+def open_model(project: Project, name: str, *, offline: bool = False) -> ModelFiles:
+    """All of a model but its weights. What is cached is used without asking the network."""
+    folder = project.resolve(name)
+    if folder.is_dir():
+        return _open_folder(name, folder)
+    if folder.exists() or not _HUB_NAME.fullmatch(name):
+        raise Unavailable(
+            f"{name} is neither a folder in {project.root} nor a Hub name",
+            "name the folder that holds config.json, or a model such as owner/name",
+        )
+    if (snapshot := hub.cached_snapshot(name)) and (weights := _known_weights(project, snapshot)):
+        return ModelFiles(name, snapshot, weights, snapshot.name)
+    if offline:
+        raise NotCached(f"{name} is in no local cache", project.command("preflight"))
+    snapshot, weights = hub.fetch_description(name)
+    atomic_write(_headers_file(project, snapshot), msgspec.json.encode(weights))
+    return ModelFiles(name, snapshot, weights, snapshot.name)
+
+
+def _open_folder(name: str, folder: Path) -> ModelFiles:
+    if not (folder / "config.json").exists():
+        raise Damaged(f"{short_path(folder)} has no config.json", "name the folder that holds it")
+    if files := weight_files(folder):
+        return ModelFiles(name, folder, read_weights(files))
+    if pickled := {file.name: file.stat().st_size for file in folder.glob("pytorch_model*.bin")}:
+        return ModelFiles(name, folder, Weights({}, pickled))
+    raise Damaged(f"{short_path(folder)} has no model.safetensors, and no index of its shards")
+
+
+def _known_weights(project: Project, snapshot: Path) -> Weights | None:
+    """None unless the snapshot is whole enough to judge: others may have fetched only a part."""
+    if (
+        not (snapshot / "tokenizer.json").exists()
+        or not (snapshot / "tokenizer_config.json").exists()
+    ):
+        return None
+    files = weight_files(snapshot)
+    if files and all(file.exists() for file in files):
+        return read_weights(files)
+    try:
+        return msgspec.json.decode(_headers_file(project, snapshot).read_bytes(), type=Weights)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def _headers_file(project: Project, snapshot: Path) -> Path:
+    return project.state("headers") / f"{snapshot.name}.json"

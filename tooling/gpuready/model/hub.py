@@ -1,0 +1,105 @@
+"""Fetching from the Hugging Face Hub into its usual cache, with failures put plainly."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpuready.model.errors import Unavailable
+from gpuready.model.weights import INDEX, SINGLE, Weights
+
+_TIMEOUT = 20
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX,
+)
+
+
+def cache_folder() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def cached_snapshot(name: str) -> Path | None:
+    """The folder, named for its commit, of what the cache holds of the model's main branch."""
+    repository = cache_folder() / f"models--{name.replace('/', '--')}"
+    try:
+        snapshot = repository / "snapshots" / (repository / "refs/main").read_text().strip()
+    except OSError:
+        return None
+    return snapshot if (snapshot / "config.json").exists() else None
+
+
+def fetch_description(name: str) -> tuple[Path, Weights]:
+    """Download the small files, and read the weights' headers without downloading them."""
+    with _plain_errors(name):
+        from huggingface_hub import HfApi, hf_hub_download
+        from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+        api = HfApi()
+        info = api.model_info(name, files_metadata=True, timeout=_TIMEOUT)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        if "config.json" not in sizes:
+            raise Unavailable(
+                f"{name} has no config.json, so it is not a transformers model",
+                "name the original model rather than a GGUF or an adapter",
+            )
+        disable_progress_bars()
+        try:
+            fetched = [hf_hub_download(name, file) for file in _SMALL_FILES if file in sizes]
+        finally:
+            enable_progress_bars()
+        folder = Path(fetched[0]).parent
+        if SINGLE not in sizes and INDEX not in sizes:
+            pickled = {f: size for f, size in sizes.items() if f.startswith("pytorch_model")}
+            return folder, Weights({}, pickled)
+        files = api.get_safetensors_metadata(name).files_metadata
+    shapes = {key: tuple(t.shape) for file in files.values() for key, t in file.tensors.items()}
+    return folder, Weights(shapes, {file: sizes[file] for file in files})
+
+
+def fetch_weights(name: str, commit: str, weights: Weights) -> None:
+    with _plain_errors(name):
+        from huggingface_hub import hf_hub_download
+
+        for file in weights.file_sizes:
+            hf_hub_download(name, file, revision=commit)
+
+
+@contextlib.contextmanager
+def _plain_errors(name: str) -> Iterator[None]:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except Unavailable:
+        raise
+    except errors.GatedRepoError as error:
+        raise Unavailable(
+            f"{name} is gated, and this machine's token does not open it",
+            f"accept its licence at https://huggingface.co/{name}, then run `hf auth login`",
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise Unavailable(
+            f"{name} is neither a folder nor a model on the Hub",
+            "correct the name; for a private model, run `hf auth login`",
+        ) from error
+    except Exception as error:  # the Hub's client, and so its exceptions, differ between releases
+        if isinstance(error, OSError) and error.filename:
+            raise
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"HTTP {status}" if status else type(error).__name__
+        raise Unavailable(
+            f"cannot fetch {name} from the Hub ({cause})",
+            "check the name, the network and HF_ENDPOINT, or name a local folder",
+        ) from error

@@ -1,0 +1,111 @@
+"""The one place that starts programs: argument lists in, never a shell."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuready.errors import UserError
+
+Argument = str | os.PathLike[str]
+
+# These would make another interpreter import this one's packages.
+_SCRUBBED = ("PYTHONPATH", "PYTHONHOME")
+_GRACE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Finished:
+    returncode: int
+    stdout: str
+    stderr: str
+    timed_out: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return self.returncode == 0 and not self.timed_out
+
+    @property
+    def ending(self) -> str:
+        """How the program ended, to follow its name in a sentence."""
+        if self.timed_out:
+            return "ran out of time"
+        if self.returncode < 0:
+            return f"was killed by signal {-self.returncode} ({signal.strsignal(-self.returncode)})"
+        return f"exited with code {self.returncode}"
+
+    def tail(self, lines: int = 1) -> str:
+        """The last words of the program, which usually say what went wrong."""
+        return "\n".join((self.stderr.strip() or self.stdout.strip()).splitlines()[-lines:])
+
+
+class Command(str):
+    """A remedy that can be pasted into a shell, as opposed to one in words."""
+
+
+def quote(command: Sequence[Argument]) -> Command:
+    return Command(shlex.join(map(os.fspath, command)))
+
+
+def run(
+    command: Sequence[Argument],
+    *,
+    env: Mapping[str, str | None] | None = None,
+    cwd: Path | None = None,
+    stdin: str | None = None,
+    timeout: float | None = None,
+    show: bool = False,
+) -> Finished:
+    """Run a program to its end. Its failure is a result; only failing to start it raises.
+
+    `env` changes the inherited environment, where None removes a variable. With `show` the
+    program writes straight to our stderr, and nothing is captured.
+    """
+    changed = {**os.environ, **dict.fromkeys(_SCRUBBED), **(env or {})}
+    sys.stderr.flush()
+    try:
+        child = subprocess.Popen(
+            command,
+            env={name: value for name, value in changed.items() if value is not None},
+            cwd=cwd,
+            stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
+            stdout=2 if show else subprocess.PIPE,
+            stderr=2 if show else subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            # A group of its own lets a time limit end the program's children too.
+            start_new_session=timeout is not None,
+        )
+    except OSError as error:
+        raise UserError(
+            f"cannot run {os.fspath(command[0])}: {error.strerror}",
+            "install it, or correct its path",
+        ) from error
+    try:
+        stdout, stderr = child.communicate(stdin, timeout)
+    except subprocess.TimeoutExpired:
+        stdout, stderr = _end(child, signal.SIGKILL, whole_group=True)
+        return Finished(-signal.SIGKILL, stdout, stderr, timed_out=True)
+    except BaseException:
+        _end(child, signal.SIGTERM, whole_group=timeout is not None)
+        raise
+    return Finished(child.returncode, stdout or "", stderr or "")
+
+
+def _end(child: subprocess.Popen[str], first: int, *, whole_group: bool) -> tuple[str, str]:
+    """Stop a child, but never wait for long: one stuck in a GPU driver cannot be killed."""
+    with contextlib.suppress(ProcessLookupError):
+        (os.killpg if whole_group else os.kill)(child.pid, first)
+    try:
+        stdout, stderr = child.communicate(timeout=1 if first == signal.SIGKILL else _GRACE_SECONDS)
+    except (subprocess.TimeoutExpired, ValueError):
+        child.kill()
+        return "", ""
+    return stdout or "", stderr or ""

@@ -1,0 +1,86 @@
+"""Where a project's files are."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuready.errors import UserError
+from gpuready.launcher import command, short_path
+from gpuready.process import Command
+
+if TYPE_CHECKING:
+    from gpuready.recipe.load import Loaded
+    from gpuready.recipe.schema import Recipe
+
+DEFAULT_RECIPE = Path("training/config.yaml")
+_ROOT_MARKERS = ("tasks.py", "pyproject.toml", ".git")
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    recipe_path: Path | None = None
+
+    @classmethod
+    def find(cls, config: str | Path | None = None) -> Project:
+        """The project of the recipe named, or of the working folder, which may have no recipe."""
+        if config is None:
+            here = Path.cwd()
+            for folder in (here, _root_above(here)):
+                if (folder / DEFAULT_RECIPE).is_file():
+                    return cls(_root_above(folder), folder / DEFAULT_RECIPE)
+            return cls(_root_above(here))
+        path = Path(config).expanduser().absolute()
+        if not path.is_file():
+            raise UserError(f"there is no recipe at {config}", "correct the path after --config")
+        return cls(_root_above(path.parent), path)
+
+    @cached_property
+    def loaded(self) -> Loaded | None:
+        """The recipe with all that is wrong with it, or None if the project has none."""
+        if self.recipe_path is None:
+            return None
+        from gpuready.recipe.load import load
+
+        return load(self.recipe_path)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """The recipe if there is one. Raises if it has errors."""
+        return self.loaded.valid() if self.loaded else None
+
+    def require_recipe(self) -> Recipe:
+        if (recipe := self.recipe) is None:
+            raise UserError(
+                f"there is no {DEFAULT_RECIPE} in {self.root}",
+                "run this in your project's folder, or name the recipe with --config",
+            )
+        return recipe
+
+    def resolve(self, path: str | Path) -> Path:
+        """A path as written in the recipe."""
+        return self.root / Path(path).expanduser()
+
+    def state(self, *parts: str) -> Path:
+        """A folder for what can be made again, such as builds and caches. Git ignores it."""
+        top = self.root / ".gpuready"
+        top.joinpath(*parts).mkdir(parents=True, exist_ok=True)
+        if not (top / ".gitignore").exists():
+            (top / ".gitignore").write_text("*\n")
+        return top.joinpath(*parts)
+
+    def command(self, task: str, *arguments: str) -> Command:
+        """One of our commands, carrying `--config` if it would not find this recipe alone."""
+        if self.recipe_path and self.recipe_path != Project.find().recipe_path:
+            return command(task, *arguments, "--config", short_path(self.recipe_path))
+        return command(task, *arguments)
+
+
+def _root_above(folder: Path) -> Path:
+    for candidate in (folder, *folder.parents):
+        if any((candidate / marker).exists() for marker in _ROOT_MARKERS):
+            return candidate
+    return folder

@@ -1,0 +1,55 @@
+"""Describing the schema in plain words, for error messages."""
+
+from __future__ import annotations
+
+import typing
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from gpuready.recipe.schema import Recipe, Section
+from gpuready.spelling import suggest
+
+
+def section_of(annotation: Any) -> type[Section] | None:
+    """The section that an annotation names, alone or as `Section | None`."""
+    for candidate in (annotation, *typing.get_args(annotation)):
+        if type(candidate) is type(Section) and issubclass(candidate, Section):
+            return typing.cast("type[Section]", candidate)
+    return None
+
+
+def sections_with_key(key: str) -> list[str]:
+    return [
+        field.name
+        for field in msgspec.structs.fields(Recipe)
+        if (section := section_of(field.type)) and key in section.__struct_fields__
+    ]
+
+
+def expectation(info: inspect.Type, value: object) -> str:
+    """The remedy for a value that is not of this type."""
+    for option in info.types if isinstance(info, inspect.UnionType) else [info]:
+        if isinstance(option, inspect.LiteralType):
+            return suggest(str(value), map(str, option.values))
+    return f"use {_describe(info)}"
+
+
+def _describe(info: inspect.Type) -> str:
+    match info:
+        case inspect.Metadata(extra_json_schema={"description": str(description)}):
+            return description
+        case inspect.UnionType(types=types):
+            return " or ".join(_describe(t) for t in types if not isinstance(t, inspect.NoneType))
+        case inspect.IntType() | inspect.FloatType():
+            bounds = {"at least": info.ge, "above": info.gt, "at most": info.le, "below": info.lt}
+            limits = " and ".join(f"{word} {n}" for word, n in bounds.items() if n is not None)
+            return f"a {'whole ' if isinstance(info, inspect.IntType) else ''}number, {limits}"
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.VarTupleType():
+            return "a list of text, such as [a, b]"
+        case inspect.DictType():
+            return "a mapping of text, such as {a: b}"
+    return "text"

@@ -1,0 +1,1 @@
+"""Reports as a terminal table, JUnit XML, Markdown or a web page."""

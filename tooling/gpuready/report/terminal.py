@@ -1,0 +1,105 @@
+"""The report as a short table that fits 80 columns."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from tabulate import tabulate
+
+from gpuready.console import paint, printable
+from gpuready.findings import Finding, Report
+from gpuready.process import Command
+
+WIDTH = 80
+_MOST_PLACES = 4
+_STYLES = {"pass": "green", "warn": "yellow", "fail": "red", "error": "red", "skip": "dim"}
+
+
+def render(report: Report, *, colour: bool = False) -> str:
+    lines = [line for note in report.notes for line in _wrap_note(note)]
+    if lines:
+        lines.append("")
+    lines += [_table(report.checks, colour), ""]
+    verdict = wrap(f"{report.verdict.upper()}: {report.summary}", WIDTH)
+    style = "red" if report.exit_code else "yellow" if report.verdict == "skipped" else "green"
+    lines += [paint(line, style) if colour else line for line in verdict]
+    if report.next_command:
+        # Never wrapped, so that it can be pasted.
+        lines.append(f"Next: {printable(report.next_command)}")
+    return "\n".join(lines)
+
+
+def table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:
+    return tabulate(rows, headers, disable_numparse=True)
+
+
+def wrap(text: str, width: int, indent: str = "") -> list[str]:
+    return [
+        line
+        for paragraph in printable(text).split("\n")
+        for line in textwrap.wrap(
+            paragraph, width, subsequent_indent=indent, break_on_hyphens=False
+        )
+    ]
+
+
+def describe(finding: Finding) -> str:
+    """A finding's code, detail and places in one piece of text."""
+    text = f"[{finding.code}] {finding.detail}" if finding.code else finding.detail
+    if finding.where:
+        places = ", ".join(map(str, finding.where[:_MOST_PLACES]))
+        more = ", ..." if len(finding.where) > _MOST_PLACES else ""
+        text += f"\nat {places}{more}"
+    return text
+
+
+def _wrap_note(note: str) -> list[str]:
+    # A note of several lines is laid out already, like a histogram.
+    return printable(note).split("\n") if "\n" in note else wrap(note, WIDTH, "  ")
+
+
+def _table(findings: Sequence[Finding], colour: bool) -> str:
+    rows = list(_merge_skips(findings))
+    name_width = max((len(name) for names, _ in rows for name in names), default=0)
+    detail_width = WIDTH - max(name_width, len("check") + 2) - len("status  ") - 4
+    cells = []
+    for names, finding in rows:
+        text = wrap(describe(finding), detail_width) + _fix_lines(finding.fix, detail_width)
+        status = finding.status.upper() if finding.blocks() else finding.status
+        status = paint(status, _STYLES[finding.status]) if colour else status
+        status += "\nignored" if finding.ignored else ""
+        cells.append(["\n".join(names), status, "\n".join(text)])
+    return table(cells, ["check", "status", "detail"])
+
+
+def _fix_lines(fix: str | None, width: int) -> list[str]:
+    if not isinstance(fix, Command):
+        return wrap(f"fix: {fix}", width) if fix else []
+    # Broken only between words, and with backslashes, so that it still works when pasted.
+    lines = ["fix:"]
+    for word in re.findall(r"(?:'[^']*'|\S)+", printable(fix)):
+        if len(lines[-1]) + len(word) + len("  \\") > width and lines[-1] != "fix:":
+            lines[-1] += " \\"
+            lines.append(word)
+        else:
+            lines[-1] += f" {word}"
+    return lines if max(map(len, lines)) <= width else wrap(f"fix: {fix}", width)
+
+
+def _merge_skips(findings: Sequence[Finding]) -> Iterator[tuple[list[str], Finding]]:
+    """Neighbours skipped for one reason share a row, which names whole families as `family.*`."""
+
+    def reason(finding: Finding) -> object:
+        return finding.detail if finding.status == "skip" else id(finding)
+
+    for _, group in itertools.groupby(findings, reason):
+        members = list(group)
+        names = []
+        for family, part in itertools.groupby(members, lambda finding: finding.family):
+            ids = [finding.id for finding in part]
+            whole = 1 < len(ids) == sum(finding.family == family for finding in findings)
+            names += [f"{family}.*"] if whole else ids
+        yield names, members[0]

@@ -1,0 +1,6 @@
+"""Scripts that run in another process and answer in JSON.
+
+They are the only code that imports torch or loads the GPU driver, either of which can crash or
+hang. The target interpreter need not have gpuready installed, so a worker imports nothing from it
+but `gpuready.workers.protocol` and other workers.
+"""

@@ -1,0 +1,52 @@
+"""Start CUDA as torch would, and list the GPUs that it offers. Makes no context on any of them."""
+
+from __future__ import annotations
+
+import ctypes
+import uuid
+from pathlib import Path
+
+from gpuready.workers.protocol import Message
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
+
+
+def handle(request: Message) -> Message:
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return {"absent": True}
+    version, count = ctypes.c_int(), ctypes.c_int()
+    cuda.cuDriverGetVersion(ctypes.byref(version))
+    error = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+    return {
+        "error": error,
+        "version": f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else None,
+        "path": _loaded_from(),
+        "gpus": [] if error else [_describe(cuda, index) for index in range(count.value)],
+    }
+
+
+def _loaded_from() -> str | None:
+    maps = Path("/proc/self/maps")
+    lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
+    return next((line.split(maxsplit=5)[5] for line in lines if "/libcuda.so" in line), None)
+
+
+def _describe(cuda: ctypes.CDLL, index: int) -> Message:
+    device, major, minor, total = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    name, identity = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+    cuda.cuDeviceGet(ctypes.byref(device), index)
+    cuda.cuDeviceGetName(name, len(name), device)
+    cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+    cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    cuda.cuDeviceTotalMem_v2(ctypes.byref(total), device)
+    if hasattr(cuda, "cuDeviceGetUuid"):
+        cuda.cuDeviceGetUuid(identity, device)
+    return {
+        "index": index,
+        "name": name.value.decode(errors="replace"),
+        "uuid": f"GPU-{uuid.UUID(bytes=identity.raw)}",
+        "capability": [major.value, minor.value],
+        "total": total.value,
+    }
