@@ -1,0 +1,243 @@
+/* Every kernel, written once over the few primitives that each kernels_*.c file defines:
+ *
+ *   dot_bytes(sums, w, x)     adds to each lane the dot product of its four signed weights, each
+ *                             raised by BYTE_ZERO_POINT, with four signed activations
+ *   dot_nibbles(sums, w, x)   the same for weights from 0 to 15, in a form of the set's choosing
+ *   finish_nibbles(sums)      turns that form into 32-bit sums, once a block
+ *   TILE                      how many inputs' sums fit in the registers, two vectors each
+ *
+ * Each output sees the same operations in the same order whatever the tile, so batching and
+ * threads never change a bit. Contraction is off for that reason: fusing is always spelled out. */
+#include <math.h>
+
+enum { WIDE = 2, CACHE_LINE = 64, PREFETCH_BYTES = 2048 };
+
+#define EACH_VECTOR UNROLLED for (int v = 0; v < WIDE; v++)
+#define EACH_INPUT UNROLLED for (int t = 0; t < count; t++)
+
+typedef Floats Totals[TILE][WIDE];
+typedef Ints Sums[TILE][WIDE];
+
+/* The hardware's prefetcher alone leaves a third of one core's bandwidth unused. */
+INLINE void prefetch_after(const void *block, size_t bytes) {
+    UNROLLED for (size_t i = 0; i < bytes; i += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)block + PREFETCH_BYTES + i));
+}
+
+/* totals += weight scale * (input scale * sums + input offset) */
+INLINE void add_block(Totals totals, Sums sums, const Floats *scales, const Activations **x,
+                      int half, int count) {
+    EACH_INPUT EACH_VECTOR {
+        Floats dot =
+            multiply_add(to_floats(sums[t][v]), splat(x[t]->scale), splat(x[t]->offsets[half]));
+        totals[t][v] = multiply_add(dot, scales[v], totals[t][v]);
+    }
+}
+
+INLINE void block_q8(Totals totals, const PanelQ8 *block, int row, const Activations **x,
+                     int count) {
+    Sums sums = {0};
+    Floats scales[WIDE];
+    UNROLLED for (int g = 0; g < 8; g++) {
+        Ints weights[WIDE];
+        EACH_VECTOR weights[v] = load_ints(block->quants[g][row + v * LANES]);
+        EACH_INPUT EACH_VECTOR sums[t][v] =
+            dot_bytes(sums[t][v], weights[v], splat_group(x[t]->quants + g * GROUP));
+    }
+    EACH_VECTOR scales[v] = load_f16(block->scales + row + v * LANES);
+    add_block(totals, sums, scales, x, 0, count);
+}
+
+INLINE Words nibbles_of(const uint8_t *groups, int half) {
+    return (Words)load_ints(groups) >> 4 * half & 0x0f0f0f0f;
+}
+
+INLINE void block_q4(Totals totals, const PanelQ4 *block, int row, const Activations **x,
+                     int count) {
+    Sums sums = {0};
+    Floats scales[WIDE];
+    UNROLLED for (int g = 0; g < 8; g++) {
+        Ints weights[WIDE];
+        EACH_VECTOR weights[v] = (Ints)nibbles_of(block->nibbles[g % 4][row + v * LANES], g / 4);
+        EACH_INPUT EACH_VECTOR sums[t][v] =
+            dot_nibbles(sums[t][v], weights[v], splat_group(x[t]->quants + g * GROUP));
+    }
+    EACH_INPUT EACH_VECTOR sums[t][v] = finish_nibbles(sums[t][v]);
+    EACH_VECTOR scales[v] = load_f16(block->scales + row + v * LANES);
+    add_block(totals, sums, scales, x, 0, count);
+}
+
+INLINE void block_q6(Totals totals, const PanelQ6 *block, int row, const Activations **x,
+                     int count) {
+    UNROLLED for (int half = 0; half < 2; half++) {
+        Sums sums = {0};
+        Floats scales[WIDE];
+        UNROLLED for (int g = 0; g < 4; g++) {
+            Ints weights[WIDE];
+            EACH_VECTOR {
+                Words low = nibbles_of(block->low[g][row + v * LANES], half);
+                Words high = (Words)load_ints(block->high[half][row + v * LANES]) >> 2 * g;
+                weights[v] = (Ints)((Bytes)(low | (high & 0x03030303) << 4) - 32);
+            }
+            EACH_INPUT EACH_VECTOR sums[t][v] = dot_bytes(
+                sums[t][v], weights[v], splat_group(x[t]->quants + half * 16 + g * GROUP));
+        }
+        EACH_VECTOR scales[v] = load_f16(block->scales + row + v * LANES) *
+                                to_floats(load_bytes(block->subscales[half] + row + v * LANES));
+        add_block(totals, sums, scales, x, half, count);
+    }
+}
+
+INLINE void sum_blocks(TensorType type, Totals totals, const char *panel, int row, int cols,
+                       const char *inputs, size_t stride, int count) {
+    size_t block_bytes = panel_bytes(type, BLOCK);
+    for (int b = 0; b < cols / BLOCK; b++, panel += block_bytes) {
+        const Activations *x[TILE];
+        EACH_INPUT x[t] = (const Activations *)(inputs + (size_t)t * stride) + b;
+        if (row == 0) prefetch_after(panel, block_bytes);
+        if (type == TYPE_Q8_0) block_q8(totals, (const PanelQ8 *)panel, row, x, count);
+        else if (type == TYPE_Q4_0) block_q4(totals, (const PanelQ4 *)panel, row, x, count);
+        else block_q6(totals, (const PanelQ6 *)panel, row, x, count);
+    }
+}
+
+INLINE void sum_columns(TensorType type, Totals totals, const char *panel, int row, int cols,
+                        const char *inputs, size_t stride, int count) {
+    for (int c = 0; c < cols; c++, panel += panel_bytes(type, 1)) {
+        Floats weights[WIDE];
+        if (row == 0) prefetch_after(panel, panel_bytes(type, 1));
+        EACH_VECTOR {
+            int at = row + v * LANES;
+            weights[v] = type == TYPE_F32   ? load_floats((const float *)panel + at)
+                         : type == TYPE_F16 ? load_f16((const uint16_t *)panel + at)
+                                            : (Floats)(load_shorts((const uint16_t *)panel + at) << 16);
+        }
+        EACH_INPUT {
+            Floats x = splat(((const float *)(inputs + (size_t)t * stride))[c]);
+            EACH_VECTOR totals[t][v] = multiply_add(weights[v], x, totals[t][v]);
+        }
+    }
+}
+
+/* `type` and `count` are constants wherever this is inlined, so the sums live in registers. */
+INLINE void tile(TensorType type, const void *panel, int cols, const char *inputs, size_t stride,
+                 int count, float (*out)[PANEL]) {
+    for (int row = 0; row < PANEL; row += WIDE * LANES) {
+        Totals totals = {0};
+        if (is_quantized(type)) sum_blocks(type, totals, panel, row, cols, inputs, stride, count);
+        else sum_columns(type, totals, panel, row, cols, inputs, stride, count);
+        EACH_INPUT EACH_VECTOR store_floats(out[t] + row + v * LANES, totals[t][v]);
+    }
+}
+
+#define DEFINE_PRODUCT(name, type)                                                                \
+    static void name(const void *panel, int cols, const void *inputs, size_t stride, int count,   \
+                     float(*out)[PANEL]) {                                                        \
+        const char *x = inputs;                                                                   \
+        for (; count >= TILE; count -= TILE, out += TILE, x += TILE * stride)                     \
+            tile(type, panel, cols, x, stride, TILE, out);                                        \
+        UNROLLED for (int rest = 1; rest < TILE; rest++)                                          \
+            if (count == rest) tile(type, panel, cols, x, stride, rest, out);                     \
+    }
+
+DEFINE_PRODUCT(product_f32, TYPE_F32)
+DEFINE_PRODUCT(product_f16, TYPE_F16)
+DEFINE_PRODUCT(product_bf16, TYPE_BF16)
+DEFINE_PRODUCT(product_q8, TYPE_Q8_0)
+DEFINE_PRODUCT(product_q4, TYPE_Q4_0)
+DEFINE_PRODUCT(product_q6, TYPE_Q6_K)
+
+static void quantize(const float *x, int cols, TensorType weights, Activations *out) {
+    float zero_point = weights == TYPE_Q4_0 ? 8 : BYTE_ZERO_POINT;
+    for (; cols > 0; cols -= BLOCK, x += BLOCK, out++) {
+        /* Compared as integers a NaN is the largest, so it reaches the scale and is not lost. */
+        Ints top = {0};
+        UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
+            Ints magnitude = load_ints(x + i) & INT32_MAX;
+            top = (Ints)choose(magnitude > top, (Floats)magnitude, (Floats)top);
+        }
+        float largest = float_from_bits((uint32_t)max_lanes(top));
+        float inverse = largest > 1e-30f ? 127 / largest : 0;
+        Floats halves[2] = {0};
+        UNROLLED for (int i = 0; i < BLOCK; i += LANES) {
+            Floats shifted = load_floats(x + i) * inverse + ROUNDER;
+            store_bytes(out->quants + i, rounded_bits(shifted));
+            halves[i / 16] += shifted - ROUNDER;
+        }
+        out->scale = largest / 127;
+        if (weights == TYPE_Q6_K) out->offsets[1] = -zero_point * sum_lanes(halves[1]) * out->scale;
+        else halves[0] += halves[1];
+        out->offsets[0] = -zero_point * sum_lanes(halves[0]) * out->scale;
+    }
+}
+
+static void rmsnorm(const float *x, const float *weight, int dim, float epsilon, float *out) {
+    int whole = dim / LANES * LANES;
+    Floats squares = {0};
+    for (int i = 0; i < whole; i += LANES)
+        squares = multiply_add(load_floats(x + i), load_floats(x + i), squares);
+    float sum = sum_lanes(squares);
+    for (int i = whole; i < dim; i++) sum += x[i] * x[i];
+    float scale = 1 / sqrtf(sum / (float)dim + epsilon);
+    for (int i = 0; i < whole; i += LANES)
+        store_floats(out + i, load_floats(x + i) * scale * load_floats(weight + i));
+    for (int i = whole; i < dim; i++) out[i] = x[i] * scale * weight[i];
+}
+
+/* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, by Taylor's series to r^7. Keeps a NaN, and gives 0
+ * well before the denormals, which some CPUs are very slow to multiply. */
+INLINE Floats exponential(Floats x) {
+    static const float SERIES[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    x = choose(x > 80, splat(80), x);
+    Floats shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
+    Floats r = multiply_add(n, splat(-0.693359375f), x); /* ln(2) in two parts, the first exact */
+    r = multiply_add(n, splat(2.12194440e-4f), r);
+    Floats sum = splat(1 / 5040.f);
+    UNROLLED for (size_t i = 0; i < COUNT_OF(SERIES); i++) sum = multiply_add(sum, r, splat(SERIES[i]));
+    Floats power = (Floats)(((Words)rounded_bits(shifted) + 127) << 23);
+    return choose(x < -60, splat(0), sum * power);
+}
+
+static void gate(float *x, const float *gates, int count) {
+    for (int i = 0; i < count; i += LANES) {
+        Floats g = load_floats(gates + i);
+        store_floats(x + i, load_floats(x + i) * g / (1 + exponential(-g)));
+    }
+}
+
+static float exponentiate(float *x, int count, float scale) {
+    Floats tops = splat(-INFINITY), sums = {0};
+    store_floats(x + count, tops);
+    for (int i = 0; i < count; i += LANES)
+        tops = choose(load_floats(x + i) > tops, load_floats(x + i), tops);
+    float top = tops[0];
+    for (int i = 1; i < LANES; i++) top = MAX(top, tops[i]);
+    for (int i = 0; i < count; i += LANES) {
+        Floats weights = exponential((load_floats(x + i) - top) * scale);
+        store_floats(x + i, weights);
+        sums += weights;
+    }
+    return sum_lanes(sums);
+}
+
+static void add_scaled(float *out, const float *x, float scale, int count) {
+    int i = 0;
+    for (; i + LANES <= count; i += LANES)
+        store_floats(out + i, load_floats(out + i) + load_floats(x + i) * scale);
+    for (; i < count; i++) out[i] += x[i] * scale;
+}
+
+const Kernels KERNELS = {
+    .name = KERNELS_NAME,
+    .product = {[TYPE_F32] = product_f32,
+                [TYPE_F16] = product_f16,
+                [TYPE_BF16] = product_bf16,
+                [TYPE_Q8_0] = product_q8,
+                [TYPE_Q4_0] = product_q4,
+                [TYPE_Q6_K] = product_q6},
+    .quantize = quantize,
+    .rmsnorm = rmsnorm,
+    .gate = gate,
+    .exponentiate = exponentiate,
+    .add_scaled = add_scaled,
+};

@@ -1,0 +1,216 @@
+/* The fortified longjmp refuses to move between stacks, which is its whole use here. */
+#undef _FORTIFY_SOURCE
+#include "emulator.h"
+
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
+
+dim3 threadIdx, blockIdx, gridDim;
+
+namespace {
+
+/* ---- Device memory. */
+
+constexpr size_t CAPACITY = size_t(4) << 30, GUARD = 256;
+constexpr int POISON = 0xff; /* NaN as a float, a half or a bfloat */
+
+std::recursive_mutex device_lock;
+char *device;
+size_t used;
+std::map<const char *, size_t> allocations;
+cudaError_t last_error;
+
+/* While one of these lives, its thread has the device to itself and may touch its memory. */
+class Access {
+    std::lock_guard<std::recursive_mutex> held{device_lock};
+
+    static void protect(int protection) {
+        if (used && mprotect(device, used, protection)) abort();
+    }
+
+  public:
+    Access() { protect(PROT_READ | PROT_WRITE); }
+    ~Access() { protect(PROT_NONE); }
+};
+
+/* ---- Threads. */
+
+constexpr unsigned WARP = 32, MAX_THREADS = 256, MAX_GRID_HEIGHT = 65535;
+constexpr size_t STACK_BYTES = 64 << 10;
+
+enum class Stop { shuffle, barrier, exit, mixed };
+
+struct Fiber {
+    jmp_buf resume;
+    bool started;
+    Stop stop;
+    uint32_t offered, published;
+    /* The odd size keeps the fibers' stacks from all falling in one set of the CPU's cache. */
+    alignas(16) char stack[STACK_BYTES + 64];
+} fibers[MAX_THREADS];
+
+jmp_buf scheduler;
+const std::function<void()> *kernel_body;
+
+/* swapcontext() makes a system call at every switch, so it is used only to start a fiber. */
+__attribute__((noinline)) void yield(Stop stop) {
+    Fiber &fiber = fibers[threadIdx.x];
+    fiber.stop = stop;
+    if (!_setjmp(fiber.resume)) _longjmp(scheduler, 1);
+}
+
+void fiber_main() {
+    for (;; yield(Stop::exit)) (*kernel_body)();
+}
+
+__attribute__((noinline)) void start(Fiber &fiber) {
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack.ss_sp = fiber.stack;
+    context.uc_stack.ss_size = sizeof fiber.stack;
+    makecontext(&context, fiber_main, 0);
+    fiber.started = true;
+    setcontext(&context);
+}
+
+__attribute__((noinline)) void run_thread() {
+    if (_setjmp(scheduler)) return;
+    Fiber &fiber = fibers[threadIdx.x];
+    if (fiber.started) _longjmp(fiber.resume, 1);
+    start(fiber);
+}
+
+Stop run_warp(unsigned first) {
+    Fiber *lanes = fibers + first;
+    for (;;) {
+        for (threadIdx.x = first; threadIdx.x < first + WARP; threadIdx.x++) run_thread();
+        for (Fiber *lane = lanes; lane < lanes + WARP; lane++) {
+            if (lane->stop != lanes->stop) return Stop::mixed;
+            lane->published = lane->offered;
+        }
+        if (lanes->stop != Stop::shuffle) return lanes->stop;
+    }
+}
+
+/* False if the threads did not all reach the same barriers and shuffles. */
+bool run_block(unsigned threads) {
+    /* Every other block runs its warps backwards, to expose races in both directions. */
+    bool backwards = (blockIdx.x + blockIdx.y) % 2;
+    for (;;) {
+        Stop stop = Stop::mixed;
+        for (unsigned i = 0; i < threads; i += WARP) {
+            Stop reached = run_warp(backwards ? threads - WARP - i : i);
+            if (reached == Stop::mixed || (i && reached != stop)) return false;
+            stop = reached;
+        }
+        if (stop == Stop::exit) return true;
+    }
+}
+
+cudaError_t run_blocks(unsigned threads) {
+    if (!gridDim.x || !gridDim.y || gridDim.y > MAX_GRID_HEIGHT || !threads || threads % WARP ||
+        threads > MAX_THREADS)
+        return cudaErrorInvalidConfiguration;
+    Access access;
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
+        for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++)
+            if (!run_block(threads)) return cudaErrorLaunchFailure;
+    return cudaSuccess;
+}
+
+/* In the order of cudaError_t. */
+const char *const ERRORS[][2] = {
+    {"cudaSuccess", "no error"},
+    {"cudaErrorInvalidValue", "emulated: a copy or free is out of bounds or the wrong way round"},
+    {"cudaErrorInvalidConfiguration", "emulated: the grid or block has an impossible size"},
+    {"cudaErrorMemoryAllocation", "emulated: out of device memory"},
+    {"cudaErrorNoKernelImageForDevice", "emulated: no kernel image"},
+    {"cudaErrorIllegalAddress", "emulated: a kernel got host memory or wrote out of bounds"},
+    {"cudaErrorLaunchFailure", "emulated: threads diverged at a barrier or shuffle"},
+};
+
+} // namespace
+
+void __syncthreads() { yield(Stop::barrier); }
+
+uint32_t emulator::exchange(uint32_t value, int lane_mask) {
+    fibers[threadIdx.x].offered = value;
+    yield(Stop::shuffle);
+    return fibers[threadIdx.x ^ (lane_mask % WARP)].published;
+}
+
+void emulator::run_grid(dim3 grid, unsigned threads, bool arguments_valid,
+                        const std::function<void()> &body) {
+    gridDim = grid;
+    kernel_body = &body;
+    last_error = arguments_valid ? run_blocks(threads) : cudaErrorIllegalAddress;
+}
+
+bool emulator::on_device(const void *memory, size_t bytes) {
+    std::lock_guard<std::recursive_mutex> held(device_lock);
+    auto found = allocations.upper_bound((const char *)memory);
+    if (found == allocations.begin()) return false;
+    --found;
+    return (uintptr_t)memory + bytes <= (uintptr_t)found->first + found->second;
+}
+
+const char *cudaGetErrorName(cudaError_t error) { return ERRORS[error][0]; }
+const char *cudaGetErrorString(cudaError_t error) { return ERRORS[error][1]; }
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
+    *properties = {"emulated on the CPU", CAPACITY, 0, 0};
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+    *free = CAPACITY - used;
+    *total = CAPACITY;
+    return cudaSuccess;
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *memory) {
+    attributes->type =
+        emulator::on_device(memory, 1) ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **memory, size_t bytes) {
+    std::lock_guard<std::recursive_mutex> held(device_lock);
+    if (!device)
+        device = (char *)mmap(nullptr, CAPACITY, PROT_NONE,
+                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    size_t span = (bytes / GUARD + 3) * GUARD; /* a guard on each side */
+    if (device == MAP_FAILED || span > CAPACITY - used) return cudaErrorMemoryAllocation;
+    char *start = device + std::exchange(used, used + span);
+    Access access;
+    memset(start, POISON, span);
+    allocations[start + GUARD] = bytes;
+    *memory = start + GUARD;
+    return cudaSuccess;
+}
+
+cudaError_t cudaFree(void *memory) {
+    Access access;
+    auto allocation = allocations.extract((const char *)memory);
+    if (!allocation) return cudaErrorInvalidValue;
+    for (const char *guard : {allocation.key() - GUARD, allocation.key() + allocation.mapped()})
+        if (std::count(guard, guard + GUARD, (char)POISON) != GUARD) return cudaErrorIllegalAddress;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t) {
+    Access access;
+    bool upload = kind == cudaMemcpyHostToDevice;
+    if (!emulator::on_device(upload ? to : from, bytes) || emulator::on_device(upload ? from : to, 1))
+        return cudaErrorInvalidValue;
+    memcpy(to, from, bytes);
+    return cudaSuccess;
+}

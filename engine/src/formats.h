@@ -1,0 +1,111 @@
+/* The tensor types that the engine runs, as GGUF stores them. Shared by host and device code. */
+#ifndef GPUREADY_FORMATS_H
+#define GPUREADY_FORMATS_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __CUDACC__
+#define ANYWHERE __host__ __device__ static inline
+#else
+#define ANYWHERE static inline
+#endif
+
+typedef enum {
+    TYPE_F32,
+    TYPE_F16,
+    TYPE_BF16,
+    TYPE_Q8_0,
+    TYPE_Q4_0,
+    TYPE_Q6_K,
+    TYPE_COUNT
+} TensorType;
+
+enum { BLOCK = 32, SUPERBLOCK = 256 };
+
+/* weight = scale * quant */
+typedef struct {
+    uint16_t scale;
+    int8_t quants[BLOCK];
+} BlockQ8;
+
+/* weight = scale * (nibble - 8). Byte i holds weight i in its low half and i + 16 in its high. */
+typedef struct {
+    uint16_t scale;
+    uint8_t nibbles[BLOCK / 2];
+} BlockQ4;
+
+/* weight = scale * subscale * (six bits - 32), with one subscale for every 16 weights. */
+typedef struct {
+    uint8_t low[SUPERBLOCK / 2];
+    uint8_t high[SUPERBLOCK / 4];
+    int8_t subscales[SUPERBLOCK / 16];
+    uint16_t scale;
+} BlockQ6;
+
+ANYWHERE int is_quantized(TensorType type) { return type >= TYPE_Q8_0; }
+
+/* A row's length must be a multiple of this. */
+ANYWHERE int block_length(TensorType type) {
+    return type == TYPE_Q6_K ? SUPERBLOCK : is_quantized(type) ? BLOCK : 1;
+}
+
+ANYWHERE size_t row_bytes(TensorType type, size_t cols) {
+    switch (type) {
+    case TYPE_F32: return cols * 4;
+    case TYPE_Q8_0: return cols / BLOCK * sizeof(BlockQ8);
+    case TYPE_Q4_0: return cols / BLOCK * sizeof(BlockQ4);
+    case TYPE_Q6_K: return cols / SUPERBLOCK * sizeof(BlockQ6);
+    default: return cols * 2;
+    }
+}
+
+ANYWHERE float float_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+ANYWHERE float from_bf16(uint16_t bits) { return float_from_bits((uint32_t)bits << 16); }
+
+ANYWHERE float from_f16(uint16_t bits) {
+    uint32_t magnitude = bits & 0x7fffu;
+    float value = magnitude >= 0x7c00u ? float_from_bits(0x7f800000u | magnitude << 13)
+                  : magnitude >= 0x400u ? float_from_bits((magnitude << 13) + (112u << 23))
+                                        : (float)magnitude / 16777216.0f;
+    return bits & 0x8000u ? -value : value;
+}
+
+/* The six bits of weight i. Each half of a block spreads four runs of 32 over shared bytes. */
+ANYWHERE int q6_bits(const BlockQ6 *block, int i) {
+    int half = i / 128, run = i % 128 / 32, at = i % 32;
+    int low = block->low[half * 64 + run % 2 * 32 + at] >> (run / 2 * 4) & 15;
+    int high = block->high[half * 32 + at] >> (run * 2) & 3;
+    return low | high << 4;
+}
+
+/* One weight of a row: the plain definition of each format. */
+ANYWHERE float weight_at(TensorType type, const void *row, int col) {
+    switch (type) {
+    case TYPE_F32: return ((const float *)row)[col];
+    case TYPE_F16: return from_f16(((const uint16_t *)row)[col]);
+    case TYPE_BF16: return from_bf16(((const uint16_t *)row)[col]);
+    case TYPE_Q8_0: {
+        const BlockQ8 *block = (const BlockQ8 *)row + col / BLOCK;
+        return from_f16(block->scale) * block->quants[col % BLOCK];
+    }
+    case TYPE_Q4_0: {
+        const BlockQ4 *block = (const BlockQ4 *)row + col / BLOCK;
+        int nibble = block->nibbles[col % 16] >> (col % BLOCK / 16 * 4) & 15;
+        return from_f16(block->scale) * (float)(nibble - 8);
+    }
+    default: {
+        const BlockQ6 *block = (const BlockQ6 *)row + col / SUPERBLOCK;
+        int i = col % SUPERBLOCK;
+        return from_f16(block->scale) * block->subscales[i / 16] * (float)(q6_bits(block, i) - 32);
+    }
+    }
+}
+
+#endif

@@ -1,0 +1,40 @@
+/* The transformer's forward pass, written once for every back end. */
+#ifndef GPUREADY_FORWARD_H
+#define GPUREADY_FORWARD_H
+
+#include "experts.h"
+
+enum { MAX_BATCH = 256, MAX_LOGIT_ROWS = 32 };
+
+typedef enum {
+    TIME_DISK_WAIT,
+    TIME_EXPERT_MATMUL,
+    TIME_DENSE_MATMUL,
+    TIME_ATTENTION,
+    TIME_HEAD,
+    TIME_OTHER,
+    TIME_COUNT
+} Activity;
+
+/* Every moment from profile_start() on is charged to exactly one activity. */
+typedef struct {
+    double seconds[TIME_COUNT], charged_until;
+    ExpertCounts experts;
+} Profile;
+
+void profile_start(Profile *profile);
+void profile_charge(Profile *profile, Activity activity);
+
+typedef struct Session Session;
+
+/* `experts` is NULL for a dense model. The work is recorded in `profile`. */
+Session *session_open(const Model *model, ExpertCache *experts, int context, Profile *profile);
+void session_close(Session *session);
+
+/* Runs at most MAX_BATCH tokens, the first at `position`. What lay there or later is forgotten. */
+void session_forward(Session *session, const int32_t *ids, int count, int position);
+
+/* Host logits for at most MAX_LOGIT_ROWS tokens of the last batch, valid until the next call. */
+const float *session_logits(Session *session, int first, int count);
+
+#endif
