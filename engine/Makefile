@@ -42,8 +42,7 @@ ifeq ($(BACKEND),emulated)
 OBJECTS += $(OUT)/device.o $(OUT)/emulator.o
 LINK = $(CXX) -pthread $(LDFLAGS)
 else ifeq ($(BACKEND),cuda)
-NOTHING :=
-OBJECTS += $(OUT)/device-$(subst $(NOTHING) ,-,$(strip $(CUDA_ARCH))).o
+OBJECTS += $(OUT)/gpu.o
 LINK = "$(NVCC)" -Xcompiler -pthread -Wno-deprecated-gpu-targets $(NVCC_FLAGS)
 endif
 
@@ -76,7 +75,7 @@ $(OUT)/emulator.o $(OUT)/device.o:
 	$(CXX) -std=c++17 $(COMMON) $(CXXFLAGS) -fno-strict-aliasing -fcf-protection=none -x c++ -c $< -o $@
 
 # Machine code only: PTX from a toolkit newer than the driver would fail to load.
-$(OUT)/device-%.o: src/cuda/backend.cu $(wildcard src/*.h src/cuda/*.cuh) Makefile
+$(OUT)/gpu.o: src/cuda/backend.cu $(wildcard src/*.h src/cuda/*.cuh) Makefile
 	@mkdir -p $(@D)
 	"$(NVCC)" -std=c++17 -O3 -Werror all-warnings -Wno-deprecated-gpu-targets $(NVCC_FLAGS) \
 	    $(foreach flag,$(filter-out -Wshadow,$(WARNINGS)),-Xcompiler $(flag)) \

@@ -11,7 +11,7 @@
 #error "GGUF is read in place, which needs a little-endian machine"
 #endif
 
-enum { MAX_ENTRIES = 1 << 16, MAX_TEXT = 1 << 24, MAX_DIM = 1 << 22 };
+enum { MAX_ENTRIES = 1 << 16, MAX_TEXT = 255, MAX_DIM = 1 << 22 };
 
 enum { U8, I8, U16, I16, U32, I32, F32, BOOL, STRING, ARRAY, U64, I64, F64, VALUE_TYPE_COUNT };
 static const uint8_t VALUE_BYTES[VALUE_TYPE_COUNT] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
@@ -56,13 +56,14 @@ static uint64_t take_integer(Gguf *gguf, int bytes) {
     return value;
 }
 
+/* The engine only compares strings with short names and quotes them in messages, so it keeps no
+ * more than a printable beginning. */
 static char *take_text(Gguf *gguf) {
-    uint64_t length = take_integer(gguf, 8);
-    if (length > MAX_TEXT) damaged(gguf, "a string is implausibly long");
-    char *text = NEW(char, length + 1);
-    take(gguf, text, length);
-    /* The engine only compares these and quotes them in messages, so keep them printable. */
-    for (uint64_t i = 0; i < length; i++)
+    uint64_t length = take_integer(gguf, 8), kept = MIN(length, MAX_TEXT);
+    char *text = NEW(char, kept + 1);
+    take(gguf, text, kept);
+    take(gguf, NULL, length - kept);
+    for (uint64_t i = 0; i < kept; i++)
         if (text[i] < ' ' || text[i] > '~') text[i] = '?';
     return text;
 }

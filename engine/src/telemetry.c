@@ -48,6 +48,7 @@ void report_start(const char *mode, const Model *model, int expert_slots, double
     text("kernels", backend->kernels);
     count("threads", (uint64_t)backend->threads);
     text("architecture", model->config.architecture);
+    count("vocab", (uint64_t)model->config.vocab);
     count("layers", (uint64_t)model->config.layers);
     count("experts", (uint64_t)model->config.experts);
     count("expert_slots", (uint64_t)expert_slots);

@@ -93,6 +93,16 @@ struct Quarter {
     float scales[2];
 };
 
+static __device__ int dot_bytes(int a, int b) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 610
+    int sum = 0;
+    for (int shift = 0; shift < 32; shift += 8) sum += (int8_t)(a >> shift) * (int8_t)(b >> shift);
+    return sum;
+#else
+    return __dp4a(a, b, 0);
+#endif
+}
+
 /* GGUF's blocks are only aligned to two bytes. */
 static __device__ unsigned load_word(const void *at) {
     return ((const uint16_t *)at)[0] | (unsigned)((const uint16_t *)at)[1] << 16;
@@ -136,8 +146,8 @@ __device__ void dot_row(const char *row, int cols, const void *inputs, int first
             for (int t = 0; t < TILE && t < count; t++)
                 for (int half = 0; half < 2; half++) {
                     const RoundedBlock *input = x + t * blocks + block;
-                    int dot = __dp4a(weights.halves[half],
-                                     ((const int *)input->quants)[half * 4 + part], 0);
+                    int dot = dot_bytes(weights.halves[half],
+                                        ((const int *)input->quants)[half * 4 + part]);
                     sums[t] = fmaf((float)dot, weights.scales[half] * input->scale, sums[t]);
                 }
         }

@@ -1,0 +1,1 @@
+"""Building the native engine, converting models for it, and running it."""

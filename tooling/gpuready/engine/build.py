@@ -1,0 +1,160 @@
+"""Building the engine through its Makefile, only when something it depends on has changed."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuready import process
+from gpuready.console import say
+from gpuready.engine.toolkit import Toolkit, choose_toolkit
+from gpuready.errors import UserError
+from gpuready.files import atomic_write, fingerprint, hash_file, locked
+from gpuready.machine.driver import Driver, read_driver
+from gpuready.machine.gpu import Pair
+from gpuready.project import Project
+
+BACKENDS = ("cpu", "cuda", "emulated")
+PROGRAM = "gpuready-engine"
+
+_SUFFIXES = (".c", ".h", ".cu", ".cuh", ".cpp")
+_FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "NVCC_FLAGS", "SANITIZE")
+_INSTALL_TOOLS = process.Command("apt-get install build-essential")
+
+
+class MissingTool(UserError):
+    pass
+
+
+class CompileError(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Build:
+    path: Path
+    backend: str
+    rebuilt: bool
+    architectures: tuple[int, ...] = ()
+
+    @property
+    def kernel_check(self) -> Path:
+        return self.path.with_name("check-kernels")
+
+
+def source_folder() -> Path:
+    package = Path(__file__).parent.parent
+    for folder in (package / "engine_sources", package.parent.parent / "engine"):
+        if (folder / "Makefile").exists():
+            return folder
+    raise UserError("this copy of gpuready lacks the engine's sources", "install gpuready again")
+
+
+def capabilities(driver: Driver) -> list[Pair]:
+    return [gpu.capability for gpu in driver.visible or driver.nvml.gpus if gpu.capability]
+
+
+def build(
+    project: Project,
+    backend: str = "cpu",
+    *,
+    force: bool = False,
+    arch: Sequence[str] = (),
+    sources: Path | None = None,
+    driver: Driver | None = None,
+) -> Build:
+    """`arch` lists CUDA targets such as "86", or is ("all",); by default, the local GPUs'."""
+    sources = sources or source_folder()
+    _require("make")
+    compiler = _require(os.environ.get("CC", "cc"))
+    flags = [os.environ.get(name) for name in _FLAG_VARIABLES]
+    folder = project.state("engine", fingerprint(sources, compiler, flags, platform.machine()))
+    # The rest of what this back end's own objects depend on.
+    inputs: list[object] = [] if backend == "cpu" else [_require(os.environ.get("CXX", "g++"))]
+    environment: dict[str, str | None] = {"MAKEFLAGS": None}
+    targets: tuple[int, ...] = ()
+    if backend == "cuda":
+        driver = driver or read_driver()
+        toolkit = choose_toolkit(project, driver.cuda_version, capabilities(driver))
+        targets = _chosen_targets(toolkit, arch) or toolkit.targets(capabilities(driver))
+        inputs += [toolkit, targets]
+        environment |= _cuda_environment(toolkit, targets)
+
+    files = {str(file.relative_to(sources)): hash_file(file) for file in _source_files(sources)}
+    out = folder / "out" / backend
+    stamp, key = out / "inputs", fingerprint(files, inputs)
+    with locked(folder / "lock", "building the engine"):
+        whole = all(file.exists() for file in (stamp, out / PROGRAM, out / "check-kernels"))
+        if not force and whole and stamp.read_text() == key:
+            return Build(out / PROGRAM, backend, False, targets)
+        say(f"Building the {backend} engine...")
+        shutil.rmtree(out.parent if force else out, ignore_errors=True)
+        _mirror(sources, files, folder / "sources")
+        _make(folder / "sources", backend, environment)
+        atomic_write(stamp, key)
+    return Build(out / PROGRAM, backend, True, targets)
+
+
+def _require(tool: str) -> str:
+    """The tool's version, which is part of the cache key."""
+    command = shlex.split(tool)
+    if not command or not shutil.which(command[0]):
+        raise MissingTool(f"building the engine needs {tool}, which is missing", _INSTALL_TOOLS)
+    return tool + process.run([*command, "--version"]).stdout
+
+
+def _chosen_targets(toolkit: Toolkit, arch: Sequence[str]) -> tuple[int, ...]:
+    if list(arch) == ["all"]:
+        return toolkit.architectures
+    known = {str(number): number for number in toolkit.architectures}
+    try:
+        return tuple(sorted({known[name.removeprefix("sm_").replace(".", "")] for name in arch}))
+    except KeyError as error:
+        raise UserError(
+            f"{toolkit.nvcc} cannot target {error}", f"use all, or some of: {', '.join(known)}"
+        ) from None
+
+
+def _cuda_environment(toolkit: Toolkit, targets: Sequence[int]) -> dict[str, str]:
+    # NVIDIA's wheels put the runtime in lib/, where their own nvcc does not look.
+    libraries = [str(toolkit.nvcc.parent.parent / "lib"), os.environ.get("LIBRARY_PATH")]
+    return {
+        "NVCC": str(toolkit.nvcc),
+        "CUDA_ARCH": " ".join(map(str, targets)),
+        "LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+    }
+
+
+def _source_files(folder: Path) -> list[Path]:
+    return [
+        file for file in folder.rglob("*") if file.suffix in _SUFFIXES or file.name == "Makefile"
+    ]
+
+
+def _mirror(sources: Path, files: dict[str, str], copy: Path) -> None:
+    """make cannot cope with spaces in paths, and trusts timestamps. In a copy where only changed
+    files are rewritten, every path is relative and a new timestamp means new content."""
+    for stale in _source_files(copy):
+        if files.get(str(stale.relative_to(copy))) != hash_file(stale):
+            stale.unlink()
+    for name in files:
+        if not (copy / name).exists():
+            atomic_write(copy / name, (sources / name).read_bytes())
+
+
+def _make(folder: Path, backend: str, environment: dict[str, str | None]) -> None:
+    command = ["make", "-s", f"-j{os.cpu_count() or 1}", "BUILD=../out", f"BACKEND={backend}"]
+    finished = process.run(command, cwd=folder, env=environment)
+    if not finished.ok:
+        lines = finished.stderr.splitlines()
+        errors = [line for line in lines if "error" in line or "undefined" in line]
+        raise CompileError(
+            f"the {backend} engine does not compile:\n" + "\n".join(errors[:5] or lines[-5:]),
+            "correct the source; for a warning that only your compiler gives, "
+            "set CFLAGS='-O2 -Wno-error'",
+        )

@@ -1,0 +1,115 @@
+"""Converting a transformers folder to GGUF, one tensor at a time and without torch."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from gpuready.console import progress
+from gpuready.engine.architectures import Architecture, Part, Unsupported
+from gpuready.engine.checkpoint import STORAGE, Floats, Stored, read_checkpoint
+from gpuready.engine.vocabulary import add_tokenizer
+from gpuready.files import replacing
+from gpuready.model.errors import Damaged
+from gpuready.model.weights import read_json
+
+QUANTS = {"f32": Type.F32, "f16": Type.F16, "bf16": Type.BF16, "q8_0": Type.Q8_0, "q4_0": Type.Q4_0}
+
+_BLOCK = 32
+_LARGEST_F16 = float(np.finfo(np.float16).max)
+
+
+def convert(folder: Path, out: Path, quant: str, *, expert_quant: str | None = None) -> None:
+    """Write `out`, with the tokenizer and chat template, so that llama.cpp can run it too."""
+    architecture = Architecture(read_json(folder / "config.json"))
+    tensors = read_checkpoint(folder)
+    if not tensors:
+        raise Unsupported("pickled weights", "save the model again, as safetensors")
+    for name, stored in tensors.items():
+        if stored.dtype not in STORAGE:
+            raise Unsupported(f"the tensor {name}, which is {stored.dtype}")
+
+    with replacing(out) as partial:
+        writer = gguf.GGUFWriter(partial, architecture.name)
+        _add_settings(writer, architecture, quant)
+        add_tokenizer(writer, folder, architecture.vocab)
+        plan = {}
+        for part in architecture.parts(tensors):
+            shape = _shape(part, tensors[part.source])
+            wanted = expert_quant if expert_quant and "_exps" in part.name else quant
+            plan[part] = kind = _type_for(part.name, shape, QUANTS[wanted])
+            size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+            writer.add_tensor_info(part.name, shape, np.dtype(np.float32), size, kind)
+        divisors = np.array(architecture.rope_divisors or [], np.float32)
+        if divisors.size:
+            writer.add_tensor_info(
+                "rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes
+            )
+
+        with contextlib.closing(writer), progress("Converting", len(plan), "tensors") as bar:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for part, kind in plan.items():
+                values = _values(part, tensors[part.source], architecture.head_dim)
+                _require_in_range(part, values, kind)
+                writer.write_tensor_data(gguf.quantize(values, kind))
+                bar.update()
+            if divisors.size:
+                writer.write_tensor_data(divisors)
+
+
+def _add_settings(writer: gguf.GGUFWriter, architecture: Architecture, quant: str) -> None:
+    writer.add_file_type(
+        gguf.LlamaFileType["ALL_F32" if quant == "f32" else f"MOSTLY_{quant.upper()}"]
+    )
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for key, value in architecture.settings.items():
+        if isinstance(value, int):
+            writer.add_uint32(f"{architecture.name}.{key}", value)
+        else:
+            writer.add_float32(f"{architecture.name}.{key}", value)
+
+
+def _type_for(name: str, shape: tuple[int, ...], wanted: Type) -> Type:
+    """workers/reference.py rounds the oracle's weights by the same rules."""
+    if len(shape) == 1 or "gate_inp" in name:  # small, and a router's errors pick other experts
+        return Type.F32
+    if wanted in (Type.Q8_0, Type.Q4_0) and shape[-1] % _BLOCK:
+        return Type.F16
+    if wanted == Type.Q4_0 and not name.startswith("blk."):  # the head's errors go unaveraged
+        return Type.Q8_0
+    return wanted
+
+
+def _shape(part: Part, stored: Stored) -> tuple[int, ...]:
+    if part.half is None:
+        return stored.shape
+    experts, rows, cols = stored.shape
+    return experts, rows // 2, cols
+
+
+def _values(part: Part, stored: Stored, head_dim: int) -> Floats:
+    values = stored.load()
+    if part.half is not None:
+        values = np.split(values, 2, axis=1)[part.half]
+    if part.interleave_heads:
+        if len(values) % head_dim:
+            raise Damaged(f"{part.source} has {len(values)} rows, but a head has {head_dim}")
+        halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
+        values = halves.swapaxes(1, 2).reshape(values.shape)
+    return np.ascontiguousarray(values)
+
+
+def _require_in_range(part: Part, values: Floats, kind: Type) -> None:
+    """Quantizing would turn a diverged run's NaN into an ordinary-looking number."""
+    largest = max(values.max(), -values.min())
+    if not np.isfinite(largest):
+        raise Damaged(f"{part.source} holds NaN or infinity", "use an earlier checkpoint")
+    if largest > _LARGEST_F16 and kind not in (Type.F32, Type.BF16):
+        raise Unsupported(f"{part.source} as {kind.name}: it holds {largest:g}", "use bf16 or f32")

@@ -1,0 +1,117 @@
+"""From the name of a model to a GGUF file, converting it once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from gpuready.console import say
+from gpuready.engine import tiny
+from gpuready.engine.architectures import Architecture, Unsupported
+from gpuready.engine.convert import convert
+from gpuready.engine.vocabulary import extract_tokenizer
+from gpuready.errors import UserError
+from gpuready.files import fingerprint, hash_file, locked
+from gpuready.model.files import ModelFiles, open_model
+from gpuready.model.tokenizer import Tokenizer
+from gpuready.project import Project
+
+TINY = "tiny"
+
+_CONVERTER = ("architectures.py", "checkpoint.py", "convert.py", "vocabulary.py")
+_LARGEST_HASHED = 64 << 20
+
+
+@dataclass(frozen=True)
+class Source:
+    """A transformers model that the engine supports. Its weights may not be downloaded yet."""
+
+    project: Project
+    name: str
+    files: ModelFiles
+    architecture: Architecture
+
+    @property
+    def experts(self) -> int:
+        return int(self.architecture.settings.get("expert_count", 0))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.files.folder)
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes whenever the model does."""
+        files = (file for file in self.files.folder.iterdir() if file.is_file())
+        return self.files.commit or fingerprint({file.name: _identify(file) for file in files})
+
+    def gguf(self, quant: str, expert_quant: str | None = None) -> Path:
+        folder = self.project.state("models", fingerprint(self.name))
+        label = quant if expert_quant in (None, quant) else f"{quant}+{expert_quant}"
+        converter = [hash_file(Path(__file__).with_name(name)) for name in _CONVERTER]
+        path = folder / f"{label}-{fingerprint(self.identity, converter)}.gguf"
+        with locked(folder / "lock", f"converting {self.name}"):
+            if not path.exists():
+                self.files.download()
+                if self.name != TINY:
+                    say(f"Converting {self.name} to {label}...")
+                for outdated in folder.glob(f"{label}-*.gguf"):
+                    outdated.unlink()
+                convert(self.files.folder, path, quant, expert_quant=expert_quant)
+        return path
+
+
+def open_source(project: Project, name: str) -> Source:
+    """`name` is "tiny", a Hub name or a folder. Raises Unsupported before any weights download."""
+    if name.endswith(".gguf"):
+        raise UserError(f"{name} is a GGUF file", "name the model or folder that it came from")
+    files = open_model(project, str(_tiny_folder(project)) if name == TINY else name)
+    architecture = Architecture(files.config)
+    if not files.weights.shapes:
+        raise Unsupported("pickled weights", "save the model again, as safetensors")
+    list(architecture.parts(files.weights.shapes))
+    return Source(project, name, files, architecture)
+
+
+def default_model(project: Project) -> str:
+    recipe = project.recipe
+    if recipe is None:
+        raise UserError("no model is named, and there is no recipe", "name one with --model")
+    return recipe.engine.model or recipe.model.base_model
+
+
+def default_quant(project: Project) -> str:
+    return project.recipe.engine.quant if project.recipe else "q8_0"
+
+
+def find_gguf(project: Project, name: str, quant: str, expert_quant: str | None = None) -> Path:
+    """Here `name` may also be a GGUF file, which is used as it is."""
+    if not name.endswith(".gguf"):
+        return open_source(project, name).gguf(quant, expert_quant)
+    if not (path := project.resolve(name)).is_file():
+        raise UserError(f"there is no file at {path}", "correct the path after --model")
+    return path
+
+
+def find_tokenizer(project: Project, name: str) -> Tokenizer:
+    if not name.endswith(".gguf"):
+        return open_source(project, name).tokenizer
+    path = project.resolve(name)
+    folder = project.state("tokenizers", fingerprint(path, _identify(path)))
+    if not (folder / "tokenizer.json").exists():
+        extract_tokenizer(path, folder)
+    return Tokenizer(folder)
+
+
+def _identify(file: Path) -> object:
+    """Hashing gigabytes would take longer than the run. Any write changes the ctime."""
+    status = file.stat()
+    if status.st_size <= _LARGEST_HASHED:
+        return hash_file(file)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _tiny_folder(project: Project) -> Path:
+    folder = project.state("models", f"tiny-{hash_file(Path(tiny.__file__))[:20]}")
+    return folder if (folder / "config.json").exists() else tiny.write_tiny(folder)

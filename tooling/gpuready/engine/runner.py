@@ -1,0 +1,89 @@
+"""Running the engine once."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from gpuready import process
+from gpuready.engine.checkpoint import Floats
+from gpuready.errors import EXIT_BLOCKED, EXIT_GPU, UserError
+from gpuready.telemetry import native
+from gpuready.telemetry.record import Run
+
+Mode = Literal["generate", "replay", "teacher"]
+Option = str | float | Sequence[int] | None
+
+
+class EngineFailed(UserError):
+    @classmethod
+    def of(cls, finished: process.Finished) -> EngineFailed:
+        code = EXIT_GPU if finished.returncode == EXIT_GPU else EXIT_BLOCKED
+        _, said, message = finished.stderr.strip().rpartition("gpuready-engine: ")
+        if not said:
+            return cls(f"the engine {finished.ending}: {message[-300:]}".rstrip(": "), None, code)
+        cause, _, remedy = message.partition("; ")
+        return cls(cause, remedy or None, code)
+
+
+@dataclass(frozen=True)
+class Result:
+    finished: process.Finished
+    run: Run
+    logits: Floats | None = None  # a row for each position, if they were asked for
+
+    def checked(self) -> Result:
+        if not self.finished.ok:
+            raise EngineFailed.of(self.finished)
+        return self
+
+
+@dataclass(frozen=True)
+class Engine:
+    path: Path
+    backend: str = "cpu"
+    timeout: float | None = None
+
+    def kernel_sets(self) -> list[str]:
+        """Those that this CPU can run, best first."""
+        finished = process.run([self.path, "--version"])
+        if not finished.ok:
+            raise EngineFailed.of(finished)
+        return list(json.loads(finished.stdout)["kernels"])
+
+    def run(
+        self,
+        mode: Mode,
+        model: Path,
+        ids: Sequence[int],
+        options: Mapping[str, Option] | None = None,
+        *,
+        logits: bool = False,
+        on_token: Callable[[int], None] | None = None,
+    ) -> Result:
+        """`options` are the engine's flags, as in {"expert_slots": 2}. A failure is a result."""
+        command = [str(self.path), mode, "--model", str(model), "--backend", self.backend]
+        for name, value in (options or {}).items():
+            for item in value if isinstance(value, list | tuple) else [value]:
+                command += [] if item is None else [f"--{name.replace('_', '-')}", str(item)]
+
+        def on_line(line: str) -> None:
+            if on_token and (token := native.token_in(line)) is not None:
+                on_token(token)
+
+        with tempfile.TemporaryDirectory(prefix="gpuready-") as scratch:
+            file = Path(scratch, "logits.npy")
+            command += ["--logits", str(file)] if logits else []
+            text = " ".join(map(str, ids))
+            if on_token:
+                finished = process.run(command, stdin=text, on_line=on_line)
+            else:
+                finished = process.run(command, stdin=text, timeout=self.timeout)
+            rows = np.load(file) if file.exists() else None
+        return Result(finished, native.parse(finished.stdout), rows)

@@ -1,0 +1,122 @@
+"""A tokenizer in a GGUF file: in llama.cpp's terms for it, and whole for us."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from gpuready.console import say
+from gpuready.errors import UserError
+from gpuready.files import atomic_write
+from gpuready.model.errors import Damaged, NoTemplate
+from gpuready.model.tokenizer import Tokenizer
+from gpuready.model.weights import read_json
+
+_WHOLE_TOKENIZER = gguf.Keys.Tokenizer.HF_JSON
+_OUR_SETTINGS = "gpuready.tokenizer.v1"
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp does not read a tokenizer's splitting rules: it knows some by name.
+_SPLITTERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_WORDS + r"\p{N}{1,3}" + _REST, "ByteLevel"): "llama-bpe",
+    (_WORDS + r"\p{N}" + _REST, "ByteLevel"): "qwen2",
+    (_TEKKEN, "ByteLevel"): "tekken",
+}
+
+
+def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, vocab: int) -> None:
+    tokenizer = Tokenizer(folder)
+    if tokenizer.largest_id >= vocab:
+        raise Damaged(
+            f"the tokenizer has ids up to {tokenizer.largest_id}, but the model has {vocab} tokens",
+            "resize the model's embeddings, or use the tokenizer that it was trained with",
+        )
+    description = read_json(folder / "tokenizer.json")
+    tokens = [tokenizer.backend.id_to_token(number) for number in range(vocab)]
+    _add_algorithm(writer, description, tokens)
+    writer.add_token_list([token or f"[PAD{number}]" for number, token in enumerate(tokens)])
+    writer.add_token_types(_token_types(tokenizer, tokens, description["model"]))
+    for ours, theirs in _ROLES.items():
+        if (number := tokenizer.id_of(f"{ours}_token")) is not None:
+            writer.add_uint32(f"tokenizer.ggml.{theirs}_token_id", number)
+    opening = tokenizer.encode("", add_special_tokens=True)[:1]
+    writer.add_add_bos_token(opening == [tokenizer.id_of("bos_token")])
+
+    settings: dict[str, Any] = {**tokenizer.special, "eos_token_id": sorted(tokenizer.stop_ids)}
+    with contextlib.suppress(NoTemplate):
+        settings["chat_template"] = tokenizer.template.source
+        writer.add_chat_template(tokenizer.template.source)
+    writer.add_string(_WHOLE_TOKENIZER, json.dumps(description, separators=(",", ":")))
+    writer.add_string(_OUR_SETTINGS, json.dumps(settings))
+
+
+def extract_tokenizer(model: Path, folder: Path) -> None:
+    """Write the files that `Tokenizer` reads, from a GGUF that `add_tokenizer` filled."""
+    try:
+        fields = gguf.GGUFReader(model).fields
+    except (ValueError, IndexError, KeyError) as error:
+        raise Damaged(f"{model} is not a whole GGUF file: {error}", "export it again") from error
+    if _OUR_SETTINGS not in fields:
+        raise UserError(
+            f"{model} was not written by gpuready, so we cannot rebuild its tokenizer",
+            "name the original model or its folder instead",
+        )
+    for name in ("tokenizer_config.json", "generation_config.json"):
+        atomic_write(folder / name, fields[_OUR_SETTINGS].contents())
+    atomic_write(folder / "tokenizer.json", fields[_WHOLE_TOKENIZER].contents())
+
+
+def _add_algorithm(
+    writer: gguf.GGUFWriter, description: dict[str, Any], tokens: list[str | None]
+) -> None:
+    model = description["model"]
+    merges = [
+        merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", ())
+    ]
+    if model.get("byte_fallback"):
+        # SentencePiece joins the pair whose result scores highest, so rank stands in for score.
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([-float(ranks.get(token or "", len(merges))) for token in tokens])
+        return
+    splitter = description.get("pre_tokenizer") or {}
+    steps = tuple(
+        step.get("pattern", {}).get("Regex") or step.get("type")
+        for step in splitter.get("pretokenizers", [splitter])
+    )
+    if steps not in _SPLITTERS:
+        say("Note: llama.cpp has no name for this tokenizer's rules, and may split text otherwise.")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_SPLITTERS.get(steps, "default"))
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+
+
+def _token_types(
+    tokenizer: Tokenizer, tokens: list[str | None], model: dict[str, Any]
+) -> list[gguf.TokenType]:
+    added = tokenizer.backend.get_added_tokens_decoder()
+
+    def kind(number: int, token: str | None) -> gguf.TokenType:
+        if token is None:
+            return gguf.TokenType.UNUSED
+        if number in tokenizer.control_tokens:
+            return gguf.TokenType.CONTROL
+        if model.get("byte_fallback") and re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            return gguf.TokenType.BYTE
+        return gguf.TokenType.USER_DEFINED if number in added else gguf.TokenType.NORMAL
+
+    return [kind(number, token) for number, token in enumerate(tokens)]

@@ -1,0 +1,189 @@
+"""The checks of one engine on one model.
+
+Other programs can only add time, so each timing check passes if any repeat does. A real fault
+shows in all of them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from gpuready.checks.framework import Check, check
+from gpuready.console import plural
+from gpuready.engine.runner import EngineFailed, Result
+from gpuready.findings import Finding, failed, not_applicable, passed
+from gpuready.regression.compare import Comparison
+from gpuready.regression.subject import CacheRuns, NoData, Subject
+from gpuready.telemetry.record import Stage
+
+FactsT = TypeVar("FactsT")
+
+FIND_THE_CHANGE = "find the change to the engine or its compiler that brought this, and mend it"
+_PROFILE_SLACK = 0.01
+
+
+def engine_check(
+    check_id: str, *, needs: Sequence[str] = (), after: Sequence[str] = ()
+) -> Callable[[Callable[[FactsT], Finding]], Check[FactsT]]:
+    """A check for which an engine that fails is a finding, and one with no data a skip."""
+
+    def decorate(judge: Callable[[FactsT], Finding]) -> Check[FactsT]:
+        @functools.wraps(judge)
+        def guarded(facts: FactsT) -> Finding:
+            try:
+                return judge(facts)
+            except NoData as reason:
+                return not_applicable(str(reason))
+            except EngineFailed as error:
+                return failed("engine.crashed", error.message, error.fix or FIND_THE_CHANGE)
+
+        return check(check_id, needs=needs, after=after)(guarded)
+
+    return decorate
+
+
+@engine_check("engine.telemetry")
+def telemetry(subject: Subject) -> Finding:
+    run = subject.timed.run
+    problems = [*run.problems, *([] if run.decodes else ["it times no decode"])]
+    found = {"throughput": all(stage.tok_s > 0 for stage in run.decodes)}
+    if subject.activities:
+        found["profile"] = all(stage.profile for stage in run.decodes)
+    if subject.routed:
+        found["hit rate"] = all(stage.hit_rate is not None for stage in run.decodes)
+    problems += [f"it lacks the {name}" for name, present in found.items() if not present]
+    if problems:
+        return failed("engine.garbled", "; ".join(problems[:3]), FIND_THE_CHANGE)
+    return passed(f"reports {', '.join(found)}")
+
+
+@engine_check("engine.oracle", needs=["engine.telemetry"])
+def oracle(subject: Subject) -> Finding:
+    subject.comparisons = comparisons = subject.compare_with_oracle()
+    if fault := first_fault(comparisons):
+        return failed("engine.wrong-logits", fault, FIND_THE_CHANGE)
+    worst = max(comparisons, key=lambda comparison: comparison.kl)
+    runs = f" at worst, in {len(comparisons)} runs" if len(comparisons) > 1 else ""
+    return passed(worst.describe() + runs)
+
+
+def first_fault(comparisons: Sequence[Comparison]) -> str | None:
+    faults = [fault for comparison in comparisons if (fault := comparison.fault)]
+    if len(faults) > 1:
+        return f"{faults[0]}; {len(faults)} of {len(comparisons)} runs are wrong"
+    return faults[0] if faults else None if comparisons else "nothing was compared"
+
+
+@engine_check("engine.determinism", needs=["engine.telemetry"], after=["engine.oracle"])
+def determinism(subject: Subject) -> Finding:
+    labels = []
+    for label, first, second in subject.repeats():
+        fault = difference(first, second)
+        rates = [[stage.hit_rate for stage in result.run.decodes] for result in (first, second)]
+        if not fault and rates[0] != rates[1]:
+            fault = f"the hit rates are {rates[0]} and {rates[1]}"
+        if fault:
+            return failed("engine.nondeterministic", f"two {label}: {fault}", FIND_THE_CHANGE)
+        labels.append(label)
+    return passed(f"the same output from {', and from '.join(labels)}")
+
+
+def difference(first: Result, second: Result) -> str | None:
+    """How two runs' outputs differ, if they do. Having none counts."""
+    ours, theirs = (result.run.tokens or result.run.text or () for result in (first, second))
+    if not ours or not theirs:
+        return "nothing was generated"
+    if ours != theirs:
+        shared = min(len(ours), len(theirs))
+        at = next((i for i in range(shared) if ours[i] != theirs[i]), shared)
+        return f"the output differs from position {at} on"
+    if not np.array_equal(np.asarray(first.logits), np.asarray(second.logits)):
+        return "the tokens are the same, but the logits are not"
+    return None
+
+
+@engine_check("engine.cache", needs=["engine.telemetry"], after=["engine.oracle"])
+def cache(subject: Subject) -> Finding:
+    return judge_cache(subject.cache_runs())
+
+
+def judge_cache(runs: CacheRuns) -> Finding:
+    if not runs.smaller:
+        raise NoData("the model has a single expert")
+    for slots, result in runs.smaller.items():
+        if fault := difference(runs.full, result):
+            detail = f"with {plural(slots, 'slot')} a layer in place of all, {fault}"
+            return failed("engine.cache-changes-output", detail, FIND_THE_CHANGE)
+    full, *smaller = (
+        (result.run.stage and result.run.stage.hit_rate) or 0
+        for result in (runs.full, *runs.smaller.values())
+    )
+    rates = ", ".join(f"{rate:.0%} with {n}" for n, rate in zip(runs.smaller, smaller, strict=True))
+    rates = f"hits are {rates} and {full:.0%} with all"
+    never_keeps = len(smaller) > 1 and not smaller[-1]
+    if smaller[0] >= full or never_keeps:
+        return failed("engine.cache-ineffective", f"by slots a layer, {rates}", FIND_THE_CHANGE)
+    return passed(f"the same output with fewer slots; {rates}")
+
+
+@engine_check("engine.profile", needs=["engine.telemetry"])
+def profile(subject: Subject) -> Finding:
+    if not subject.activities:
+        raise NoData(f"{subject.engine} reports no profile")
+    run = subject.timed.run
+    for name, stages in (("decode", run.decodes), ("prefill", run.prefills)):
+        faults = [_profile_fault(stage, subject.activities) for stage in stages]
+        if faults and all(faults):
+            return failed("engine.bad-profile", f"in the {name}, {faults[0]}", FIND_THE_CHANGE)
+    return passed(f"{len(subject.activities)} phases add up to the time taken")
+
+
+def _profile_fault(stage: Stage, activities: Sequence[str]) -> str | None:
+    if missing := [name for name in activities if name not in stage.profile]:
+        return f"{missing[0]} is missing"
+    slack = stage.timer_step * len(stage.profile) + _PROFILE_SLACK * stage.seconds
+    for name, seconds in stage.profile.items():
+        if not seconds >= -slack:
+            return f"{name} is {seconds:.3g} s"
+    if not abs((total := sum(stage.profile.values())) - stage.seconds) <= slack:
+        return f"the phases add up to {total:.3g} s, but it took {stage.seconds:.3g} s"
+    return None
+
+
+@engine_check("engine.throughput", needs=["engine.telemetry"])
+def throughput(subject: Subject) -> Finding:
+    speed = max(stage.tok_s for stage in subject.timed.run.decodes)
+    detail = f"decodes at {speed:,.0f} tok/s; the floor is {subject.floor:,.3g}"
+    if not speed > subject.floor:
+        return failed("engine.too-slow", detail, "`gpuready bench` shows where the time goes")
+    return passed(detail)
+
+
+@engine_check("engine.disk-wait", needs=["engine.telemetry"], after=["engine.cache"])
+def disk_wait(subject: Subject) -> Finding:
+    if not subject.activities:
+        raise NoData(f"{subject.engine} reports no disk time")
+    if not subject.routed:
+        raise NoData("a dense model reads nothing while it runs")
+    shares = [s for stage in subject.timed.run.decodes if (s := stage.disk_wait_share) is not None]
+    if not shares:
+        raise NoData("the run was too short for its timers")
+    limit = subject.thresholds.max_disk_wait_share
+    detail = f"{min(shares):.1%} of the time with every expert cached; the limit is {limit:.0%}"
+    if not min(shares) < limit:
+        return failed("engine.disk-bound", detail, FIND_THE_CHANGE)
+    return passed(detail)
+
+
+@engine_check(
+    "engine.baseline", needs=["engine.telemetry"], after=["engine.oracle", "engine.cache"]
+)
+def baseline(subject: Subject) -> Finding:
+    return subject.compare_with_baseline()
+
+
+CHECKS = (telemetry, oracle, determinism, cache, profile, throughput, disk_wait, baseline)

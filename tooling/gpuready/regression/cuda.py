@@ -1,0 +1,230 @@
+"""The checks of the CUDA back end. Those that need no GPU run everywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from gpuready import process
+from gpuready.checks import gpu
+from gpuready.checks.facts import Facts, Options
+from gpuready.checks.framework import run_checks
+from gpuready.console import plural, size
+from gpuready.engine.build import Build, CompileError, MissingTool, build, capabilities
+from gpuready.engine.models import TINY
+from gpuready.engine.runner import Engine, EngineFailed, Result
+from gpuready.engine.toolkit import NoToolkit, choose_toolkit
+from gpuready.errors import EXIT_GPU, UserError
+from gpuready.findings import Finding, failed, passed, skipped
+from gpuready.launcher import short_path
+from gpuready.machine.driver import Driver
+from gpuready.machine.gpu import dotted
+from gpuready.project import Project
+from gpuready.regression import baseline
+from gpuready.regression.checks import FIND_THE_CHANGE, engine_check, first_fault, judge_cache
+from gpuready.regression.compare import Comparison, compare
+from gpuready.regression.fixtures import CannotJudge, Fixture, open_fixture
+from gpuready.regression.native import cache_runs
+from gpuready.regression.subject import TIMEOUT
+from gpuready.telemetry.thresholds import Thresholds
+from gpuready.workers.client import parse_messages
+
+_EMULATED_QUANTS = ("f32", "q4_0")  # the second holds Q8_0 too; the kernel check has every type
+
+
+@dataclass
+class CudaFacts:
+    project: Project
+    thresholds: Thresholds
+    model: str | None = None
+    require_gpu: bool = False
+    sources: Path | None = None
+    kept: baseline.Baseline | None = None
+    # Tests set this to "emulated", to reach the checks of a device on a machine that has none.
+    device_backend: str = "cuda"
+    comparisons: dict[str, list[Comparison]] = field(default_factory=dict)  # by model, once made
+
+    @cached_property
+    def _machine(self) -> Facts:
+        return Facts(self.project, Options())
+
+    @property
+    def driver(self) -> Driver:
+        return self._machine.driver
+
+    @cached_property
+    def no_gpu(self) -> str | None:
+        """Why there is none. A GPU with a broken driver is there, and must fail."""
+        finding = gpu.present.judge(self._machine)
+        assert isinstance(finding, Finding)
+        return finding.detail if finding.status == "fail" else None
+
+    def build(self, backend: str) -> Build:
+        return build(self.project, backend, sources=self.sources, driver=self.driver)
+
+    @cached_property
+    def device_build(self) -> Build:
+        return self.build(self.device_backend)
+
+    @property
+    def device(self) -> Engine:
+        return Engine(self.device_build.path, self.device_backend, TIMEOUT)
+
+    @cached_property
+    def tiny(self) -> Fixture:
+        return open_fixture(self.project, TINY)
+
+    @cached_property
+    def probe(self) -> Result:
+        return self.device.run("replay", self.tiny.model, self.tiny.ids, {"prompt_length": 16})
+
+    def missing(self, code: str, error: UserError) -> Finding:
+        """What is absent skips a check, unless there is a GPU that ought to be tested."""
+        if self.no_gpu and not self.require_gpu:
+            return skipped(error.message, error.fix)
+        return failed(code, error.message, error.fix)
+
+
+@engine_check("cuda.toolkit")
+def toolkit(facts: CudaFacts) -> Finding:
+    driver = facts.driver.cuda_version
+    try:
+        found = choose_toolkit(facts.project, driver, capabilities(facts.driver))
+    except NoToolkit as error:
+        return facts.missing("cuda.no-toolkit", error)
+    suits = f", which suits this GPU and its CUDA {dotted(driver)} driver" if driver else ""
+    return passed(f"{short_path(found.nvcc)} is CUDA {dotted(found.version)}{suits}")
+
+
+@engine_check("cuda.compile", needs=["cuda.toolkit"])
+def compiles(facts: CudaFacts) -> Finding:
+    try:
+        targets = facts.device_build.architectures
+    except MissingTool as error:
+        return facts.missing("cuda.no-toolkit", error)
+    except CompileError as error:
+        return failed("cuda.compile-failed", error.message, error.fix)
+    return passed(f"compiles and links for {', '.join(f'sm_{target}' for target in targets)}")
+
+
+@engine_check("cuda.emulated")
+def emulated(facts: CudaFacts) -> Finding:
+    try:
+        built = facts.build("emulated")
+    except MissingTool as error:
+        return facts.missing("cuda.no-toolkit", error)
+    except CompileError as error:
+        return failed("cuda.compile-failed", error.message, error.fix)
+    finding = _judge_backend(facts, built, [(facts.tiny, _EMULATED_QUANTS)])
+    return replace(finding, detail=f"emulated on the CPU: {finding.detail}")
+
+
+@engine_check("cuda.init", needs=["cuda.compile"])
+def init(facts: CudaFacts) -> Finding:
+    finished, run = facts.probe.finished, facts.probe.run
+    if finished.returncode == EXIT_GPU and facts.no_gpu:
+        fix = "run this on a machine with an NVIDIA GPU"
+        return facts.missing("cuda.no-gpu", UserError(facts.no_gpu, fix))
+    if finished.returncode == EXIT_GPU:
+        detail = EngineFailed.of(finished).message
+        return failed("cuda.init-failed", detail, facts.project.command("preflight"))
+    facts.probe.checked()
+    return _fallback(facts.probe, facts.device_backend) or passed(f"{run.device} is in use")
+
+
+def _fallback(result: Result, backend: str) -> Finding | None:
+    if result.run.backend == backend and result.run.device:
+        return None
+    detail = f"asked for {backend}, the engine ran on {result.run.backend} and exited 0"
+    return failed("cuda.silent-fallback", detail, FIND_THE_CHANGE)
+
+
+@engine_check("cuda.resident", needs=["cuda.init"])
+def resident(facts: CudaFacts) -> Finding:
+    return _judge_residency(facts.probe)
+
+
+def _judge_residency(result: Result) -> Finding:
+    run = result.run
+    held, launches = run.resident_tensors or 0, (run.stage and run.stage.launches) or 0
+    detail = (
+        f"{held} of {run.dense_tensors} dense tensors ({size(run.resident_bytes or 0)}) are in"
+        f" device memory, and {launches:,} kernels were launched"
+    )
+    if held and launches and (held, run.resident_bytes) == (run.dense_tensors, run.dense_bytes):
+        return passed(detail)
+    return failed("cuda.not-resident", detail, FIND_THE_CHANGE)
+
+
+@engine_check("cuda.agreement", needs=["cuda.resident"], after=["cuda.emulated"])
+def agreement(facts: CudaFacts) -> Finding:
+    work, left_out = [(facts.tiny, facts.tiny.quants)], None
+    if facts.model:
+        try:
+            fixture = open_fixture(facts.project, facts.model)
+            work.append((fixture, fixture.quants))
+        except CannotJudge as reason:
+            left_out = reason
+    finding = _judge_backend(facts, facts.device_build, work)
+    if left_out and finding.status == "pass":
+        return skipped(f"the tiny model agrees, but {left_out}")
+    return finding
+
+
+@engine_check("engine.baseline", needs=["cuda.resident"], after=["cuda.agreement"])
+def speed(facts: CudaFacts) -> Finding:
+    assert facts.kept is not None
+    return baseline.judge(facts.device, facts.kept, facts.tiny)
+
+
+def _judge_backend(
+    facts: CudaFacts, built: Build, work: Sequence[tuple[Fixture, Sequence[str]]]
+) -> Finding:
+    """Each operation alone, then whole models against the CPU's directly, then the expert cache."""
+    checked = process.run([built.kernel_check, built.backend], timeout=TIMEOUT)
+    operations = parse_messages(checked.stdout)
+    if wrong := [operation for operation in operations if not operation["passed"]]:
+        detail = "; ".join(
+            "{operation} is off by {error:g} for {case}".format(**op) for op in wrong[:3]
+        )
+        return failed("cuda.wrong-kernel", detail, FIND_THE_CHANGE)
+    if not checked.ok or not operations:
+        raise EngineFailed.of(checked)
+
+    device, cpu = (Engine(built.path, backend, TIMEOUT) for backend in (built.backend, "cpu"))
+    comparisons = []
+    for fixture, quants in work:
+        made = facts.comparisons[fixture.name] = []
+        for quant in quants:
+            ours, theirs = (
+                engine.run(
+                    "teacher", fixture.source.gguf(quant), fixture.ids, logits=True
+                ).checked()
+                for engine in (device, cpu)
+            )
+            if (fault := _fallback(ours, built.backend) or _judge_residency(ours)).blocks():
+                return fault
+            assert theirs.logits is not None
+            limits = replace(
+                fixture.limits(quant), agreement=facts.thresholds.min_cpu_cuda_agreement
+            )
+            label = f"{quant} {built.backend} on {fixture.name}"
+            made.append(compare(label, ours.logits, theirs.logits, limits))
+        comparisons += made
+    if disagreement := first_fault(comparisons):
+        return failed("cuda.disagrees", disagreement, FIND_THE_CHANGE)
+    if (cache := judge_cache(cache_runs(device, facts.tiny))).blocks():
+        return cache
+    least = min(comparisons, key=lambda comparison: comparison.agreement)
+    worst = max(comparisons, key=lambda comparison: comparison.squared_error)
+    return passed(
+        f"{plural(len(operations), 'operation')} are right one by one; against the CPU at worst,"
+        f" {worst.describe()}, and {least.describe_agreement()}"
+    )
+
+
+def run(facts: CudaFacts) -> list[Finding]:
+    checks = [toolkit, compiles, emulated, init, resident, agreement]
+    return run_checks(checks + ([speed] if facts.kept else []), facts)

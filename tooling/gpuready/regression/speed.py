@@ -1,0 +1,47 @@
+"""Whether one program is slower than another, on a machine whose own speed drifts.
+
+The two run in pairs, in alternating order, and only the ratio within a pair counts. The interval
+for the median ratio comes from the sign test, which assumes nothing about the noise.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+MARGIN = 1.05  # smaller changes come from as little as where the linker puts a loop
+_RISK = 0.001  # that the true ratio lies beyond one given end of the interval
+
+Answer = Literal["faster", "same", "slower", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """New time over old time: the median, and an interval for it."""
+
+    ratio: float
+    low: float
+    high: float
+
+    @property
+    def answer(self) -> Answer:
+        if self.low > MARGIN:
+            return "slower"
+        if self.high < 1 / MARGIN:
+            return "faster"
+        return "same" if self.low >= 1 / MARGIN and self.high <= MARGIN else "inconclusive"
+
+    def __str__(self) -> str:
+        return f"{self.answer}, {self.ratio:.2f} times the time ({self.low:.2f} to {self.high:.2f})"
+
+
+def estimate(ratios: Sequence[float]) -> Change:
+    """With fewer than ten ratios the interval is unbounded."""
+    count, dropped, chance = len(ratios), 0, 0.0
+    while (chance := chance + math.comb(count, dropped) / 2**count) <= _RISK:
+        dropped += 1
+    ends = [0, *sorted(ratios), math.inf]
+    return Change(statistics.median(ratios), ends[dropped], ends[-1 - dropped])

@@ -1,0 +1,219 @@
+"""Tasks for the native engine and its regressions."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from invoke.context import Context
+
+from gpuready import console
+from gpuready.errors import UserError
+from gpuready.launcher import short_path
+from gpuready.project import Project
+from gpuready.tasks.common import (
+    choice,
+    comma_list,
+    print_json,
+    show_report,
+    show_result,
+    task,
+    whole_number,
+)
+
+if TYPE_CHECKING:
+    from gpuready.engine.runner import Engine, Option
+
+_BACKEND = "cpu (default), cuda, or emulated, which runs the CUDA source on the CPU for tests."
+_RUNNING = {
+    "model": "A Hub name, a folder or a .gguf file (default: the recipe's engine.model).",
+    "quant": "f32, f16, bf16, q8_0 or q4_0 (default: the recipe's engine.quant).",
+    "backend": _BACKEND,
+    "threads": "How many threads (default: one a core, 8 at most).",
+    "expert_mb": "Megabytes for cached experts; the rest stream from disk (default: 3/4 of free).",
+}
+
+
+@task(
+    backend=_BACKEND,
+    arch="CUDA targets, such as 80,90 or all (default: this machine's GPUs).",
+    force="Build even if nothing has changed.",
+)
+def build(
+    context: Context,
+    backend: str = "cpu",
+    arch: str | None = None,
+    force: bool = False,
+    config: str | None = None,
+    json: bool = False,
+) -> None:
+    """Compile the inference engine."""
+    from gpuready.engine import build as builder
+
+    if arch and backend != "cuda":
+        raise UserError("--arch is only for the CUDA back end", "add --backend cuda")
+    choice("backend", backend, builder.BACKENDS)
+    built = builder.build(Project.find(config), backend, force=force, arch=comma_list(arch))
+    state = "Built" if built.rebuilt else "Unchanged, so not built again:"
+    fields = {"path": built.path, "rebuilt": built.rebuilt, "architectures": built.architectures}
+    show_result(f"{state} {short_path(built.path)}", fields, json=json)
+
+
+@task(
+    prompt="What to say to the model.",
+    raw="Continue the prompt as it is, without the chat template.",
+    tokens="The most tokens to generate (default: 128).",
+    temperature="0 (the default) always takes the likeliest token.",
+    top_p="Sample among the likeliest tokens that hold this share (default: 1).",
+    seed="The same seed gives the same text (default: 0).",
+    **_RUNNING,
+)
+def generate(
+    context: Context,
+    prompt: str = "",
+    model: str | None = None,
+    raw: bool = False,
+    tokens: str = "128",
+    temperature: str = "0",
+    top_p: str = "1",
+    seed: str = "0",
+    quant: str | None = None,
+    backend: str = "cpu",
+    threads: str | None = None,
+    expert_mb: str | None = None,
+    config: str | None = None,
+    json: bool = False,
+) -> None:
+    """Answer a prompt with our engine."""
+    from gpuready.engine import generate as generator
+    from gpuready.engine.models import default_model, find_tokenizer
+
+    if not prompt:
+        raise UserError("the prompt is empty", "give some text with --prompt")
+    project = Project.find(config)
+    model = model or default_model(project)
+    options: dict[str, Option] = {
+        "tokens": whole_number("tokens", tokens),
+        "seed": whole_number("seed", seed, minimum=0),
+        "temperature": temperature,
+        "top_p": top_p,
+        **_resources(threads, expert_mb),
+    }
+    engine, file = _prepare(project, model, quant, backend)
+    tokenizer = find_tokenizer(project, model)
+    ids = generator.encode_prompt(tokenizer, prompt, raw=raw)
+    stream = sys.stderr if json else sys.stdout
+
+    def show(text: str) -> None:
+        print(console.printable(text), end="", file=stream, flush=True)
+
+    text, run = generator.generate(engine, file, tokenizer, ids, options, show)
+    show("\n")
+    speed = run.decodes[0].tok_s if run.decodes else None
+    pace = f" at {speed:,.0f} tok/s" if speed else ""
+    ending = {"length": "; --tokens allows more", "context": "; the model's context is full"}
+    console.say(
+        f"[{console.plural(len(run.tokens), 'token')}{pace} on {run.backend}"
+        f"{ending.get(run.stop_reason or '', '')}]"
+    )
+    if json:
+        fields = {"text": text, "prompt_ids": ids, "ids": run.tokens, "stop": run.stop_reason}
+        print_json({**fields, "backend": run.backend, "decode_tok_s": speed})
+
+
+@task(kernels="avx512, avx2 or portable (default: the best that this CPU runs).", **_RUNNING)
+def bench(
+    context: Context,
+    model: str | None = None,
+    quant: str | None = None,
+    backend: str = "cpu",
+    threads: str | None = None,
+    kernels: str | None = None,
+    expert_mb: str | None = None,
+    config: str | None = None,
+    json: bool = False,
+) -> None:
+    """Time the engine: a prefill of 128 tokens and a decode of 64."""
+    import msgspec
+
+    from gpuready.engine.bench import bench as measure
+    from gpuready.engine.models import default_model
+    from gpuready.telemetry.summary import describe
+
+    project = Project.find(config)
+    options = {"kernels": kernels, **_resources(threads, expert_mb)}
+    run = measure(*_prepare(project, model or default_model(project), quant, backend), options)
+    fields = {"prefill_tok_s": run.prefills[0].tok_s, "decode_tok_s": run.decodes[0].tok_s}
+    show_result("\n".join(describe(run)), {**fields, "run": msgspec.to_builtins(run)}, json=json)
+
+
+@task(
+    backend="cpu (default) or cuda.",
+    model="Judge on this too: a Hub name or a folder (default: engine.model), or tiny for none.",
+    engine="Judge another engine: the path of colibri, llama-bench or llama-completion.",
+    require_gpu="Fail, rather than skip, where the GPU cannot be tested.",
+    save_baseline="Keep this build, if it is sound, for later runs to be timed against.",
+    against="Build the engine of this git revision, and time against that.",
+    html="Write the page here (default: .gpuready/regression/BACKEND.html).",
+)
+def regress(
+    context: Context,
+    backend: str = "cpu",
+    model: str | None = None,
+    engine: str | None = None,
+    require_gpu: bool = False,
+    save_baseline: bool = False,
+    against: str | None = None,
+    python: str | None = None,
+    html: str | None = None,
+    junit: str | None = None,
+    config: str | None = None,
+    json: bool = False,
+) -> int:
+    """Build the engine and judge it: right answers, sound telemetry, and speed."""
+    from gpuready import regression
+
+    report = regression.regress(
+        Project.find(config),
+        backend=choice("backend", backend, ("cpu", "cuda")),
+        python=python,
+        model=model,
+        require_gpu=require_gpu,
+        engine=engine,
+        save_baseline=save_baseline,
+        against=against,
+        page=Path(html) if html else None,
+    )
+    return show_report(report, json=json, junit=junit)
+
+
+@task(positional=["file"], file="A saved log of our engine, colibri or llama.cpp.")
+def telemetry(context: Context, file: str, config: str | None = None, json: bool = False) -> int:
+    """Summarise an engine's saved output."""
+    from gpuready.telemetry.summary import summarise
+
+    return show_report(summarise(Path(file)), json=json)
+
+
+def _resources(threads: str | None, expert_mb: str | None) -> dict[str, Option]:
+    return {
+        "threads": whole_number("threads", threads) if threads else None,
+        "expert_mb": whole_number("expert-mb", expert_mb) if expert_mb else None,
+    }
+
+
+def _prepare(project: Project, model: str, quant: str | None, backend: str) -> tuple[Engine, Path]:
+    from gpuready.engine import build as builder
+    from gpuready.engine.convert import QUANTS
+    from gpuready.engine.models import default_quant, find_gguf
+    from gpuready.engine.runner import Engine
+
+    if quant and model.endswith(".gguf"):
+        raise UserError("a GGUF file is run as it is", "leave out --quant")
+    quant = choice("quant", quant or default_quant(project), QUANTS)
+    built = builder.build(project, choice("backend", backend, builder.BACKENDS))
+    return Engine(built.path, backend), find_gguf(project, model, quant)
+
+
+TASKS = (build, generate, bench, regress, telemetry)

@@ -1,0 +1,71 @@
+"""The oracle for the engine: logits from transformers, in float32 on the CPU.
+
+For a quantized file the weights are first rounded as that format rounds them. What then remains
+is the engine's own error, so the limits can be tight and need not depend on how well a given model
+takes quantization. The rounding here shares no code with the converter, which it so checks too.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpuready.workers.protocol import Message
+
+_BLOCK = 32
+
+
+def handle(request: Message) -> Message:
+    """Each job has a `folder` and `ids`, and either a `quant` and an `out` path for the logits, or
+    a number of `greedy` tokens to add."""
+    import numpy
+    import torch
+
+    continuations = []
+    with torch.no_grad():
+        for job in request["jobs"]:
+            model = _load(job["folder"], job.get("quant", "f32"))
+            ids = list(job["ids"])
+            for _ in range(job.get("greedy", 0)):
+                ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+            continuations.append(ids[len(job["ids"]) :])
+            if "out" in job:
+                with open(job["out"], "wb") as file:
+                    numpy.save(file, model(torch.tensor([ids])).logits[0].numpy())
+            del model
+    return {"greedy": continuations}
+
+
+def _load(folder: str, quant: str) -> Any:
+    import torch
+    import transformers
+
+    # Older releases know this keyword only by its former name.
+    keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+    model, notes = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", output_loading_info=True, **{keyword: torch.float32}
+    )
+    if notes["missing_keys"]:
+        raise ValueError(f"the weights lack {sorted(notes['missing_keys'])[0]}")
+    for name, weight in model.named_parameters():
+        if quant != "f32" and weight.ndim > 1 and "router" not in name:
+            is_head = quant == "q4_0" and ".layers." not in name
+            weight.data = _rounded(weight.data, "q8_0" if is_head else quant)
+    return model.eval()
+
+
+def _rounded(weight: Any, quant: str) -> Any:
+    import torch
+
+    if quant == "bf16":
+        return weight.bfloat16().float()
+    if quant == "f16" or weight.shape[-1] % _BLOCK:
+        return weight.half().float()
+    blocks = weight.reshape(-1, _BLOCK)
+    extreme = blocks.gather(1, blocks.abs().argmax(1, keepdim=True))
+    scale = extreme.abs() / 127 if quant == "q8_0" else extreme / -8
+    steps = blocks * torch.where(scale == 0, 0, 1 / scale)
+    if quant == "q8_0":
+        steps = steps.sign() * (steps.abs() + 0.5).floor()
+    else:
+        steps = (steps + 8.5).floor().clamp(0, 15) - 8
+    return (steps * scale.half().float()).reshape(weight.shape)
