@@ -158,7 +158,8 @@ CODES = {
         "Use fp16 and `sdpa`, or a newer GPU.",
     ),
     "model.unavailable": Code(
-        "The base model does not exist, is gated, cannot be reached or needs remote code.",
+        "The base model does not exist, is gated or cannot be reached, or"
+        " this torch may not load it.",
         "Correct the name, or accept the licence and run `hf auth login`.",
     ),
     "model.damaged": Code(
@@ -199,8 +200,8 @@ CODES = {
         "Correct the rows, or use a model or `model.chat_template` that supports them.",
     ),
     "data.truncated": Code(
-        "Rows are longer than `model.max_seq_length`. It fails when over 5% are cut, or when a row"
-        " loses its whole answer.",
+        "Rows are longer than `model.max_seq_length`. It fails when over 5% are cut. A row"
+        " that loses its whole answer is left out of training.",
         "Raise the length to the figure given, or shorten the rows.",
     ),
     "data.no-eos": Code(

@@ -8,7 +8,8 @@ import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +52,7 @@ class Command(str):
 
 
 def quote(command: Sequence[Argument]) -> Command:
-    return Command(shlex.join(map(os.fspath, command)))
+    return Command(shlex.join(os.fspath(word) for word in command))
 
 
 def run(
@@ -62,11 +63,13 @@ def run(
     stdin: str | None = None,
     timeout: float | None = None,
     show: bool = False,
+    on_line: Callable[[str], None] | None = None,
 ) -> Finished:
     """Run a program to its end. Its failure is a result; only failing to start it raises.
 
     `env` changes the inherited environment, where None removes a variable. With `show` the
-    program writes straight to our stderr, and nothing is captured.
+    program writes straight to our stderr, and nothing is captured. `on_line` gets each line of
+    stdout as it comes, and cannot be combined with a time limit.
     """
     changed = {**os.environ, **dict.fromkeys(_SCRUBBED), **(env or {})}
     sys.stderr.flush()
@@ -89,7 +92,9 @@ def run(
             "install it, or correct its path",
         ) from error
     try:
-        stdout, stderr = child.communicate(stdin, timeout)
+        stdout, stderr = (
+            _follow(child, stdin, on_line) if on_line else child.communicate(stdin, timeout)
+        )
     except subprocess.TimeoutExpired:
         stdout, stderr = _end(child, signal.SIGKILL, whole_group=True)
         return Finished(-signal.SIGKILL, stdout, stderr, timed_out=True)
@@ -97,6 +102,24 @@ def run(
         _end(child, signal.SIGTERM, whole_group=timeout is not None)
         raise
     return Finished(child.returncode, stdout or "", stderr or "")
+
+
+def _follow(
+    child: subprocess.Popen[str], stdin: str | None, on_line: Callable[[str], None]
+) -> tuple[str, str]:
+    """`communicate`, with stdout taken away from it so that we can read that as it comes."""
+    assert child.stdout is not None
+    output, child.stdout = child.stdout, None
+    rest: list[str] = []
+    others = threading.Thread(target=lambda: rest.append(child.communicate(stdin)[1]), daemon=True)
+    others.start()
+    lines = []
+    with output:
+        for line in output:
+            lines.append(line)
+            on_line(line)
+    others.join()
+    return "".join(lines), rest[0]
 
 
 def _end(child: subprocess.Popen[str], first: int, *, whole_group: bool) -> tuple[str, str]:

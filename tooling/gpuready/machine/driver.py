@@ -29,7 +29,7 @@ class Driver:
 
     @property
     def cuda_version(self) -> Pair | None:
-        """What the libcuda in use runs, which forward compatibility can raise above the driver's."""
+        """What the libcuda in use runs. Forward compatibility can raise it above the driver's."""
         return pair(self.cuda.version) if self.cuda.version else None
 
     @property

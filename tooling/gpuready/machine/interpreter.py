@@ -9,8 +9,10 @@ from pathlib import Path
 
 from gpuready import process, workers
 from gpuready.errors import UserError
+from gpuready.files import nearest_existing
 from gpuready.launcher import command, short_path
 from gpuready.machine.gpu import Pair, dotted, pair
+from gpuready.machine.repair_state import REPAIR_FOLDER, Phase, read_phase
 from gpuready.workers.client import parse_messages
 
 OLDEST_PYTHON = (3, 10)
@@ -53,6 +55,29 @@ class Interpreter:
     @property
     def externally_managed(self) -> bool:
         return not self.in_venv and (self.stdlib / "EXTERNALLY-MANAGED").exists()
+
+    @property
+    def install_site(self) -> Path:
+        """Where pip would put torch: the user's own folder, if torch is there or must go there."""
+        if self.in_venv:
+            return self.site
+        in_use = (self.user_site / REPAIR_FOLDER).exists() or (
+            self.torch and self.torch.parent == self.user_site
+        )
+        return (
+            self.user_site
+            if in_use or not os.access(nearest_existing(self.site), os.W_OK)
+            else self.site
+        )
+
+    @property
+    def repair_folder(self) -> Path:
+        return self.install_site / REPAIR_FOLDER
+
+    @property
+    def half_changed(self) -> bool:
+        """Whether a repair stopped, or is still, between moving the first file and the last."""
+        return read_phase(self.repair_folder / "current") not in (None, Phase.VERIFYING, Phase.DONE)
 
     @property
     def markers(self) -> dict[str, str]:

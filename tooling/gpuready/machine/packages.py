@@ -53,10 +53,6 @@ class Package:
     def site(self) -> Path:
         return self.metadata.parent
 
-    @property
-    def installer(self) -> str:
-        return self._read("INSTALLER").strip()
-
     @cached_property
     def declared(self) -> list[str]:
         """Its requirements, unparsed."""

@@ -69,17 +69,20 @@ def read_setup_record(project: Project) -> dict[str, Any]:
     return {}
 
 
+def named_python(project: Project) -> str | None:
+    """`env.python`: a path from the project's root, or else a program on PATH."""
+    recipe = project.loaded.recipe if project.loaded else None
+    if recipe is None or (named := recipe.env.python) is None:
+        return None
+    path = project.resolve(named)
+    return str(path) if os.sep in named or path.exists() else named
+
+
 def _candidates(project: Project, python: str | None, prefer_own: bool) -> Iterator[_Candidate]:
     if python:
         yield _Candidate(python, "named by --python", must_have_torch=False)
-    recipe = project.loaded and project.loaded.recipe
-    if recipe and (named := recipe.env.python):
-        path = (
-            str(project.resolve(named))
-            if os.sep in named or project.resolve(named).exists()
-            else named
-        )
-        yield _Candidate(path, "named by env.python", must_have_torch=False)
+    if named := named_python(project):
+        yield _Candidate(named, "named by env.python", must_have_torch=False)
     if prefer_own:
         yield _Candidate(sys.executable, "running this script")
     for variable, kind in (("VIRTUAL_ENV", "virtualenv"), ("CONDA_PREFIX", "conda environment")):
@@ -101,7 +104,8 @@ def _qualify(candidate: _Candidate) -> Interpreter | None:
         ):
             raise
         return None
-    return interpreter if interpreter.torch or not candidate.must_have_torch else None
+    has_torch = interpreter.torch or interpreter.half_changed
+    return interpreter if has_torch or not candidate.must_have_torch else None
 
 
 def _shows_torch(candidate: _Candidate) -> bool:

@@ -43,7 +43,7 @@ def fetch_description(name: str) -> tuple[Path, Weights]:
     """Download the small files, and read the weights' headers without downloading them."""
     with _plain_errors(name):
         from huggingface_hub import HfApi, hf_hub_download
-        from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+        from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
         api = HfApi()
         info = api.model_info(name, files_metadata=True, timeout=_TIMEOUT)

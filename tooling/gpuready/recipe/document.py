@@ -16,7 +16,7 @@ class _Loader(yaml.SafeLoader):
     """YAML 1.1 reads `2e-4` as text, `010` as eight and `2024-01-05` as a date. People do not."""
 
 
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)

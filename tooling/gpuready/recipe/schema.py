@@ -68,8 +68,9 @@ class Training(Section, frozen=True):
     save_total_limit: Positive = 2
     gradient_checkpointing: bool = True
     optim: Optimizer = "adamw_torch"
-    bf16: bool = False
-    fp16: bool = False
+    # With neither set, the GPU decides: bf16 where it has it, else fp16.
+    bf16: bool | None = None
+    fp16: bool | None = None
     max_grad_norm: ZeroOrMore = 1
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 42
     train_on_completions_only: bool = True
@@ -84,6 +85,7 @@ class Data(Section, frozen=True):
     synthetic_sources: tuple[Text, ...] = ()
     columns: dict[str, Text] = field(default_factory=dict)
     max_rejected: Share = 0.02
+    seed: Count = 42
 
 
 class Corpus(Section, frozen=True):

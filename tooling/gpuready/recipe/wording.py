@@ -16,7 +16,7 @@ def section_of(annotation: Any) -> type[Section] | None:
     """The section that an annotation names, alone or as `Section | None`."""
     for candidate in (annotation, *typing.get_args(annotation)):
         if type(candidate) is type(Section) and issubclass(candidate, Section):
-            return typing.cast("type[Section]", candidate)
+            return candidate
     return None
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tabulate import tabulate
 
@@ -63,15 +63,15 @@ def _wrap_note(note: str) -> list[str]:
 
 def _table(findings: Sequence[Finding], colour: bool) -> str:
     rows = list(_merge_skips(findings))
-    name_width = max((len(name) for names, _ in rows for name in names), default=0)
+    name_width = max((len(finding.id) for finding in rows), default=0)
     detail_width = WIDTH - max(name_width, len("check") + 2) - len("status  ") - 4
     cells = []
-    for names, finding in rows:
+    for finding in rows:
         text = wrap(describe(finding), detail_width) + _fix_lines(finding.fix, detail_width)
         status = finding.status.upper() if finding.blocks() else finding.status
         status = paint(status, _STYLES[finding.status]) if colour else status
         status += "\nignored" if finding.ignored else ""
-        cells.append(["\n".join(names), status, "\n".join(text)])
+        cells.append([finding.id, status, "\n".join(text)])
     return table(cells, ["check", "status", "detail"])
 
 
@@ -89,17 +89,13 @@ def _fix_lines(fix: str | None, width: int) -> list[str]:
     return lines if max(map(len, lines)) <= width else wrap(f"fix: {fix}", width)
 
 
-def _merge_skips(findings: Sequence[Finding]) -> Iterator[tuple[list[str], Finding]]:
-    """Neighbours skipped for one reason share a row, which names whole families as `family.*`."""
-
-    def reason(finding: Finding) -> object:
-        return finding.detail if finding.status == "skip" else id(finding)
-
-    for _, group in itertools.groupby(findings, reason):
-        members = list(group)
-        names = []
-        for family, part in itertools.groupby(members, lambda finding: finding.family):
-            ids = [finding.id for finding in part]
-            whole = 1 < len(ids) == sum(finding.family == family for finding in findings)
-            names += [f"{family}.*"] if whole else ids
-        yield names, members[0]
+def _merge_skips(findings: Sequence[Finding]) -> Iterator[Finding]:
+    """Checks that were skipped for one reason share a row."""
+    groups: dict[object, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(finding.detail if finding.status == "skip" else id(finding), []).append(
+            finding
+        )
+    for first, *rest in groups.values():
+        also = f" (so too {', '.join(finding.id for finding in rest)})" if rest else ""
+        yield replace(first, detail=first.detail + also)

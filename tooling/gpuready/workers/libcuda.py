@@ -21,7 +21,9 @@ def handle(request: Message) -> Message:
     error = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
     return {
         "error": error,
-        "version": f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else None,
+        "version": f"{version.value // 1000}.{version.value % 1000 // 10}"
+        if version.value
+        else None,
         "path": _loaded_from(),
         "gpus": [] if error else [_describe(cuda, index) for index in range(count.value)],
     }

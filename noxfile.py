@@ -1,0 +1,61 @@
+"""The maintainers' sessions, beside the product's own regression sessions."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import nox
+
+from gpuready import sessions
+
+nox.options.default_venv_backend = "virtualenv"
+nox.options.reuse_venv = "yes"
+nox.options.error_on_external_run = True
+nox.options.error_on_missing_interpreters = True
+
+sessions.register()
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+
+
+def install(session: nox.Session, group: str, *, package: bool = True) -> None:
+    session.env["PYTHONPATH"] = None
+    session.install(
+        *nox.project.dependency_groups(PROJECT, group), *(["-e", "."] if package else [])
+    )
+
+
+def pytest(session: nox.Session, *arguments: str) -> None:
+    """Tests reach torch as the product does: in the one environment that `setup` keeps."""
+    install(session, "test")
+    if "GPUREADY_TEST_PYTHON" not in os.environ:
+        session.run(sys.executable, "-m", "gpuready", "setup", external=True)
+    session.run("pytest", *arguments, *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Lint and check the formatting of all the code, tests included."""
+    install(session, "lint", package=False)
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def typecheck(session: nox.Session) -> None:
+    """Check the source's types, strictly."""
+    install(session, "types")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests that take minutes in all."""
+    pytest(session)
+
+
+@nox.session(default=False)
+def slow(session: nox.Session) -> None:
+    """Run the tests that need gigabytes or many minutes."""
+    pytest(session, "-m", "slow")

@@ -1,0 +1,5 @@
+"""The Invoke surface. `invoke --list` shows it."""
+
+from gpuready.tasks import collection
+
+ns = collection()

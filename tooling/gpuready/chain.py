@@ -1,0 +1,162 @@
+"""`all`: every step in turn, stopping at the first that fails."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gpuready import run_nox
+from gpuready.checks.facts import Facts, Options
+from gpuready.checks.preflight import first_fault, run_preflight
+from gpuready.console import say
+from gpuready.data.manifest import Flags, Outputs, read_manifest
+from gpuready.data.prepare import prepare
+from gpuready.engine.build import build
+from gpuready.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK
+from gpuready.launcher import short_path
+from gpuready.machine.target import choose_target, read_setup_record
+from gpuready.project import Project
+from gpuready.repair.setup import set_up
+from gpuready.report.terminal import table, wrap
+from gpuready.sessions import report_file
+from gpuready.tasks.common import exit_code_of, show_report
+
+_DETAIL_WIDTH = 38
+
+
+class Outcome(NamedTuple):
+    status: str  # passed, unchanged, skipped, failed, interrupted or "not run"
+    detail: str = ""
+    exit_code: int = EXIT_OK
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    outcome: Outcome
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    steps: list[Step]
+    device: str
+    next_command: str | None
+
+    @property
+    def exit_code(self) -> int:
+        return max(step.outcome.exit_code for step in self.steps)
+
+    def describe(self) -> str:
+        rows = [
+            [
+                step.name,
+                step.outcome.status,
+                f"{step.seconds:.1f} s",
+                "\n".join(wrap(step.outcome.detail, _DETAIL_WIDTH)),
+            ]
+            for step in self.steps
+        ]
+        ending = f"\n\nNext: {self.next_command}" if self.next_command else ""
+        return "\n" + table(rows, ["step", "result", "time", "detail"]) + ending
+
+    def to_json(self) -> dict[str, Any]:
+        steps = [
+            {"name": s.name, **s.outcome._asdict(), "seconds": round(s.seconds, 2)}
+            for s in self.steps
+        ]
+        return {"exit_code": self.exit_code, "device": self.device, "steps": steps}
+
+
+class Chain:
+    def __init__(self, project: Project, *, device: str, python: str | None, force: bool):
+        self.project, self.device, self.force = project, device, force
+        self.recipe = project.require_recipe()
+        record = read_setup_record(project)
+        # Every step gets this one interpreter, once `setup` has settled it.
+        self.python = python or (record["python"] if record.get("adopted") else None)
+        self.next_command: str | None = None
+
+    def run(self) -> Summary:
+        actions: dict[str, Callable[[], Outcome]] = {
+            "setup": self._setup,
+            "prepare": self._prepare,
+            "preflight": self._preflight,
+            "build": self._build,
+            "cpu_regression": lambda: self._regress("cpu"),
+            "cuda_regression": lambda: self._regress("cuda"),
+        }
+        steps: list[Step] = []
+        for number, (name, action) in enumerate(actions.items(), 1):
+            if any(step.outcome.exit_code for step in steps):
+                steps.append(Step(name, Outcome("not run"), 0))
+                continue
+            say(f"\n[{number}/{len(actions)}] {name}")
+            start = time.monotonic()
+            steps.append(Step(name, _attempt(action), time.monotonic() - start))
+        stopped = next((step.name for step in steps if step.outcome.exit_code), "preflight")
+        return Summary(steps, self.device, self.next_command if stopped == "preflight" else None)
+
+    def _setup(self) -> Outcome:
+        result = set_up(self.project, device=self.device, python=self.python, force=self.force)
+        self.device = result.device
+        # Named only if it would not be chosen anyway, which keeps the remedies short.
+        chosen = choose_target(self.project).python == result.python
+        self.python = None if chosen else str(result.python)
+        say(result.describe())
+        return Outcome(
+            "passed" if result.changed else "unchanged", f"torch {result.torch}, on {self.device}"
+        )
+
+    def _prepare(self) -> Outcome:
+        # An earlier `prepare --source` or `--include-synthetic` still stands.
+        manifest = read_manifest(Outputs.of(self.project, self.recipe.data))
+        flags = manifest.flags if manifest else Flags()
+        if not (flags.sources or self.recipe.data.sources):
+            say("The recipe has no data.sources, so its files are used as they are.")
+            return Outcome("skipped", "the recipe has no data.sources")
+        result = prepare(self.project, flags, again=self.force)
+        say(result.describe())
+        detail = f"{result.counts.train:,} train and {result.counts.eval:,} eval rows"
+        return Outcome("unchanged" if result.unchanged else "passed", detail)
+
+    def _preflight(self) -> Outcome:
+        report = run_preflight(Facts(self.project, Options(python=self.python, device=self.device)))
+        show_report(report)
+        self.next_command = report.next_command
+        if report.exit_code:
+            return Outcome("failed", report.cause or report.verdict, report.exit_code)
+        return Outcome("passed", f"ready on {self.device}")
+
+    def _build(self) -> Outcome:
+        built = build(self.project, force=self.force)
+        state = "Built" if built.rebuilt else "Unchanged, so not built again:"
+        say(f"{state} {short_path(built.path)}")
+        return Outcome("passed" if built.rebuilt else "unchanged", "the CPU engine")
+
+    def _regress(self, backend: str) -> Outcome:
+        if backend == "cuda" and self.device == "cpu" and self._has_gpu():
+            return Outcome("skipped", "the device is cpu")
+        file = report_file(self.project, backend)
+        file.unlink(missing_ok=True)
+        arguments = ["--config", str(self.project.recipe_path)]
+        arguments += ["--python", self.python] if self.python else []
+        done = run_nox.run_session(f"{backend}_regression", self.project.root / ".nox", arguments)
+        if not file.exists():
+            return Outcome("failed", f"nox {done.ending}", EXIT_BLOCKED)
+        report = json.loads(file.read_text())
+        return Outcome(report["verdict"], report["summary"], report["exit_code"])
+
+    def _has_gpu(self) -> bool:
+        return first_fault(Facts(self.project, Options(quick=True, only=("gpu.present",)))) is None
+
+
+def _attempt(action: Callable[[], Outcome]) -> Outcome:
+    outcomes: list[Outcome] = []
+    code = exit_code_of(lambda: outcomes.append(action()))
+    if code == EXIT_INTERRUPTED:
+        return Outcome("interrupted", "", code)
+    return Outcome("failed", "see the error above", code) if code else outcomes[0]

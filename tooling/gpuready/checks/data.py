@@ -1,0 +1,274 @@
+"""Will the data teach what it is meant to? Every row is read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from gpuready.checks.facts import Facts
+from gpuready.checks.framework import check
+from gpuready.console import plural
+from gpuready.findings import Finding, Place, failed, not_applicable, passed, skipped, warned
+from gpuready.launcher import short_path
+
+if TYPE_CHECKING:
+    from gpuready.data.lengths import Lengths
+    from gpuready.data.scan import Scan
+
+_MOST_TRUNCATED = 0.05
+_Report = Callable[[str, str, str | None, Iterable[Place]], Finding]
+
+
+def _places(facts: Facts, scan: Scan, lines: Iterable[int]) -> list[Place]:
+    from gpuready.data.origins import places
+    from gpuready.data.scan import MOST_LINES
+
+    return places(facts.project, scan.path, [int(line) for line in lines][:MOST_LINES])
+
+
+def _tallied(facts: Facts, code: str, report: _Report, fix: str) -> list[Finding]:
+    """One finding for all the rows of both files that have this problem, or none."""
+    tallies = [
+        (scan, scan.summary.problems[code])
+        for scan in facts.scans.both
+        if code in scan.summary.problems
+    ]
+    if not tallies:
+        return []
+    count, reason = sum(tally.count for _, tally in tallies), tallies[0][1].reason
+    where = [place for scan, tally in tallies for place in _places(facts, scan, tally.lines)]
+    return [
+        report(
+            code, reason if count == 1 else f"{count:,} rows; in the first, {reason}", fix, where
+        )
+    ]
+
+
+@check("data.files", needs=["config.recipe"])
+def files(facts: Facts) -> Finding:
+    from gpuready.data.manifest import Outputs
+
+    data = facts.recipe.data
+    outputs = Outputs.of(facts.project, data)
+    prepare = facts.project.command("prepare")
+    for key, path in (("dataset_path", outputs.train), ("eval_path", outputs.eval)):
+        if not path.is_file() and getattr(data, key):
+            fix = (
+                prepare if data.sources else f"correct data.{key}, or run `{prepare} --source FILE`"
+            )
+            return failed(
+                "data.missing",
+                f"there is no file {short_path(path)}",
+                fix,
+                facts.recipe_place(f"data.{key}"),
+            )
+    train, evaluation = facts.scans.train, facts.scans.eval
+    for scan in (train, evaluation) if data.eval_path and data.eval_split else (train,):
+        if scan and not scan.summary.records:
+            fix = "give it rows" + ("" if scan is train else ", or take data.eval_path out")
+            return failed(
+                "data.missing", f"{short_path(scan.path)} has no rows", fix, [Place.of(scan.path)]
+            )
+    held_out = f"{evaluation.summary.records:,} eval rows" if evaluation else "no eval set"
+    return passed(f"{plural(train.summary.records, 'train row')} and {held_out}")
+
+
+@check("data.fresh", needs=["data.files"])
+def fresh(facts: Facts) -> Finding:
+    from gpuready.data.manifest import Outputs, Settings, hash_inputs, input_files, read_manifest
+
+    project, data = facts.project, facts.recipe.data
+    outputs = Outputs.of(project, data)
+    if (manifest := read_manifest(outputs)) is None:
+        return not_applicable("the files were not made by prepare")
+    again = manifest.flags.arguments(project)
+    if outputs.hashes() != manifest.outputs:
+        fix = (
+            "carry your edits into the sources and run"
+            f" `{project.command('prepare', *again, '--force')}`"
+        )
+        return failed(
+            "data.stale",
+            "the prepared files have been edited since",
+            f"{fix}, or delete {outputs.manifest.name} to keep them",
+        )
+    settings = Settings.of(data, manifest.flags)
+    if changed := [
+        name
+        for name in settings.__struct_fields__
+        if getattr(settings, name) != getattr(manifest.settings, name)
+    ]:
+        return failed(
+            "data.stale", f"data.{changed[0]} has changed since", project.command("prepare", *again)
+        )
+    inputs = hash_inputs(input_files(settings.patterns, project.root, outputs), project.root)
+    if not inputs:
+        return skipped("the sources are not on this machine")
+    if changed := sorted({name for name, _ in inputs.items() ^ manifest.inputs.items()}):
+        detail = (
+            f"{plural(len(changed), 'source file')} changed, came or went"
+            " since the data was prepared"
+        )
+        return failed(
+            "data.stale",
+            detail,
+            project.command("prepare", *again),
+            [Place.of(project.resolve(name)) for name in changed],
+        )
+    return passed(f"prepared from {plural(len(inputs), 'unchanged source file')}")
+
+
+@check("data.rows", needs=["data.files"])
+def rows(facts: Facts) -> Iterable[Finding]:
+    convert = (
+        f"correct those rows; `{facts.project.command('prepare')} --source"
+        " FILE` converts other layouts"
+    )
+    return [
+        *_tallied(facts, "data.syntax", failed, "correct those lines"),
+        *_tallied(facts, "data.bad-field", failed, convert),
+        *_tallied(
+            facts,
+            "data.role-order",
+            failed,
+            "alternate user and assistant, and end with the assistant",
+        ),
+    ] or [passed("every row is a well-formed conversation")]
+
+
+def _lengths(facts: Facts) -> Lengths:
+    from gpuready.data.lengths import Lengths
+
+    return Lengths(scan.summary.lengths for scan in facts.scans.both)
+
+
+@check("data.template", needs=["data.files", "model.template"])
+def rendering(facts: Facts) -> Iterable[Finding]:
+    fix = "correct those rows, or use a model or a model.chat_template that supports them"
+    rendered = _lengths(facts).rows
+    fine = (
+        passed(f"the chat template renders {plural(rendered, 'row')}")
+        if rendered
+        else skipped("no row is valid")
+    )
+    return _tallied(facts, "data.template-error", failed, fix) or [fine]
+
+
+@check("data.length", needs=["data.files", "model.template"])
+def length(facts: Facts) -> Finding:
+    lengths, limit, scans = _lengths(facts), facts.recipe.model.max_seq_length, facts.scans.both
+    if not lengths.rows:
+        return skipped("no row could be tokenized")
+    cut = {
+        scan.path: tally.count
+        for scan in scans
+        if (tally := scan.summary.problems.get("data.truncated"))
+    }
+    if not cut:
+        return passed(
+            f"every row fits in {limit:,} tokens; {lengths.percentile(0.99):,} would keep 99%"
+        )
+    detail = (
+        f"{sum(cut.values()):,} of {plural(lengths.rows, 'row')} run past max_seq_length {limit:,}"
+    )
+    if lost := sum(scan.summary.untrained for scan in scans):
+        detail += f", and {lost:,} with no answer left will be dropped"
+    most, every = lengths.percentile(0.99), lengths.percentile(1)
+    fix = f"a max_seq_length of {most} keeps 99% of rows whole, and {every} keeps all"
+    many = (
+        sum(cut.values()) > _MOST_TRUNCATED * lengths.rows
+        or not facts.scans.train.summary.trained_tokens
+    )
+    (finding,) = _tallied(facts, "data.truncated", warned, fix)
+    return (failed if many else warned)("data.truncated", detail, fix, finding.where)
+
+
+def length_histogram(facts: Facts) -> str:
+    lengths = _lengths(facts)
+    return "\n".join([f"Tokens a row: {lengths.describe()}", *lengths.histogram()])
+
+
+@check("data.tokens", needs=["data.files", "model.template"])
+def tokens(facts: Facts) -> Iterable[Finding]:
+    tokenizer, train = facts.tokenizer, facts.scans.train.summary
+    if not _lengths(facts).rows:
+        return [skipped("no row could be tokenized")]
+    stops = (
+        " or ".join(tokenizer.decode([number]) for number in sorted(tokenizer.stop_ids))
+        or "an eos_token"
+    )
+    findings = [
+        *_tallied(
+            facts, "data.no-eos", failed, f"use a chat template that ends each answer with {stops}"
+        ),
+        *_tallied(
+            facts, "data.double-bos", warned, "remove one, from the text or the chat template"
+        ),
+        *_tallied(
+            facts,
+            "data.special-token",
+            warned,
+            "remove it; the template adds those that are needed",
+        ),
+    ]
+    largest, size = (
+        max(s.summary.largest_id for s in facts.scans.both),
+        facts.model.config.get("vocab_size"),
+    )
+    if size and largest >= size:
+        detail = (
+            f"the data uses token {largest} ({tokenizer.decode([largest])}), and"
+            f" the embedding has {size} rows"
+        )
+        findings.append(failed("model.vocab-mismatch", detail, "remove that token from the rows"))
+    if train.lengths and not train.trained_tokens and "data.truncated" not in train.problems:
+        findings.append(
+            failed(
+                "data.bad-field", "no token would be trained", "give some answer a weight above 0"
+            )
+        )
+    return findings or [
+        passed(f"{train.trained_tokens:,} tokens are trained, and each answer ends in {stops}")
+    ]
+
+
+@check("data.duplicates", needs=["data.files"])
+def duplicates(facts: Facts) -> Finding:
+    import numpy as np
+
+    count, where = 0, []
+    for scan in facts.scans.both:
+        lines, digests, _ = scan.identities().T
+        repeats = np.delete(lines, np.unique(digests, return_index=True)[1])
+        count += len(repeats)
+        where += _places(facts, scan, repeats) if len(repeats) else []
+    if count:
+        fix = f"remove them, as `{facts.project.command('prepare')}` does"
+        return warned(
+            "data.duplicates",
+            f"{plural(count, 'row')} of the same content as an earlier one",
+            fix,
+            where,
+        )
+    return passed("no row is repeated")
+
+
+@check("data.leakage", needs=["data.files"])
+def leakage(facts: Facts) -> Finding:
+    import numpy as np
+
+    if (evaluation := facts.scans.eval) is None:
+        return not_applicable("there is no eval set")
+    lines, digests, prompts = evaluation.identities().T
+    _, train_digests, train_prompts = facts.scans.train.identities().T
+    same_row, same_prompt = np.isin(digests, train_digests), np.isin(prompts, train_prompts)
+    if not same_prompt.any():
+        return passed("no eval prompt is in the training set")
+    detail = (
+        f"the training set holds the prompt of {same_prompt.sum():,} of"
+        f" {plural(len(lines), 'eval row')}"
+    )
+    detail += f", and {same_row.sum():,} of those whole" if same_row.any() else ""
+    where = _places(facts, evaluation, [*lines[same_row], *lines[same_prompt & ~same_row]])
+    fix = f"remove them from one side, or let `{facts.project.command('prepare')}` make the split"
+    return (failed if same_row.any() else warned)("data.leakage", detail, fix, where)

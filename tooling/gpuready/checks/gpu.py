@@ -1,0 +1,158 @@
+"""Is there a GPU, is it ours to use, and is it well?"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from gpuready.checks.facts import Facts
+from gpuready.checks.framework import check
+from gpuready.console import plural, size
+from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
+from gpuready.machine.driver import Driver
+from gpuready.machine.gpu import Gpu, dotted
+from gpuready.process import Command, quote
+
+CPU_RUN = not_applicable("the device is cpu")
+
+_STUB, _NO_DEVICE, _INVALID_DEVICE = 34, 100, 101
+_EXCLUSIVE_MODES, _PROHIBITED_MODE = (1, 3), 2
+_BUSY_SHARE, _FULL_SHARE, _LEAST_FREE = 0.25, 0.9, 2**30
+_OTHER_ACCELERATORS = {
+    "AMD": "this machine has an AMD GPU and none from NVIDIA; gpuready does not support ROCm",
+    "Apple": "this is an Apple silicon Mac, which has no CUDA; gpuready does not support MPS",
+    "Jetson": "this is a Jetson, which needs JetPack's own torch; its GPU is not supported",
+}
+
+
+@check("gpu.present")
+def present(facts: Facts) -> Finding:
+    if not facts.on_gpu:
+        return CPU_RUN
+    host, driver = facts.host, facts.driver
+    on_cpu = facts.command("preflight", "--device", "cpu")
+    has_nvidia = bool(host.nvidia_devices or host.kernel_driver) or _shows_a_gpu(driver)
+    if host.other_accelerator and (host.other_accelerator == "Jetson" or not has_nvidia):
+        return failed("gpu.other-vendor", _OTHER_ACCELERATORS[host.other_accelerator], on_cpu)
+    if not has_nvidia:
+        wsl = "; under WSL, a GPU appears once Windows has NVIDIA's driver" if host.in_wsl else ""
+        return failed("gpu.none", f"this machine has no NVIDIA GPU{wsl}", on_cpu)
+    if gpus := driver.nvml.gpus or driver.cuda.gpus:
+        return passed(", ".join(f"{n} x {kind}" for kind, n in Counter(map(_kind, gpus)).items()))
+    if host.nvidia_devices:
+        return passed(f"{plural(host.nvidia_devices, 'NVIDIA GPU')} on the PCI bus")
+    return not_applicable("only a working driver can list the GPUs")
+
+
+def _shows_a_gpu(driver: Driver) -> bool:
+    """A GPU, or a driver in the kind of trouble that would hide one."""
+    nvml, cuda = driver.nvml, driver.cuda
+    quiet_cuda = cuda.state == "absent" or cuda.error in (_STUB, _NO_DEVICE)
+    masked = cuda.error == _NO_DEVICE and driver.mask is not None and nvml.state == "absent"
+    return bool(nvml.gpus) or nvml.state not in ("absent", "ok") or not quiet_cuda or masked
+
+
+def _kind(gpu: Gpu) -> str:
+    known = [size(gpu.total)] if gpu.total else []
+    known += [f"capability {dotted(gpu.capability)}"] if gpu.capability else []
+    return f"{gpu.name} ({', '.join(known)})" if known else gpu.name
+
+
+def mask_hides_all(driver: Driver) -> bool:
+    """Whether CUDA_VISIBLE_DEVICES explains why CUDA offers nothing."""
+    if driver.mask is None or driver.cuda.error not in (_NO_DEVICE, _INVALID_DEVICE):
+        return False
+    first = driver.mask.split(",")[0].strip()
+    gpus = driver.nvml.gpus
+    names_one = (first.isdecimal() and int(first) < len(gpus)) or (
+        first.startswith("GPU-") and sum((gpu.uuid or "").startswith(first) for gpu in gpus) == 1
+    )
+    return not names_one or driver.cuda.error == _INVALID_DEVICE
+
+
+@check("gpu.visible", needs=["driver.status"])
+def visible(facts: Facts) -> Finding:
+    if not facts.on_gpu:
+        return CPU_RUN
+    driver, offered = facts.driver, len(facts.gpus)
+    if driver.mask is None:
+        return passed(f"CUDA offers {plural(offered, 'GPU')}")
+    setting = f"CUDA_VISIBLE_DEVICES={driver.mask!r}"
+    count = len(driver.nvml.gpus)
+    valid = (
+        ""
+        if not count
+        else "; the only index is 0"
+        if count == 1
+        else f"; indices are 0 to {count - 1}"
+    )
+    unset = Command("unset CUDA_VISIBLE_DEVICES")
+    entries = [entry.strip() for entry in driver.mask.rstrip(",").split(",")]
+    if len(set(entries)) < len(entries):
+        return failed("gpu.hidden", f"{setting} repeats an entry, so torch sees no GPU", unset)
+    if not offered:
+        return failed("gpu.hidden", f"{setting} selects no GPU{valid}", unset)
+    if offered < len(entries) and entries[offered] != "-1":
+        detail = (
+            f"{setting} ends at {entries[offered]!r}: {offered} of {len(entries)} selected{valid}"
+        )
+        return warned("gpu.hidden", detail, _select(facts.gpus))
+    return passed(f"{setting} selects {plural(offered, 'GPU')}")
+
+
+@check("gpu.health", needs=["gpu.visible"])
+def health(facts: Facts) -> Finding:
+    if not facts.on_gpu:
+        return CPU_RUN
+    if facts.driver.nvml.source != "NVML" or facts.driver.nvml.state != "ok":
+        return skipped("NVML is not available")
+    replace = "reboot the host; if that does not clear it, ask for another machine"
+    for gpu in facts.gpus:
+        if gpu.memory_fault:
+            return failed("gpu.unhealthy", f"{gpu.label} has {gpu.memory_fault}", replace)
+    if lost := [gpu for gpu in facts.driver.nvml.gpus if gpu.lost]:
+        report = failed if facts.driver.mask is None else warned
+        return report("gpu.unhealthy", f"GPU {lost[0].index} does not answer the driver", replace)
+    if slowed := [gpu for gpu in facts.gpus if gpu.slowed]:
+        detail = f"{slowed[0].label} is slowing itself down, from heat or lack of power"
+        return warned("gpu.unhealthy", detail, quote(["nvidia-smi", "-q", "-d", "PERFORMANCE"]))
+    return passed("the driver reports no faults")
+
+
+@check("gpu.free", needs=["gpu.visible"])
+def free(facts: Facts) -> Finding:
+    if not facts.on_gpu:
+        return CPU_RUN
+    findings = {gpu: finding for gpu in facts.gpus if (finding := _occupied(gpu))}
+    if not findings:
+        known = [gpu.free for gpu in facts.gpus if gpu.used is not None and gpu.free is not None]
+        if len(known) < len(facts.gpus):
+            return skipped("the driver does not say how much memory is in use")
+        return passed(f"{size(min(known))} free" + (" or more on each" if len(known) > 1 else ""))
+    worst = min(findings.values(), key=lambda finding: finding.status != "fail")
+    if idle := tuple(gpu for gpu in facts.gpus if gpu not in findings):
+        return Finding(status=worst.status, code=worst.code, detail=worst.detail, fix=_select(idle))
+    return worst
+
+
+def _occupied(gpu: Gpu) -> Finding | None:
+    holders = f"process {', '.join(map(str, gpu.pids))}" if gpu.pids else "other processes"
+    stop = f"stop {holders}" + ("" if gpu.pids else ", which may be outside this container")
+    if gpu.compute_mode == _PROHIBITED_MODE:
+        allow = quote(["sudo", "nvidia-smi", "-i", str(gpu.index), "-c", "DEFAULT"])
+        return failed("gpu.busy", f"{gpu.label} is in prohibited compute mode", allow)
+    if gpu.compute_mode in _EXCLUSIVE_MODES and gpu.pids:
+        return failed("gpu.busy", f"{gpu.label} is in exclusive mode, held by {holders}", stop)
+    if not gpu.total or not gpu.used or gpu.used < _BUSY_SHARE * gpu.total:
+        return None
+    left = gpu.total - gpu.used
+    detail = (
+        f"{gpu.label} has {size(left)} of {size(gpu.total)} free; the rest is held by {holders}"
+    )
+    full = gpu.used >= _FULL_SHARE * gpu.total or left < _LEAST_FREE
+    return (failed if full else warned)("gpu.busy", detail, stop)
+
+
+def _select(gpus: tuple[Gpu, ...]) -> Command:
+    # By UUID, because CUDA may number the GPUs in another order than NVML does.
+    names = ",".join(gpu.uuid[:12] if gpu.uuid else str(gpu.index) for gpu in gpus)
+    return Command(f"export CUDA_VISIBLE_DEVICES={names}")

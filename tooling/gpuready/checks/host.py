@@ -1,0 +1,113 @@
+"""Has the machine the disk and the memory that the run needs?"""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+
+from gpuready.checks.facts import Facts
+from gpuready.checks.framework import check
+from gpuready.checks.gpu import CPU_RUN
+from gpuready.console import size
+from gpuready.files import nearest_existing
+from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
+from gpuready.launcher import short_path
+
+_GIB = 2**30
+_ENOUGH_SHARED_MEMORY = _GIB  # Docker gives 64 MiB unless told otherwise
+_ENOUGH_DISK_FOR_ANY_RUN = 5 * _GIB
+_PYTHON_AND_TORCH = _GIB
+_CHECKPOINT_BYTES_A_PARAMETER = 12  # the weight and Adam's two moments, in float32
+_NEAR = 0.9
+
+
+@check("host.shm")
+def shared_memory(facts: Facts) -> Finding:
+    if not facts.on_gpu:
+        return CPU_RUN
+    if (total := facts.host.shared_memory) is None:
+        return not_applicable("this system has no /dev/shm")
+    if total < _ENOUGH_SHARED_MEMORY:
+        detail = (
+            f"/dev/shm has {size(total)}; NCCL and data loaders want {size(_ENOUGH_SHARED_MEMORY)}"
+        )
+        docker = "start the container with `--shm-size=8g`"
+        fix = docker if facts.host.in_container else "run `sudo mount -o remount,size=8G /dev/shm`"
+        return warned("host.shm", detail, fix)
+    return passed(f"/dev/shm has {size(total)}")
+
+
+@check("host.disk")
+def disk_without_recipe(facts: Facts) -> Finding:
+    free = shutil.disk_usage(facts.project.root).free
+    if free < _ENOUGH_DISK_FOR_ANY_RUN:
+        detail = (
+            f"{size(free)} is free here; even a small run wants {size(_ENOUGH_DISK_FOR_ANY_RUN)}"
+        )
+        return warned("host.disk", detail, "free some space")
+    return passed(f"{size(free)} is free here")
+
+
+@check("host.disk", needs=["model.targets"])
+def disk(facts: Facts) -> Finding:
+    from gpuready.model.hub import cache_folder
+    from gpuready.model.layers import adapter_parameters
+
+    recipe, model = facts.recipe, facts.model
+    checkpoint = (
+        adapter_parameters(recipe.lora, model.weights.shapes) * _CHECKPOINT_BYTES_A_PARAMETER
+    )
+    # One more than the limit, since a new one is written before the oldest goes; and the adapter.
+    needs = {
+        facts.project.resolve(recipe.training.output_dir): checkpoint
+        * (recipe.training.save_total_limit + 2)
+    }
+    if model.bytes_to_download:
+        needs[cache_folder()] = model.bytes_to_download
+    disks: dict[int, Path] = {}
+    needed: Counter[int] = Counter()
+    for folder, amount in needs.items():
+        existing = nearest_existing(folder)
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            return failed(
+                "host.disk",
+                f"{short_path(folder)} cannot be written",
+                "choose another folder, or correct its permissions",
+            )
+        disks.setdefault(existing.stat().st_dev, existing)
+        needed[existing.stat().st_dev] += amount
+    device = max(disks, key=lambda device: needed[device] - shutil.disk_usage(disks[device]).free)
+    free = shutil.disk_usage(disks[device]).free
+    what = "the download and checkpoints need" if model.bytes_to_download else "checkpoints need"
+    detail = f"{what} {size(needed[device])}, and {size(free)} is free"
+    if needed[device] > _NEAR * free:
+        fix = "free some space, or move HF_HOME or training.output_dir to a larger disk"
+        return (failed if needed[device] > free else warned)(
+            "host.disk", f"{detail} at {disks[device]}", fix
+        )
+    return passed(detail)
+
+
+@check("host.ram", needs=["model.files"])
+def memory(facts: Facts) -> Finding:
+    """A floor: for a GPU run, weights pass through memory a tensor at a time."""
+    weights, total = facts.model.weights, facts.host.memory
+    if total is None or not weights.shapes:
+        return skipped("the size of the memory or of the model is unknown")
+    if facts.on_gpu:
+        needed = (_PYTHON_AND_TORCH + 4 * max(map(math.prod, weights.shapes.values()))) * max(
+            len(facts.gpus), 1
+        )
+    else:
+        needed = _PYTHON_AND_TORCH + int(
+            weights.parameters * (0.6 if facts.recipe.quantization.load_in_4bit else 4)
+        )
+    detail = f"loading the model needs at least {size(needed)} of {size(total)}"
+    if needed > _NEAR * total:
+        return (failed if needed > total else warned)(
+            "host.ram", detail, "use a larger machine or a smaller model"
+        )
+    return passed(detail)

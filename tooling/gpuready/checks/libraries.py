@@ -1,0 +1,133 @@
+"""Are torch's files whole, and would the loader give it the libraries that it came with?"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from gpuready.checks.facts import Facts
+from gpuready.checks.framework import check
+from gpuready.console import plural
+from gpuready.findings import Finding, failed, passed, skipped, warned
+from gpuready.machine import library_path
+from gpuready.machine.environment import Environment
+from gpuready.machine.loader import Trace, trace_torch
+
+# Its interface is versioned symbols alone, so a copy that has them all is compatible.
+_SYMBOLS_TELL_ALL = "libnvJitLink"
+
+
+@check("torch.files", needs=["torch.installed"], after=["torch.arch"])
+def files(facts: Facts) -> Finding:
+    environment, repair = facts.environment, facts.command("fix-torch")
+    for damage in environment.damage:
+        if damage.overwritten_by:
+            name = os.path.basename(damage.file)
+            detail = f"{damage.overwritten_by} has overwritten {name} of {damage.package}"
+            return failed("torch.mixed-cuda", f"{detail}, which torch needs", repair)
+    if broken := [d for d in environment.damage if not _supplied_elsewhere(environment, d.file)]:
+        first = broken[0]
+        detail = f"{first.file} of {first.package} is {'missing' if first.missing else 'cut short'}"
+        more = f", with {plural(len(broken) - 1, 'more file')}" if len(broken) > 1 else ""
+        return failed("torch.damaged", detail + more, repair)
+    if absent := environment.absent_imports:
+        detail = f"torch needs {', '.join(absent)}, and that is not installed"
+        return failed("torch.damaged", detail, repair)
+    if "torch" not in environment.packages or not environment.packages["torch"].files:
+        return passed("this build lists no files to compare")
+    return passed(f"torch and {plural(len(environment.nvidia_wheels), 'NVIDIA wheel')} are whole")
+
+
+def _supplied_elsewhere(environment: Environment, file: str) -> bool:
+    """An image may delete a wheel's library in favour of the system's."""
+    loaded = environment.trace.loaded if environment.trace else {}
+    path = loaded.get(os.path.basename(file))
+    return path is not None and not str(path).endswith(file)
+
+
+@check("torch.libraries", needs=["torch.files"])
+def libraries(facts: Facts) -> Finding:
+    environment = facts.environment
+    trace = environment.trace
+    if trace is None:
+        return passed("torch loads") if facts.kernels_ran else skipped("the loader cannot be asked")
+    intruders = _from_library_path(environment, trace)
+    if not trace.problem and (intruders or environment.unmet):
+        # Binding every symbol is slow, so it waits for a reason to doubt them.
+        trace = _bind(environment) or trace
+    if trace.problem:
+        return _explain(facts, trace, intruders)
+    doubt = _doubt(facts, intruders)
+    if doubt and not facts.kernels_ran:
+        return doubt
+    return passed(f"the loader finds all {len(trace.loaded)} libraries")
+
+
+def _bind(environment: Environment, without: tuple[str, ...] = ()) -> Trace | None:
+    return trace_torch(
+        environment.interpreter, environment.wheel_libraries, bind_symbols=True, without=without
+    )
+
+
+def _from_library_path(environment: Environment, trace: Trace) -> dict[Path, list[str]]:
+    """Each library that comes from the environment's variables, with the entries that offer it."""
+    own = set(environment.wheel_libraries.values())
+    offers = {
+        path: library_path.entries_offering(path, name)
+        for name, path in trace.loaded.items()
+        if path not in own
+    }
+    return {path: entries for path, entries in offers.items() if entries}
+
+
+def _explain(facts: Facts, trace: Trace, intruders: dict[Path, list[str]]) -> Finding:
+    environment, repair = facts.environment, facts.command("fix-torch")
+    # A loader that met an unreadable file lists nothing, so every entry is then a suspect.
+    entries = [e for variable in library_path.VARIABLES for e in library_path.entries(variable)]
+    offering = [
+        e for e in entries if not trace.loaded or any(e in each for each in intruders.values())
+    ]
+    for suspects in dict.fromkeys([*((entry,) for entry in offering), tuple(offering)]):
+        if suspects and (mended := _bind(environment, suspects)) and not mended.problem:
+            copies = [str(path) for path, each in intruders.items() if {*each} & {*suspects}]
+            named = [copy for copy in copies if os.path.basename(copy) in mended.loaded] or suspects
+            detail = (
+                f"{named[0]} is loaded in place of the library that torch needs: {trace.problem}"
+            )
+            return failed("torch.shadowed", detail, library_path.without(suspects))
+    for demand, found in environment.unmet:
+        if found:
+            detail = (
+                f"torch needs {demand.name}{demand.specifier}, and {found.version} is installed"
+            )
+            return failed("torch.mixed-cuda", f"{detail}: {trace.problem}", repair)
+    return failed("torch.damaged", f"torch cannot load: {trace.problem}", repair)
+
+
+def _doubt(facts: Facts, intruders: dict[Path, list[str]]) -> Finding | None:
+    """What has every symbol, and may still clash once it runs."""
+    environment = facts.environment
+    for name, own in environment.wheel_libraries.items():
+        # cuDNN opens its parts by name later, so the trace does not show them.
+        late = library_path.entries("LD_LIBRARY_PATH") if name.startswith("libcudnn_") else []
+        copies = [path for path in intruders if path.name == name] + [Path(e, name) for e in late]
+        for copy in copies:
+            if _differs(copy, own) and not name.startswith(_SYMBOLS_TELL_ALL):
+                detail = f"{copy} comes before torch's own copy and differs, so the two may clash"
+                fix = library_path.without(library_path.entries_offering(copy, name))
+                return warned("torch.shadowed", detail, fix)
+    for demand, found in environment.unmet:
+        if found and environment.is_older_than_wanted(demand):
+            detail = (
+                f"torch was built with {demand.name}{demand.specifier}; {found.version} is older"
+            )
+            return warned(
+                "torch.mixed-cuda",
+                detail,
+                facts.interpreter.pip_install(f"{demand.name}{demand.specifier}"),
+            )
+    return None
+
+
+def _differs(copy: Path, own: Path) -> bool:
+    return copy.exists() and own.exists() and copy.stat().st_size != own.stat().st_size

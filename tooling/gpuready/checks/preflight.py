@@ -1,0 +1,125 @@
+"""The preflight: its checks in the order that their causes are mended, and its verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpuready.checks import (
+    config,
+    corpus,
+    data,
+    driver,
+    gpu,
+    host,
+    libraries,
+    model,
+    proof,
+    python,
+    safety,
+    stack,
+    torch,
+)
+from gpuready.checks.facts import Facts
+from gpuready.checks.framework import Check, run_checks, with_prerequisites
+from gpuready.checks.verdict import conclude, root_cause
+from gpuready.codes import CODES
+from gpuready.errors import UserError
+from gpuready.findings import Finding, Report
+from gpuready.spelling import suggest
+
+MACHINE_CHECKS: tuple[Check[Facts], ...] = (
+    python.version,
+    gpu.present,
+    driver.status,
+    gpu.visible,
+    gpu.health,
+    gpu.free,
+    torch.installed,
+    torch.build,
+    torch.arch,
+    libraries.files,
+    libraries.libraries,
+    torch.companions,
+    proof.imports,
+    proof.kernel,
+    stack.installed,
+    stack.versions,
+    stack.bitsandbytes,
+    stack.compiler,
+    proof.stack_works,
+    host.shared_memory,
+)
+RECIPE_CHECKS: tuple[Check[Facts], ...] = (
+    config.recipe,
+    config.suits_gpu,
+    model.files,
+    model.context,
+    model.targets,
+    model.tokenizer,
+    model.template,
+    host.disk,
+    host.memory,
+    data.files,
+    data.fresh,
+    data.rows,
+    data.rendering,
+    data.length,
+    data.tokens,
+    data.duplicates,
+    data.leakage,
+    safety.probes,
+    corpus.threshold,
+    corpus.agreement,
+)
+MACHINE_FAMILIES = ("python", "gpu", "driver", "torch")
+
+
+def run_preflight(facts: Facts) -> Report:
+    findings = gather(facts)
+    measured = any(
+        f.id == data.length.id and f.status in ("pass", "warn", "fail") for f in findings
+    )
+    notes = [data.length_histogram(facts)] if measured else []
+    return conclude("preflight", facts, findings, notes)
+
+
+def first_fault(facts: Facts) -> Finding | None:
+    return root_cause(gather(facts), facts.options)
+
+
+def gather(facts: Facts) -> list[Finding]:
+    options = facts.options
+    checks = MACHINE_CHECKS + (
+        RECIPE_CHECKS if facts.project.recipe_path else (host.disk_without_recipe,)
+    )
+    wanted = _select(checks, options.only)
+    for code in options.ignore:
+        if code not in CODES:
+            raise UserError(f"--ignore does not know {code!r}", suggest(code, CODES))
+    selected = with_prerequisites(checks, wanted)
+    if gpu.present in selected:
+        facts.start_asking_driver()
+    recipe = facts.recipe_if_any
+    findings = run_checks(
+        selected, facts, {*options.ignore, *(recipe.preflight.ignore if recipe else ())}
+    )
+    # A check that ran only as a prerequisite is shown only if it is in the way.
+    return [f for f in findings if f.id in wanted or f.status in ("fail", "error")]
+
+
+def _select(checks: Sequence[Check[Facts]], only: Sequence[str]) -> set[str]:
+    """`only` holds families or whole ids."""
+    every = [item.id for item in MACHINE_CHECKS + RECIPE_CHECKS]
+    families = list(dict.fromkeys(name.partition(".")[0] for name in every))
+    wanted = set() if only else {item.id for item in checks}
+    for name in only:
+        if name not in families and name not in every:
+            raise UserError(f"--only does not know {name!r}", suggest(name, families))
+        if not (
+            found := {item.id for item in checks if name in (item.id, item.id.partition(".")[0])}
+        ):
+            raise UserError(
+                f"--only {name} needs a recipe, and there is none here", "name one with --config"
+            )
+        wanted |= found
+    return wanted

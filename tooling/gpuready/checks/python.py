@@ -1,0 +1,19 @@
+"""Is there an interpreter to train with?"""
+
+from __future__ import annotations
+
+from gpuready.checks.facts import Facts
+from gpuready.checks.framework import check
+from gpuready.errors import UserError
+from gpuready.findings import Finding, failed, passed
+from gpuready.machine.gpu import dotted
+from gpuready.machine.interpreter import PythonTooOld
+
+
+@check("python.version")
+def version(facts: Facts) -> Finding:
+    target = facts.target_or_error
+    if isinstance(target, UserError):
+        code = "python.too-old" if isinstance(target, PythonTooOld) else "python.not-found"
+        return failed(code, target.message, target.fix)
+    return passed(f"Python {dotted(target.interpreter.version)} ({target.interpreter.kind})")

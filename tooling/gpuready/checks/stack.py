@@ -1,0 +1,145 @@
+"""Is the training stack there, and do its files say that it can work?"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from gpuready.checks.facts import Facts
+from gpuready.checks.framework import check
+from gpuready.checks.gpu import CPU_RUN
+from gpuready.findings import Finding, failed, not_applicable, passed, warned
+from gpuready.launcher import short_path
+from gpuready.machine import stack
+from gpuready.machine.architectures import listed, read_architectures
+from gpuready.machine.gpu import Pair, dotted
+from gpuready.machine.packages import Package
+from gpuready.process import Command
+
+_FIRST_TO_TRY_NEIGHBOURS = (0, 50)  # older bitsandbytes needs a binary for the exact CUDA version
+
+
+def _tested_pins(facts: Facts) -> dict[str, str] | None:
+    from gpuready.repair.catalog import tested_stack
+
+    return tested_stack(facts.torch.version, facts.interpreter.version)
+
+
+def install_tested_set(facts: Facts) -> Command:
+    if (pins := _tested_pins(facts)) is None:
+        return facts.command("fix-torch", "--torch", ">=2.5")
+    # torch is named so that the installer cannot replace it along the way.
+    torch = facts.environment.packages.get("torch")
+    held = [f"torch=={torch.version}"] if torch else []
+    return facts.interpreter.pip_install(*(f"{name}=={pin}" for name, pin in pins.items()), *held)
+
+
+def reinstall_bitsandbytes(facts: Facts) -> Command:
+    pin = (_tested_pins(facts) or {}).get("bitsandbytes")
+    wanted = f"bitsandbytes=={pin}" if pin else "bitsandbytes"
+    return facts.interpreter.pip_install("--force-reinstall", "--no-deps", wanted)
+
+
+def needs_bitsandbytes(facts: Facts) -> bool:
+    recipe = facts.recipe_if_any
+    return recipe is None or recipe.quantization.load_in_4bit or "bit" in recipe.training.optim
+
+
+@check("stack.installed", needs=["torch.installed"])
+def installed(facts: Facts) -> Finding:
+    packages = facts.environment.packages
+    if missing := stack.missing(packages):
+        fix = facts.project.command("setup", "--python", short_path(facts.interpreter.executable))
+        return failed("stack.missing", f"not installed: {', '.join(missing)}", fix)
+    return passed(", ".join(str(packages[name]) for name in stack.STACK))
+
+
+@check("stack.versions", needs=["stack.installed"], after=["torch.arch"])
+def versions(facts: Facts) -> Finding:
+    if conflicts := list(stack.conflicts(facts.environment.packages, facts.torch.version)):
+        return failed("stack.incompatible", "; ".join(conflicts), install_tested_set(facts))
+    return passed("they accept this torch and each other")
+
+
+@check("stack.bitsandbytes", needs=["stack.installed", "torch.arch"])
+def bitsandbytes(facts: Facts) -> Finding:
+    if not facts.on_gpu or facts.torch.cuda is None:
+        return CPU_RUN
+    package = facts.environment.packages["bitsandbytes"]
+    report = failed if needs_bitsandbytes(facts) else warned
+    override = os.environ.get("BNB_CUDA_VERSION")
+    binaries = _binaries(package)
+    binary = _choose(package, binaries, facts.torch.cuda, override)
+    if binary is None and override is not None:
+        detail = (
+            f"BNB_CUDA_VERSION={override!r} names no CUDA {facts.torch.cuda[0]} binary of {package}"
+        )
+        return report("stack.bitsandbytes", detail, Command("unset BNB_CUDA_VERSION"))
+    if binary is None:
+        found = ", ".join(map(dotted, sorted(binaries))) or "none"
+        detail = f"{package} has binaries for CUDA {found}; torch needs {dotted(facts.torch.cuda)}"
+        return report("stack.bitsandbytes", detail, reinstall_bitsandbytes(facts))
+    architectures = read_architectures(binary)
+    for gpu in facts.gpus if architectures else ():
+        if gpu.capability and not any(a.runs_on(gpu.capability) for a in architectures):
+            detail = (
+                f"{package} has code for {listed(architectures)}; {gpu.label}"
+                f" needs {dotted(gpu.capability)}"
+            )
+            too_old = gpu.capability < architectures[0].capability
+            fix = (
+                "set quantization.load_in_4bit to false"
+                if too_old
+                else reinstall_bitsandbytes(facts)
+            )
+            return report("stack.bitsandbytes", detail, fix)
+    return passed(f"it will load {binary.name}")
+
+
+def _binaries(package: Package) -> dict[Pair, Path]:
+    return {
+        (int(match[1]), int(match[2])): path
+        for path in (package.site / "bitsandbytes").glob("*.so")
+        if (match := re.fullmatch(r"libbitsandbytes_cuda(\d+)(\d)\.so", path.name))
+    }
+
+
+def _choose(
+    package: Package, binaries: dict[Pair, Path], cuda: Pair, override: str | None
+) -> Path | None:
+    """The binary that bitsandbytes would load, if it suits this torch."""
+    usable = {version: path for version, path in binaries.items() if version[0] == cuda[0]}
+    if override is not None:
+        return next((p for p in usable.values() if p.name.endswith(f"cuda{override}.so")), None)
+    if package.version.release < _FIRST_TO_TRY_NEIGHBOURS or not usable:
+        return usable.get(cuda)
+    return usable[max((version for version in usable if version <= cuda), default=min(usable))]
+
+
+@check("stack.compiler", needs=["gpu.visible", "torch.installed"])
+def compiler(facts: Facts) -> Finding:
+    if not facts.on_gpu:
+        return CPU_RUN
+    if "triton" not in facts.environment.packages:
+        return not_applicable("triton is not installed")
+    names = [os.environ["CC"].split()[0]] if os.environ.get("CC", "").strip() else ["gcc", "clang"]
+    found = next(filter(None, map(shutil.which, names)), None)
+    headers = (facts.interpreter.include / "Python.h").exists()
+    if found and headers:
+        return passed(f"triton can build its launcher with {found}")
+    lacking = " and ".join(
+        [f"no {' or '.join(names)}"] * (not found) + ["no Python.h"] * (not headers)
+    )
+    packages = ["gcc"] * (not found) + [f"python{dotted(facts.interpreter.version[:2])}-dev"] * (
+        not headers
+    )
+    sudo = "" if os.geteuid() == 0 else "sudo "
+    fix = Command(f"{sudo}apt-get update && {sudo}apt-get install -y {' '.join(packages)}")
+    detail = f"there is {lacking}, so torch.compile and triton's kernels will fail"
+    return warned(
+        "stack.no-compiler",
+        detail,
+        fix if shutil.which("apt-get") else f"install {' and '.join(packages)}",
+    )

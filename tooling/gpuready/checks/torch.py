@@ -1,0 +1,89 @@
+"""Does the installed torch suit this machine, and do its companions suit it?"""
+
+from __future__ import annotations
+
+from gpuready.checks.facts import Facts
+from gpuready.checks.framework import check
+from gpuready.checks.gpu import CPU_RUN
+from gpuready.findings import Finding, failed, passed, skipped, warned
+from gpuready.launcher import short_path
+from gpuready.machine.architectures import listed
+from gpuready.machine.cards import oldest_driver
+from gpuready.machine.companions import COMPANIONS, numpy_is_too_new, unsuitable_companions
+from gpuready.machine.gpu import dotted
+
+
+@check("torch.installed", needs=["python.version"])
+def installed(facts: Facts) -> Finding:
+    environment, repair = facts.environment, facts.command("fix-torch")
+    if facts.interpreter.half_changed:
+        return failed("torch.damaged", "a change to this environment was interrupted", repair)
+    if environment.torch:
+        return passed(f"torch {environment.torch}")
+    if facts.interpreter.torch or "torch" in environment.packages:
+        return failed("torch.damaged", "torch is installed, but its files are missing", repair)
+    python = short_path(facts.interpreter.executable)
+    fix = repair if facts.gpus else facts.project.command("setup", "--python", python)
+    return failed("torch.missing", f"{python} has no torch", fix)
+
+
+@check("torch.build", needs=["gpu.visible", "torch.installed"])
+def build(facts: Facts) -> Finding:
+    if not facts.on_gpu:
+        return CPU_RUN
+    torch, driver, repair = facts.torch, facts.driver, facts.command("fix-torch")
+    if torch.cuda is None:
+        kind = f"is built for {torch.vendor}" if torch.vendor else "is a CPU-only build"
+        detail = f"torch {torch} {kind}; the {facts.gpus[0].name} needs a CUDA build"
+        return failed("torch.cpu-build", detail, repair)
+    if driver.cuda_version is None:
+        return skipped("the driver does not say which CUDA it runs")
+    name = f"driver {driver.version}" if driver.version else "the driver"
+    if torch.suits_driver(driver.cuda_version):
+        return passed(f"built for CUDA {dotted(torch.cuda)}, which {name} runs")
+    oldest = oldest_driver(torch.cuda[0])
+    needs = f", which needs driver {oldest} or later" if oldest else ""
+    detail = (
+        f"torch {torch} is built for CUDA {dotted(torch.cuda)}{needs};"
+        f" {name} runs up to CUDA {driver.cuda_version[0]}"
+    )
+    return failed("torch.driver-too-old", detail, repair)
+
+
+@check("torch.arch", needs=["torch.build"])
+def arch(facts: Facts) -> Finding:
+    if not facts.on_gpu:
+        return CPU_RUN
+    torch, repair = facts.torch, facts.command("fix-torch")
+    gpus = {gpu.capability: gpu for gpu in reversed(facts.gpus) if gpu.capability}
+    lacking = {wanted: gpu for wanted, gpu in gpus.items() if not torch.has_binary_for(wanted)}
+    if not lacking:
+        return passed(f"has code for capability {', '.join(map(dotted, sorted(gpus)))}")
+    wanted = min(lacking, key=torch.has_ptx_for)
+    if torch.architectures and not torch.has_ptx_for(wanted):
+        detail = (
+            f"torch {torch} has code for capability {listed(torch.architectures)};"
+            f" {lacking[wanted].label} needs {dotted(wanted)}"
+        )
+        return failed("torch.arch", detail, repair)
+    if facts.kernels_ran:
+        return passed(f"kernels ran on capability {dotted(wanted)}")
+    if not torch.architectures:
+        return skipped("the compiled architectures cannot be read from this build's files")
+    detail = f"torch {torch} has only PTX for {lacking[wanted].label}, capability {dotted(wanted)}"
+    if (torch.cuda or ()) > (facts.driver.cuda_version or ()):
+        detail += f", and a CUDA {facts.driver.cuda.version} driver cannot compile newer PTX"
+        return failed("torch.arch", detail, repair)
+    return warned("torch.arch", f"{detail}: the first start is slow", facts.command("gpu-check"))
+
+
+@check("torch.companions", needs=["torch.installed"], after=["torch.libraries"])
+def companions(facts: Facts) -> Finding:
+    packages, repair = facts.environment.packages, facts.command("fix-torch")
+    if problems := unsuitable_companions(packages, facts.torch):
+        return failed("torch.companion", "; ".join(problems.values()), repair)
+    if numpy_is_too_new(packages, facts.torch.version):
+        detail = f"torch {facts.torch} needs NumPy below 2, and {packages['numpy']} is installed"
+        return failed("torch.numpy", detail, repair)
+    present = [str(packages[name]) for name in (*COMPANIONS, "numpy") if name in packages]
+    return passed(", ".join(present) or "none is installed")

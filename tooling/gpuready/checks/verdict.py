@@ -1,0 +1,107 @@
+"""From findings to one verdict, one cause and the next thing to type."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpuready.checks.facts import Facts, Options
+from gpuready.console import plural
+from gpuready.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
+from gpuready.findings import Finding, Report
+from gpuready.machine.target import Target
+from gpuready.process import Command
+
+_GPU_FAMILIES = ("gpu", "driver", "torch")
+
+
+def _makes_gpu_unusable(finding: Finding, options: Options) -> bool:
+    return options.device == "cuda" and finding.status == "fail" and finding.family in _GPU_FAMILIES
+
+
+def root_cause(findings: Sequence[Finding], options: Options) -> Finding | None:
+    """The one to mend first: what makes the GPU unusable, then any failure, then a warning."""
+    blocking = [finding for finding in findings if finding.blocks(options.strict)]
+    return min(
+        blocking,
+        key=lambda f: (
+            not _makes_gpu_unusable(f, options),
+            f.status == "warn",
+            f.status == "error",
+        ),
+        default=None,
+    )
+
+
+def conclude(
+    title: str, facts: Facts, findings: Sequence[Finding], notes: Sequence[str] = ()
+) -> Report:
+    options = facts.options
+    cause = root_cause(findings, options)
+    if cause is None:
+        verdict, exit_code, summary = "ready", EXIT_OK, _ready_summary(title, facts, findings)
+    else:
+        verdict, exit_code = "blocked", EXIT_BLOCKED
+        if _makes_gpu_unusable(cause, options):
+            verdict, exit_code = "no-gpu" if cause.code == "gpu.none" else "gpu-unusable", EXIT_GPU
+        others = sum(finding.blocks(options.strict) for finding in findings) - 1
+        summary = f"{cause.detail.rstrip('.')}." + (
+            f" {others} more to mend after that." if others else ""
+        )
+    # Choosing a target is work, so a run that did not need one does not name one.
+    target = vars(facts).get("target_or_error")
+    target = target if isinstance(target, Target) else None
+    return Report(
+        title=title,
+        verdict=verdict,
+        exit_code=exit_code,
+        summary=summary + _unchecked(findings),
+        checks=tuple(findings),
+        cause=cause.code if cause else None,
+        next_command=_next(title, facts, cause),
+        notes=(*([target.describe()] if target else []), *notes),
+        extra={
+            "python": target.to_json() if target else None,
+            "device": options.device,
+            "quick": options.quick,
+            "strict": options.strict,
+        },
+    )
+
+
+def _ready_summary(title: str, facts: Facts, findings: Sequence[Finding]) -> str:
+    summary = f"nothing failed on {facts.options.device}"
+    if ignored := sorted(
+        {finding.code for finding in findings if finding.ignored and finding.code}
+    ):
+        summary += f" but {', '.join(ignored)}, which you ignore"
+    if warnings := sum(finding.status == "warn" and not finding.ignored for finding in findings):
+        summary += f", with {plural(warnings, 'warning')}"
+    if title == "preflight" and facts.options.only:
+        return f"{summary}. Only {', '.join(facts.options.only)} was checked."
+    if title == "preflight" and facts.project.recipe_path is None:
+        return f"{summary}. There is no recipe here, so only the machine was checked."
+    return f"{summary}."
+
+
+def _unchecked(findings: Sequence[Finding]) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for finding in findings:
+        if finding.status == "skip" and finding.applies:
+            by_reason.setdefault(finding.detail, []).append(finding.id)
+    parts = [
+        f"{', '.join(ids) if len(ids) <= 3 else plural(len(ids), 'check')} ({reason})"
+        for reason, ids in by_reason.items()
+    ]
+    return f" Not checked: {'; '.join(parts)}." if parts else ""
+
+
+def _next(title: str, facts: Facts, cause: Finding | None) -> str | None:
+    device = () if facts.on_gpu else ("--device", "cpu")
+    if cause is None:
+        partial = title != "preflight" or facts.options.quick or facts.options.only
+        if partial:
+            return facts.command("preflight", *device)
+        return facts.command("train" if facts.project.recipe_path else "gpu-check", *device)
+    if isinstance(cause.fix, Command):
+        return cause.fix
+    return f"apply the fix for {cause.code or cause.id}, then run {facts.command(title, *device)}"

@@ -1,0 +1,1 @@
+"""Reading, normalising, splitting and tokenizing records, as streams."""

@@ -1,0 +1,129 @@
+"""JSON lines, JSON arrays, and objects written one after another over many lines."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from gpuready import textfile
+from gpuready.data.record import (
+    LENIENT_JSON,
+    MAX_RECORD_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadFile,
+    Record,
+    parse_json,
+)
+
+_CHUNK = 1 << 20
+_SPACE = re.compile(r"\s*")
+_SPLIT_IT = "put one record on each line, and leave out any that is that large"
+
+
+def read_json(path: Path) -> Iterator[Record]:
+    with textfile.open_text(path) as file:
+        by_line = _has_a_record_a_line(file)
+    with textfile.open_text(path) as file:
+        yield from _lines(path, file) if by_line else _Stream(path, file).records()
+
+
+def _has_a_record_a_line(file: TextIO) -> bool:
+    """Judged from the content, since files named .json often hold lines, and the reverse."""
+    lines = iter(lambda: file.readline(_CHUNK), "")
+    head = list(itertools.islice((line for line in lines if line.strip()), 5))
+    if not head:
+        return True
+    if head[0].lstrip().startswith("["):  # an array, unless each line is a list of messages
+        return len(head) > 1 and head[0].endswith("]\n") and head[1].startswith("[")
+    # A first line that is merely broken must not be mistaken for the start of a longer object.
+    whole = [line for line in head if line.startswith("{") and line.rstrip(", \n").endswith("}")]
+    return len(head) == 1 or bool(whole) or head[0].rstrip().endswith("}")
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[Record]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise BadFile(path, number, TOO_LARGE, _SPLIT_IT)
+        # Joining files leaves a byte-order mark in the middle.
+        if text := line.strip().lstrip("\ufeff"):
+            yield _record(number, text)
+
+
+def _record(line: int, text: str) -> Record:
+    try:
+        return Record(line, parse_json(text))
+    except ValueError as error:
+        return Record(line, text, str(error))
+
+
+class _Stream:
+    """Holds one record at a time, and knows its line, which streaming parsers do not tell."""
+
+    def __init__(self, path: Path, file: TextIO):
+        self._path, self._file = path, file
+        self._text, self._at, self._line = "", 0, 1
+
+    def records(self) -> Iterator[Record]:
+        while character := self._peek():
+            if character != "[":
+                yield self._value()
+                continue
+            self._advance(self._at + 1)
+            while self._peek() != "]":
+                yield self._value()
+                if self._peek() == ",":
+                    self._advance(self._at + 1)
+                elif self._peek() != "]":
+                    problem = (
+                        "expected a comma or ]" if self._peek() else "the array is never closed"
+                    )
+                    raise self._broken(self._line, problem)
+            self._advance(self._at + 1)
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        more = self._file.read(max(_CHUNK, len(self._text) - self._at))
+        if more:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _peek(self) -> str:
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            assert space is not None
+            self._advance(space.end())
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _value(self) -> Record:
+        while True:
+            try:
+                end = LENIENT_JSON.raw_decode(self._text, self._at)[1]
+                break
+            except RecursionError:
+                raise BadFile(
+                    self._path, self._line, TOO_DEEP, "correct or remove that record"
+                ) from None
+            except json.JSONDecodeError as error:
+                # An error far from the buffer's end is real; any other may only need more text.
+                cut_off = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                if cut_off and len(self._text) - self._at > MAX_RECORD_CHARACTERS:
+                    raise BadFile(self._path, self._line, TOO_LARGE, _SPLIT_IT) from None
+                if not cut_off or not self._read_more():
+                    line = self._line + self._text.count("\n", self._at, error.pos)
+                    raise self._broken(line, error.msg.removesuffix(" at")) from None
+        record = _record(self._line, self._text[self._at : end])
+        self._advance(end)
+        return record
+
+    def _broken(self, line: int, problem: str) -> BadFile:
+        fix = "correct it there; if that is its end, the file was cut short"
+        return BadFile(self._path, line, f"not valid JSON: {problem}", fix)

@@ -1,0 +1,189 @@
+"""One pass over a prepared file that gathers all that the checks ask, and stores its tokens."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from array import array
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuready import __version__
+from gpuready.console import progress
+from gpuready.data.conversation import is_synthetic, prompt_digest, row_digest, validate
+from gpuready.data.encode import Encoder, Example
+from gpuready.data.manifest import Outputs
+from gpuready.data.readers import read_records
+from gpuready.data.record import BadFile, BadRow, Record, Row
+from gpuready.files import fingerprint, hash_file
+from gpuready.model.tokenizer import Tokenizer
+from gpuready.project import Project
+from gpuready.recipe.schema import Recipe
+from gpuready.workers.token_store import TokenWriter
+
+MOST_LINES = 50  # named for each problem; all are counted
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 1_000_000
+_SCANS_KEPT = 6
+
+
+class Tally(msgspec.Struct):
+    reason: str  # for the first of them
+    count: int = 0
+    lines: list[int] = []
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    records: int = 0
+    problems: dict[str, Tally] = {}
+    curated: dict[str, int] = {}  # by category
+    with_expectation: int = 0
+    lengths: dict[int, int] = {}  # tokens, before truncation, to rows
+    untrained: int = 0  # rows left with nothing to learn
+    trained_tokens: int = 0
+    largest_id: int = 0
+
+
+@dataclass(frozen=True)
+class Scan:
+    path: Path
+    folder: Path  # named for all that went into it
+    summary: Summary
+
+    def identities(self) -> NDArray[np.uint64]:
+        """For each valid row: its line, its digest and its prompt's digest."""
+        return np.fromfile(self.folder / "identities", dtype=np.uint64).reshape(-1, 3)
+
+
+@dataclass(frozen=True)
+class Scans:
+    train: Scan
+    eval: Scan | None
+
+    @property
+    def both(self) -> list[Scan]:
+        return [self.train, self.eval] if self.eval else [self.train]
+
+
+def scan_recipe(project: Project, tokenizer: Tokenizer | None) -> Scans:
+    """Without a tokenizer, only the rows' form is examined."""
+    outputs = Outputs.of(project, project.require_recipe().data)
+    evaluation = scan_file(project, outputs.eval, tokenizer) if outputs.eval.is_file() else None
+    return Scans(scan_file(project, outputs.train, tokenizer), evaluation)
+
+
+def scan_file(project: Project, path: Path, tokenizer: Tokenizer | None) -> Scan:
+    recipe = project.require_recipe()
+    settings = (recipe.model.max_seq_length, recipe.training.train_on_completions_only)
+    key = fingerprint(__version__, hash_file(path), tokenizer and (tokenizer.fingerprint, settings))
+    folder = project.state("tokens") / key
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+            made = Path(scratch, key)
+            made.mkdir()
+            _Scanner(recipe, tokenizer, made).run(path)
+            if not folder.exists():  # another process may have got there first
+                made.rename(folder)
+        for old in sorted(folder.parent.glob("[!.]*"), key=os.path.getmtime)[:-_SCANS_KEPT]:
+            shutil.rmtree(old, ignore_errors=True)
+    os.utime(folder)
+    return Scan(
+        path, folder, msgspec.json.decode((folder / "summary.json").read_bytes(), type=Summary)
+    )
+
+
+class _Scanner:
+    def __init__(self, recipe: Recipe, tokenizer: Tokenizer | None, folder: Path):
+        self._folder = folder
+        self._limit = recipe.model.max_seq_length
+        self._summary = Summary(curated=Counter(), lengths=Counter())
+        self._identities = array("Q")
+        self._batch: list[tuple[int, Row]] = []
+        self._batch_size = 0
+        self._encoder = None
+        if tokenizer:
+            self._encoder = Encoder(
+                tokenizer, completions_only=recipe.training.train_on_completions_only
+            )
+            self._control = re.compile(
+                "|".join(map(re.escape, tokenizer.control_tokens.values())) or "(?!)"
+            )
+            self._bos = tokenizer.id_of("bos_token")
+
+    def run(self, path: Path) -> None:
+        with TokenWriter(self._folder) as self._tokens, progress(f"Checking {path.name}") as bar:
+            try:
+                for record in read_records(path):
+                    self._add(record)
+                    bar.update()
+            except BadFile as error:
+                self._summary.records += 1
+                self._note("data.syntax", error.line or 1, error.reason)
+            self._encode_batch()
+        for tally in self._summary.problems.values():
+            tally.lines.sort()
+        (self._folder / "identities").write_bytes(self._identities.tobytes())
+        (self._folder / "summary.json").write_bytes(msgspec.json.encode(self._summary))
+
+    def _note(self, code: str, line: int, reason: str) -> None:
+        tally = self._summary.problems.setdefault(code, Tally(reason))
+        tally.count += 1
+        if len(tally.lines) < MOST_LINES:
+            tally.lines.append(line)
+
+    def _add(self, record: Record) -> None:
+        line, row, error = record
+        self._summary.records += 1
+        try:
+            if error:
+                raise BadRow(error, "data.syntax")
+            validate(row)
+        except BadRow as problem:
+            self._note(problem.code, line, problem.reason)
+            return
+        self._identities.extend((line, row_digest(row), prompt_digest(row)))
+        self._summary.with_expectation += "expected" in row
+        if not is_synthetic(row):
+            self._summary.curated[str(row.get("category") or "")] += 1
+        if self._encoder:
+            said = "\n".join([message.get("content") or "" for message in row["messages"]])
+            if typed := self._control.search(said):
+                self._note("data.special-token", line, f"{typed[0]} is typed into a message")
+            self._batch.append((line, row))
+            self._batch_size += len(said)
+            if len(self._batch) >= _BATCH_ROWS or self._batch_size >= _BATCH_CHARACTERS:
+                self._encode_batch()
+
+    def _encode_batch(self) -> None:
+        if self._encoder and self._batch:
+            lines, rows = zip(*self._batch, strict=True)
+            for line, result in zip(lines, self._encoder.encode(rows), strict=True):
+                if isinstance(result, BadRow):
+                    self._note(result.code, line, result.reason)
+                else:
+                    self._store(line, result)
+        self._batch, self._batch_size = [], 0
+
+    def _store(self, line: int, example: Example) -> None:
+        ids, trained, stops = example
+        summary = self._summary
+        summary.lengths[len(ids)] += 1
+        if not stops:
+            self._note("data.no-eos", line, "the answer does not end in a stop token")
+        if len(ids) > 1 and ids[0] == ids[1] == self._bos:
+            self._note("data.double-bos", line, "the beginning-of-sequence token comes twice")
+        if len(ids) > self._limit:
+            self._note("data.truncated", line, f"it has {len(ids):,} tokens")
+            ids, trained = ids[: self._limit], trained[: self._limit]
+        if learnt := trained.count(1, 1):  # nothing predicts the first token
+            summary.trained_tokens += learnt
+            summary.largest_id = max(summary.largest_id, *ids)
+            self._tokens.add(ids, trained)
+        else:
+            summary.untrained += 1

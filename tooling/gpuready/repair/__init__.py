@@ -1,0 +1,1 @@
+"""Choosing a torch build, and changing an environment as one transaction."""

@@ -1,0 +1,110 @@
+"""Our own pip, working for the target interpreter, which therefore needs none of its own.
+
+Nothing here changes the target: wheels are fetched into a work folder and unpacked beside it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuready import process
+from gpuready.errors import UserError
+from gpuready.machine.interpreter import Interpreter
+
+_LISTING_TIMEOUT = 90
+_ROUTINE_WARNING = re.compile(r"WARNING: (Location|pip index is|Retrying)|\s*$")
+
+
+class PipFailed(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Pip:
+    interpreter: Interpreter
+    work: Path
+
+    def versions(self, name: str, index: str | None = None) -> list[str]:
+        """What one index, or else pip's configured sources, has for this interpreter."""
+        impatient = ["--retries", "1", "--timeout", "15"]
+        done = self._run(["index", "versions", name, *impatient], index, timeout=_LISTING_TIMEOUT)
+        listing = re.search(r"^Available versions: (.+)$", done.stdout, re.MULTILINE)
+        return listing[1].split(", ") if listing else []
+
+    def fetch(self, requirements: Sequence[str], index: str | None = None) -> list[Path]:
+        """Exactly these wheels, without what they depend on."""
+        folder = Path(tempfile.mkdtemp(prefix="wheels-", dir=self.work))
+        if requirements:
+            arguments = ["wheel", "--no-deps", "--prefer-binary", "--wheel-dir", str(folder)]
+            self._must("download", [*arguments, *requirements], index)
+        return sorted(folder.glob("*.whl"))
+
+    def resolve(self, requirements: Sequence[str], also: str | None = None) -> list[str]:
+        """What else must be fetched, given what is installed, as exact requirements."""
+        report = self.work / "resolution.json"
+        arguments = ["install", "--dry-run", "--prefer-binary", "--report", str(report)]
+        extra = ["--extra-index-url", also] if also else []
+        self._must("find versions that work together", [*arguments, *extra, *requirements])
+        return [
+            f"{item['metadata']['name']}==={item['metadata']['version']}"
+            for item in json.loads(report.read_text(encoding="utf-8"))["install"]
+            if not item["is_direct"]
+        ]
+
+    def unpack(self, wheels: Sequence[Path], root: Path, *, user: bool) -> None:
+        """Install beneath `root`, as if it were the top of the file system."""
+        arguments = ["--isolated", "install", "--no-index", "--no-deps", "--ignore-installed"]
+        arguments += ["--no-warn-script-location", "--root-user-action=ignore", "--root", str(root)]
+        self._must(
+            "unpack the wheels", [*arguments, *["--user"] * user, *map(str, wheels)], show=False
+        )
+
+    def _must(
+        self, doing: str, arguments: list[str], index: str | None = None, show: bool = True
+    ) -> None:
+        done = self._run(arguments, index, show=show and sys.stderr.isatty())
+        if done.ok:
+            return
+        lines = [line for line in done.stderr.splitlines() if not _ROUTINE_WARNING.match(line)]
+        crashed = any(line.startswith("Traceback") for line in lines)
+        said = "".join(f"\n  {line[:300]}" for line in lines[-1 if crashed else -8 :])
+        full = "No space left" in done.stderr
+        fix = (
+            f"free space on the disk of {self.work}"
+            if full
+            else "check the network and pip's sources"
+        )
+        raise PipFailed(
+            f"pip could not {doing}; nothing was changed{said}", f"{fix}, then try again"
+        )
+
+    def _run(
+        self,
+        arguments: list[str],
+        index: str | None,
+        *,
+        show: bool = False,
+        timeout: float | None = None,
+    ) -> process.Finished:
+        # /tmp is often small, and pip holds whole wheels there.
+        env: dict[str, str | None] = {"TMPDIR": str(self.work), "PIP_NO_INPUT": "1"}
+        if "--isolated" in arguments:
+            env["PIP_CONFIG_FILE"] = os.devnull
+        if index:  # pip can add sources but not drop them, so the others are pointed here too
+            nowhere = self.work / "no-links"
+            nowhere.mkdir(exist_ok=True)
+            env |= {
+                "PIP_INDEX_URL": index,
+                "PIP_EXTRA_INDEX_URL": index,
+                "PIP_FIND_LINKS": nowhere.as_uri(),
+            }
+        pip = [sys.executable, "-m", "pip", "--python", str(self.interpreter.executable)]
+        command = [*pip, "--disable-pip-version-check", *arguments]
+        return process.run(command, env=env, show=show, timeout=timeout)

@@ -1,0 +1,237 @@
+"""What to change in an environment: a pure function of it, the machine and the table of builds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from gpuready.findings import Finding
+from gpuready.machine.companions import COMPANIONS
+from gpuready.machine.gpu import dotted
+from gpuready.machine.packages import satisfies
+from gpuready.machine.stack import STACK
+from gpuready.machine.torch_build import TorchBuild
+from gpuready.repair import catalog
+from gpuready.repair.catalog import Build
+from gpuready.repair.choice import Machine, matching, obstacle, rank, why_not
+
+WRONG_BUILD = ("torch.missing", "torch.cpu-build", "torch.driver-too-old", "torch.arch")
+WRONG_PARTS = ("torch.companion", "torch.numpy", "torch.damaged", "torch.mixed-cuda")
+_EXTENSIONS = (
+    "flash-attn",
+    "deepspeed",
+    "apex",
+    "mamba-ssm",
+    "causal-conv1d",
+    "transformer-engine",
+)
+
+
+@dataclass(frozen=True)
+class Installed:
+    """What the plan needs to know of the environment."""
+
+    torch: TorchBuild | None = None
+    versions: dict[str, Version] = field(default_factory=dict)
+    demands_on_torch: dict[str, Requirement] = field(default_factory=dict)
+    unsuitable: tuple[str, ...] = ()  # companions that do not suit the installed torch
+    damaged: tuple[str, ...] = ()  # packages whose files are missing or overwritten
+    lacking: tuple[str, ...] = ()  # torch's requirements that are not met
+    # NVIDIA's wheels that nothing but torch could need, with their major CUDA version.
+    spare: dict[str, int] = field(default_factory=dict)
+    intruders: tuple[str, ...] = ()  # those of them that have overwritten torch's
+
+
+@dataclass(frozen=True)
+class Wishes:
+    known_good: Version = field(default_factory=lambda: Version("2.5.1+cu121"))
+    torch: str | None = None
+    keep_version: bool = False
+    whole_stack: bool = False  # install the training stack, not only move what is there
+
+
+@dataclass(frozen=True)
+class Plan:
+    action: Literal["none", "reinstall", "cannot"]
+    reason: str
+    fix: str | None = None
+    build: Build | None = None  # the torch that the environment will have
+    fetch_torch: bool = False
+    substitutes: tuple[Build, ...] = ()  # for when `build` is nowhere to be had
+    companions: dict[str, str] = field(default_factory=dict)  # from where torch comes from
+    requirements: tuple[str, ...] = ()
+    refresh: tuple[str, ...] = ()  # reinstalled at the same version
+    remove: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    costs: tuple[str, ...] = ()
+
+    @property
+    def install(self) -> list[str]:
+        torch = [f"torch=={self.build}"] if self.fetch_torch else []
+        companions = [f"{name}=={version}" for name, version in self.companions.items()]
+        return [*torch, *companions, *self.requirements, *self.refresh]
+
+
+def make_plan(
+    fault: Finding | None, machine: Machine, installed: Installed, wishes: Wishes
+) -> Plan:
+    """`fault` is the preflight's root cause, if it found one."""
+    if fault and fault.code not in WRONG_BUILD + WRONG_PARTS:
+        return Plan("cannot", f"no torch wheel can mend this: {fault.detail}", fault.fix)
+    torch = installed.torch
+    keep = torch is not None and (fault is None or fault.code in WRONG_PARTS)
+    if torch and keep and (not wishes.torch or _is_asked_for(torch, wishes.torch, machine)):
+        build = machine.find(torch.version) or Build(torch)
+        if fault is None:
+            return Plan("none", f"torch {torch} suits this machine", build=build)
+        return _mend(fault, build, installed)
+    reason = fault.detail if fault else f"--torch asks for {wishes.torch}, and {torch} is installed"
+    return _replace(reason, machine, installed, wishes)
+
+
+def _is_asked_for(torch: TorchBuild, spec: str, machine: Machine) -> bool:
+    return any(
+        build.torch.version in (torch.version, Version(torch.version.public))
+        for build in matching(spec, machine)
+    )
+
+
+def _mend(fault: Finding, build: Build, installed: Installed) -> Plan:
+    plan = _with_companions(Plan("reinstall", fault.detail, build=build), installed.unsuitable)
+    damaged = installed.damaged
+    if fault.code == "torch.damaged" and not damaged and not installed.lacking:
+        damaged = ("torch",)  # it does not import, and its files do not show why
+    lacking = [line for line in installed.lacking if Requirement(line).name not in damaged]
+    return replace(
+        plan,
+        fetch_torch="torch" in damaged,
+        requirements=(*plan.requirements, *lacking, *_numpy(build, installed)),
+        refresh=tuple(f"{name}=={installed.versions[name]}" for name in damaged if name != "torch"),
+        remove=(*plan.remove, *installed.intruders),
+    )
+
+
+def _replace(reason: str, machine: Machine, installed: Installed, wishes: Wishes) -> Plan:
+    near = wishes.known_good if machine.capabilities else catalog.default_cpu_build()
+    current = installed.versions.get("torch")
+    same_version = matching(current.base_version, machine) if current else []
+    if wishes.torch:
+        asked, candidates = f"--torch {wishes.torch}", matching(wishes.torch, machine)
+    elif wishes.keep_version and current:
+        asked, candidates = f"torch {current.base_version}", same_version
+    else:
+        unlisted = [] if why_not(near, machine) or machine.find(near) else [Build.unlisted(near)]
+        asked, candidates = "torch", [*unlisted, *machine.builds]
+    ranked = rank(candidates, machine, near)
+    if not ranked:
+        return _nothing_runs(asked, candidates, machine, near)
+    notes = []
+    if asked == "torch" and (why := why_not(near, machine)):
+        notes.append(f"{near} cannot run here: {why}. The nearest build that can is {ranked[0]}.")
+    keepable = [build for build in rank(same_version, machine, near) if build.torch.architectures]
+    if asked == "torch" and keepable and keepable[0].version != ranked[0].version:
+        notes.append(f"--keep-version would install {keepable[0]} instead.")
+    plan = Plan("reinstall", reason, substitutes=tuple(ranked[1:]), notes=tuple(notes))
+    return with_build(plan, ranked[0], machine, installed, wishes)
+
+
+def _nothing_runs(asked: str, candidates: list[Build], machine: Machine, near: Version) -> Plan:
+    nearest = min(
+        candidates,
+        key=lambda b: (b.torch.cuda is None, abs(b.version.minor - near.minor), b.torch.cuda),
+        default=None,
+    )
+    why = f"; as for {nearest}, {obstacle(nearest, machine)}" if nearest else ""
+    if others := rank(machine.builds, machine, near):
+        fix = f"leave that flag out, and {others[0]} will be installed"
+    elif rank(machine.builds, replace(machine, python=(3, 12)), near):
+        fix = f"use Python 3.12 rather than {dotted(machine.python)}"
+    elif rank(machine.builds, replace(machine, driver_cuda=(99, 0)), near):
+        fix = "upgrade the host's NVIDIA driver, or ask for another machine"
+    else:
+        fix = "name a newer release with --torch, or use another machine"
+    return Plan("cannot", f"no known build of {asked} can run here{why}", fix)
+
+
+def with_build(
+    plan: Plan, build: Build, machine: Machine, installed: Installed, wishes: Wishes
+) -> Plan:
+    """The plan with all that must move if torch becomes this build."""
+    bare = Plan("reinstall", plan.reason, None, build, True, plan.substitutes, notes=plan.notes)
+    present = [name for name in COMPANIONS if name in installed.versions and name != "triton"]
+    plan = _with_companions(bare, tuple(present))
+    stack = _stack(build, machine, installed, wishes)
+    cuda = build.torch.cuda[0] if build.torch.cuda else None
+    # Those of the same major version are sorted out once the wheel says what it needs.
+    stale = [name for name, major in installed.spare.items() if major != cuda]
+    moved = {*present, *(Requirement(line).name for line in stack)}
+    return replace(
+        plan,
+        requirements=(*plan.requirements, *_numpy(build, installed), *stack),
+        remove=(*plan.remove, *sorted(stale)),
+        costs=(*plan.costs, *_costs(build, installed, moved)),
+    )
+
+
+def _with_companions(plan: Plan, names: tuple[str, ...]) -> Plan:
+    assert plan.build is not None
+    known = plan.build.companions
+    ended = [name for name in names if name in known and known[name] is None]
+    # Its last release names no torch, so for an unlisted one pip could not choose.
+    ended += [name for name in names if name == "torchaudio" and name not in known]
+    return replace(
+        plan,
+        companions={name: version for name in names if (version := known.get(name))},
+        requirements=tuple(n for n in names if n not in (*known, *ended, "triton")),
+        remove=tuple(ended),
+        costs=tuple(
+            f"{name} is removed: it has no build for torch {plan.build}." for name in ended
+        ),
+    )
+
+
+def _numpy(build: Build, installed: Installed) -> tuple[str, ...]:
+    too_new = installed.versions.get("numpy", Version("0")).major >= 2
+    return ("numpy<2",) if build.version.release < (2, 3) and too_new else ()
+
+
+def _stack(build: Build, machine: Machine, installed: Installed, wishes: Wishes) -> tuple[str, ...]:
+    """An older stack that accepts this torch is the user's choice, and stays."""
+    pins = catalog.tested_stack(build.version, machine.python)
+    present = [name for name in STACK if name in installed.versions]
+    if pins is None or not (present or wishes.whole_stack):
+        return ()
+    at_risk = any(
+        installed.versions[name] > Version(pins[name]) or _rejects(name, build, installed)
+        for name in present
+    )
+    names = STACK if wishes.whole_stack else present if at_risk else ()
+    # The triton of torch 2.5 imports setuptools without asking for it.
+    setuptools = () if "setuptools" in installed.versions else ("setuptools",)
+    return (*(f"{name}=={pins[name]}" for name in names), *setuptools)
+
+
+def _rejects(name: str, build: Build, installed: Installed) -> bool:
+    demand = installed.demands_on_torch.get(name)
+    return demand is not None and not satisfies(build.version, demand)
+
+
+def _costs(build: Build, installed: Installed, moved: set[str]) -> list[str]:
+    costs = []
+    if build.version.release < (2, 6):
+        costs.append(
+            "Below torch 2.6, transformers refuses pickled (.bin) weights and its own Trainer"
+            " checkpoints. safetensors files are not affected."
+        )
+    if installed.torch:
+        found = ", ".join(name for name in _EXTENSIONS if name in installed.versions)
+        costs.append(f"Compiled extensions need rebuilding: {found or 'flash-attn and the like'}.")
+    for name, demand in installed.demands_on_torch.items():
+        if name not in moved and _rejects(name, build, installed):
+            costs.append(
+                f"{name} {installed.versions[name]} needs torch{demand.specifier}, and may break."
+            )
+    return costs

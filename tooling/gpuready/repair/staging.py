@@ -1,0 +1,207 @@
+"""Downloading and unpacking all that a plan needs, before the environment is touched."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gpuready.console import plural, say, size
+from gpuready.errors import UserError
+from gpuready.machine.environment import Environment
+from gpuready.machine.packages import Package, Packages
+from gpuready.machine.torch_build import read_torch_build
+from gpuready.repair.catalog import Build
+from gpuready.repair.choice import Machine, gpu_obstacle
+from gpuready.repair.pip import Pip, PipFailed
+from gpuready.repair.plan import Plan
+from gpuready.repair.sources import INDEX_VARIABLE, Offer, Sources, index_for
+from gpuready.repair.survey import spare_libraries
+
+_MOST_REJECTED_DOWNLOADS = 2
+_ROOM_FOR_BYTECODE = 1.1
+
+
+@dataclass(frozen=True)
+class Staged:
+    plan: Plan  # as carried out, which for a substitute is not as proposed
+    root: Path  # stands for the top of the file system
+    incoming: tuple[Package, ...]
+    replaced: tuple[Package, ...]
+    removed: tuple[Package, ...]
+
+
+class Stager:
+    def __init__(self, environment: Environment, machine: Machine, work: Path):
+        self._environment = environment
+        self._machine = machine
+        self._interpreter = interpreter = environment.interpreter
+        self._pip = Pip(interpreter, work)
+        self._sources = Sources(self._pip)
+        self._root = work / "staged"
+        self._site = self._root / interpreter.install_site.relative_to("/")
+
+    def stage(self, plan: Plan, replan: Callable[[Build], Plan]) -> Staged:
+        """`replan` gives the plan for a substitute."""
+        index = None
+        if plan.fetch_torch:
+            plan, wheel, index = self._stage_torch(plan, replan)
+            anchor = str(wheel)
+        else:
+            anchor = f"torch=={self._environment.packages['torch'].version}"
+        companions = [self._fetch_companion(plan, *item) for item in plan.companions.items()]
+        say("Resolving dependencies...")
+        wanted = [anchor, *map(str, companions), *plan.requirements]
+        try:
+            rest, index = self._pip.resolve(wanted), None
+        except PipFailed:
+            if index is None:
+                raise
+            rest = self._pip.resolve(wanted, also=index)
+        self._unpack(companions + self._download(rest, index))
+        # pip calls a package satisfied by its metadata, whatever has become of its files.
+        after = self._after()
+        damaged = {
+            d.package
+            for d in after.damage
+            if d.package.site != self._site and d.package.name != "torch"
+        }
+        self._unpack(self._download([f"{p.name}==={p.version}" for p in damaged], index))
+        return self._result(plan)
+
+    def _stage_torch(
+        self, plan: Plan, replan: Callable[[Build], Plan]
+    ) -> tuple[Plan, Path, str | None]:
+        rejected: list[str] = []
+        for build, offer in self._torch_offers(plan):
+            if build is not plan.build:
+                say(self._announce(plan, build))
+            say(
+                f"Downloading torch {build} from {'PyTorch' if offer.index else 'pip'}'s sources..."
+            )
+            if (wheel := self._try(offer)) is None:
+                continue
+            self._unpack([wheel])
+            torch = read_torch_build(self._site / "torch")
+            obstacle = gpu_obstacle(torch, self._machine) if torch else "it holds no version file"
+            if torch and not obstacle:
+                real = replace(self._machine.find(torch.version) or build, torch=torch)
+                if build is plan.build and torch.version == build.torch.version:
+                    return replace(plan, build=real), wheel, offer.index
+                actual = replan(real)
+                return replace(actual, notes=(self._announce(plan, real),)), wheel, offer.index
+            rejected.append(f"{wheel.name} cannot run here: {obstacle}")
+            say(rejected[-1])
+            shutil.rmtree(self._root)
+            wheel.unlink()
+            if len(rejected) == _MOST_REJECTED_DOWNLOADS:
+                break
+        raise UserError(
+            "; ".join(
+                [f"found neither torch {plan.build} nor a build to stand in for it", *rejected]
+            ),
+            f"check the network, or set {INDEX_VARIABLE} to a mirror of PyTorch's wheel index",
+        )
+
+    def _torch_offers(self, plan: Plan) -> Iterator[tuple[Build, Offer]]:
+        assert plan.build is not None
+        for build in (plan.build, *plan.substitutes):
+            use_index = build is plan.build
+            for offer in self._sources.offers(
+                "torch", str(build.version), build, use_index=use_index
+            ):
+                yield build, offer
+
+    def _announce(self, plan: Plan, substitute: Build) -> str:
+        assert plan.build is not None
+        index = "is unreachable or lacks it" if index_for(plan.build) else "is turned off"
+        text = (
+            f"pip's sources have no torch {plan.build}, and PyTorch's index {index},"
+            f" so {substitute} stands in for it."
+        )
+        needless = substitute.torch.cuda and not self._machine.capabilities
+        return text + (
+            " It brings gigabytes of CUDA libraries that a CPU will not use." if needless else ""
+        )
+
+    def _try(self, offer: Offer) -> Path | None:
+        """Only PyTorch's index may fail quietly: a hiccup elsewhere must not change the version."""
+        try:
+            return self._pip.fetch([offer.requirement], offer.index)[0]
+        except PipFailed as error:
+            if offer.index is None:
+                raise
+            say(error.message)
+            return None
+
+    def _fetch_companion(self, plan: Plan, name: str, version: str) -> Path:
+        assert plan.build is not None
+        for offer in self._sources.offers(name, version, plan.build):
+            say(f"Downloading {name} {version}...")
+            if wheel := self._try(offer):
+                return wheel
+        raise UserError(
+            f"found no {name} {version} for torch {plan.build}; nothing was changed",
+            f"check the network and {INDEX_VARIABLE}, or uninstall {name} if you do not use it",
+        )
+
+    def _download(self, requirements: Sequence[str], also: str | None) -> list[Path]:
+        if requirements:
+            say(f"Downloading {plural(len(requirements), 'package')}...")
+        return self._pip.fetch(
+            [*requirements, "--extra-index-url", also] if also and requirements else requirements
+        )
+
+    def _unpack(self, wheels: Sequence[Path]) -> None:
+        if not wheels:
+            return
+        needed, free = (
+            _ROOM_FOR_BYTECODE * sum(map(_unpacked_size, wheels)),
+            shutil.disk_usage(self._pip.work).free,
+        )
+        if needed > free:
+            raise UserError(
+                f"unpacking needs {size(needed)}, and the disk of {self._interpreter.install_site}"
+                f" has {size(free)} free; nothing was changed",
+                "free some space (`pip cache purge` may help), then try again",
+            )
+        say(f"Unpacking {plural(len(wheels), 'wheel')} ({size(needed)})...")
+        user = self._interpreter.install_site != self._interpreter.site
+        self._pip.unpack(wheels, self._root, user=user)
+
+    def _after(self) -> Environment:
+        """The environment as it will be, but for what is removed."""
+        return Environment(replace(self._interpreter, path=(self._site, *self._interpreter.path)))
+
+    def _result(self, plan: Plan) -> Staged:
+        before = self._environment.packages
+        incoming = Packages([self._site], self._interpreter.markers)
+        leaving = set(plan.remove) | set(
+            spare_libraries(self._environment) if plan.fetch_torch else ()
+        )
+        leaving -= {*self._after().torch_needs, *incoming}
+        # A package in another folder, such as a base interpreter's, is shadowed and left alone.
+        ours = {
+            n: p
+            for n, p in before.items()
+            if os.path.realpath(p.site) == os.path.realpath(self._interpreter.install_site)
+        }
+        return Staged(
+            plan,
+            self._root,
+            tuple(incoming.values()),
+            replaced=tuple(ours[name] for name in incoming if name in ours),
+            removed=tuple(ours[name] for name in sorted(leaving) if name in ours),
+        )
+
+
+def _unpacked_size(wheel: Path) -> int:
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            return sum(entry.file_size for entry in archive.infolist())
+    except zipfile.BadZipFile as error:
+        fix = "run `pip cache purge`, then try again"
+        raise UserError(f"{wheel.name} is corrupt; nothing was changed", fix) from error

@@ -1,0 +1,83 @@
+"""The nox sessions. They share the one virtualenv that has torch, and make none of their own."""
+
+from __future__ import annotations
+
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import nox
+from invoke.exceptions import ParseError
+from invoke.parser.parser import Parser
+
+from gpuready.errors import EXIT_INTERRUPTED, UserError
+from gpuready.files import atomic_write
+from gpuready.project import Project
+from gpuready.tasks import collection
+from gpuready.tasks.common import exit_code_of, show_report
+
+if TYPE_CHECKING:
+    from gpuready.findings import Report
+
+
+def register() -> None:
+    """Add our sessions to the noxfile that calls this. None runs unless it is named."""
+    for function in (cpu_regression, cuda_regression):
+        nox.session(venv_backend="none", default=False)(function)
+
+
+def cpu_regression(session: nox.Session) -> None:
+    """Is the engine right, and still fast, on the CPU? Takes the flags of `invoke regress`."""
+    _run(session, "cpu")
+
+
+def cuda_regression(session: nox.Session) -> None:
+    """Is the engine right, and still fast, on the GPU? Skipped where there is none."""
+    _run(session, "cuda")
+
+
+def report_file(project: Project, backend: str) -> Path:
+    """nox turns every failure into exit code 1, so the whole report is left here."""
+    return project.state("regression") / f"{backend}.json"
+
+
+def _run(session: nox.Session, backend: str) -> None:
+    # nox lets every library log at every level. Its own logger has a level of its own.
+    logging.getLogger().setLevel(logging.WARNING)
+    reports: list[Report] = []
+    with session.chdir(session.invoked_from):
+        code = exit_code_of(lambda: reports.append(_regress(backend, _parse(session.posargs))))
+    if code == EXIT_INTERRUPTED:
+        raise KeyboardInterrupt
+    if code or reports[0].exit_code:
+        session.error(reports[0].summary if reports else "it could not run")
+    if reports[0].verdict != "passed":
+        session.skip(reports[0].summary)
+
+
+def _parse(arguments: list[str]) -> dict[str, Any]:
+    try:
+        (task,) = Parser(collection().to_contexts()).parse_argv(["regress", *arguments])
+    except (ParseError, ValueError) as error:
+        raise UserError(str(error), "see `invoke regress --help` for the flags") from error
+    return dict(task.as_kwargs)
+
+
+def _regress(backend: str, flags: dict[str, Any]) -> Report:
+    from gpuready.machine.target import choose_target
+    from gpuready.regression import regress
+    from gpuready.repair.setup import set_up
+
+    project = Project.find(flags.pop("config"))
+    as_json, junit, page = flags.pop("json"), flags.pop("junit"), flags.pop("html")
+    if backend == "cpu" and not flags["python"] and not flags["engine"]:
+        try:
+            choose_target(project)
+        except UserError:  # PyTorch is the oracle, so a first run sets it up
+            set_up(project, device="auto")
+    flags |= {"backend": backend, "page": Path(page) if page else None}
+    report = regress(project, **flags)
+    show_report(report, json=as_json, junit=junit)
+    atomic_write(report_file(project, backend), json.dumps(report.to_json(), default=str))
+    return report

@@ -1,0 +1,39 @@
+"""The task that runs the others."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+from invoke.context import Context
+
+from gpuready.tasks.common import choice, show_result, task
+
+
+@task(
+    name="all",
+    device="auto (default: a GPU if the machine has one), cuda or cpu.",
+    python="Adopt this environment, as `setup --python` does.",
+    force="Set up, prepare and build again, even if nothing has changed.",
+)
+def run_all(
+    _: Context,
+    config: str | None = None,
+    python: str | None = None,
+    device: str = "auto",
+    force: bool = False,
+    json: bool = False,
+) -> int:
+    """Set up, prepare the data, run the preflight, build the engine and run its regressions."""
+    from gpuready.chain import Chain
+    from gpuready.project import Project
+
+    device = choice("device", device, ("auto", "cuda", "cpu"))
+    chain = Chain(Project.find(config), device=device, python=python, force=force)
+    with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
+        summary = chain.run()
+    show_result(summary.describe(), summary.to_json(), json=json)
+    return summary.exit_code
+
+
+TASKS = (run_all,)

@@ -1,0 +1,128 @@
+"""Tasks for the dataset."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from invoke.context import Context
+
+from gpuready import console
+from gpuready.errors import EXIT_BLOCKED, EXIT_OK, UserError
+from gpuready.tasks.common import comma_list, print_json, show_result, task, whole_number
+
+
+@task(
+    repeatable=["source"],
+    source="A file, folder or glob to read in place of the recipe's sources. May be repeated.",
+    out="The folder to write to (default: that of data.dataset_path).",
+    columns="Which field holds what, such as prompt=question,completion=answer.",
+    include_ingested="Also read data.ingested_sources.",
+    include_synthetic="Also read data.synthetic_sources.",
+    max_rejected="The share of records that may be rejected, such as 0.05 (default 0.02).",
+    force="Prepare even if nothing has changed, and overwrite files that we did not write.",
+)
+def prepare(
+    _: Context,
+    config: str | None = None,
+    source: list[str] | None = None,
+    out: str | None = None,
+    columns: str | None = None,
+    include_ingested: bool = False,
+    include_synthetic: bool = False,
+    max_rejected: str | None = None,
+    force: bool = False,
+    json: bool = False,
+) -> None:
+    """Convert, de-duplicate and split source files into train.jsonl and eval.jsonl."""
+    from gpuready.data import prepare as preparation
+    from gpuready.data.manifest import Flags, from_root
+    from gpuready.project import Project
+
+    project = Project.find(config)
+    flags = Flags(
+        sources=tuple(
+            from_root(Path(path).expanduser().absolute(), project.root) for path in source or ()
+        ),
+        columns=_mapping(columns),
+        include_ingested=include_ingested,
+        include_synthetic=include_synthetic,
+    )
+    folder = Path(out).expanduser().absolute() if out else None
+    result = preparation.prepare(
+        project, flags, out=folder, max_rejected=_share(max_rejected), again=force, overwrite=force
+    )
+    show_result(result.describe(), result.to_json(), json=json)
+
+
+def _mapping(columns: str | None) -> dict[str, str]:
+    pairs = [item.partition("=") for item in comma_list(columns)]
+    if not all(part and name for part, _, name in pairs):
+        raise UserError(
+            f"--columns cannot be {columns!r}", "write it as prompt=NAME,completion=NAME"
+        )
+    return {part.strip().lower(): name for part, _, name in pairs}
+
+
+def _share(text: str | None) -> float | None:
+    if text is not None and not (text.replace(".", "", 1).isdecimal() and float(text) <= 1):
+        raise UserError(
+            f"--max-rejected cannot be {text!r}", "use a share from 0 to 1, such as 0.05"
+        )
+    return None if text is None else float(text)
+
+
+@task(
+    row="The row's line in the file, as findings give it (default 1).",
+    eval="Take it from the eval set.",
+)
+def inspect(
+    _: Context, config: str | None = None, row: str = "1", eval: bool = False, json: bool = False
+) -> None:
+    """Show a row as the model will see it, with the trained tokens marked."""
+    from gpuready.checks.facts import Facts, Options
+    from gpuready.data.inspect import inspect_row
+    from gpuready.project import Project
+
+    line, project = whole_number("row", row), Project.find(config)
+    inspection = inspect_row(project, Facts(project, Options()).tokenizer, line, evaluation=eval)
+    if json:
+        print_json(inspection.to_json())
+    else:
+        print(inspection.render(colour=console.wants_colour(sys.stdout)))
+
+
+@task()
+def threshold(_: Context, config: str | None = None, json: bool = False) -> int:
+    """Show how far the prepared corpus is from the recipe's thresholds, category by category."""
+    from gpuready.checks.corpus import quotas
+    from gpuready.checks.facts import Facts, Options
+    from gpuready.checks.preflight import first_fault
+    from gpuready.project import Project
+    from gpuready.report.terminal import table
+
+    facts = Facts(Project.find(config), Options(device="cpu", quick=True, only=("corpus",)))
+    if facts.recipe.corpus is None:
+        raise UserError("the recipe sets no thresholds", "add a corpus section to it")
+    fault = first_fault(facts)
+    if fault and fault.family == "data":
+        raise UserError(fault.detail, fault.fix)
+    demands = quotas(facts)
+    rows = [
+        [quota.name, *(f"{n:,}" for n in (quota.found, quota.needed, quota.shortfall))]
+        for quota in demands
+    ]
+    verdict = (
+        "NOT MET: see the shortfall above." if fault else "MET: the corpus meets every threshold."
+    )
+    if fault and fault.id != "corpus.threshold":
+        verdict = f"NOT MET: {fault.detail}."
+    fields = {
+        "met": not fault,
+        "quotas": [{**q._asdict(), "shortfall": q.shortfall} for q in demands],
+    }
+    show_result(f"{table(rows, ['', 'have', 'need', 'short'])}\n\n{verdict}", fields, json=json)
+    return EXIT_BLOCKED if fault else EXIT_OK
+
+
+TASKS = (prepare, inspect, threshold)

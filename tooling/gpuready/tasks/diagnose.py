@@ -1,0 +1,84 @@
+"""Tasks that look and change nothing."""
+
+from __future__ import annotations
+
+from invoke.context import Context
+
+from gpuready.errors import UserError
+from gpuready.tasks.common import choice, comma_list, show_report, show_result, task
+
+_DEVICE = "What the run will use: cuda (default) or cpu."
+
+
+@task(
+    device=_DEVICE,
+    quick="Judge from files alone: import no torch and use no network.",
+    only="Only these families or checks, such as gpu,driver,torch or data.length.",
+    ignore="Finding codes that are shown but do not block, such as data.duplicates.",
+    strict="Let warnings block too.",
+)
+def preflight(
+    _: Context,
+    config: str | None = None,
+    python: str | None = None,
+    device: str = "cuda",
+    quick: bool = False,
+    only: str | None = None,
+    ignore: str | None = None,
+    strict: bool = False,
+    json: bool = False,
+    markdown: bool = False,
+    junit: str | None = None,
+) -> int:
+    """Will this run work here? Exits 0 if so, 2 if the GPU is unusable, else 1."""
+    from gpuready.checks.facts import Facts, Options
+    from gpuready.checks.preflight import run_preflight
+    from gpuready.project import Project
+
+    options = Options(
+        python=python,
+        device=choice("device", device, ("cuda", "cpu")),
+        quick=quick,
+        only=comma_list(only),
+        ignore=comma_list(ignore),
+        strict=strict,
+    )
+    report = run_preflight(Facts(Project.find(config), options))
+    return show_report(report, json=json, markdown=markdown, junit=junit)
+
+
+@task(device=_DEVICE)
+def gpu_check(
+    _: Context,
+    config: str | None = None,
+    python: str | None = None,
+    device: str = "cuda",
+    json: bool = False,
+    markdown: bool = False,
+    junit: str | None = None,
+) -> int:
+    """Compare each GPU's arithmetic with the CPU's, and measure its speed."""
+    from gpuready.checks.gpu_check import run_gpu_check
+    from gpuready.project import Project
+
+    report = run_gpu_check(Project.find(config), python, choice("device", device, ("cuda", "cpu")))
+    return show_report(report, json=json, markdown=markdown, junit=junit)
+
+
+@task(positional=["code"], code="A finding's code, such as torch.arch, or a family, such as torch.")
+def explain(_: Context, code: str, config: str | None = None, json: bool = False) -> None:
+    """Say what a finding's code means, and what to do about it."""
+    from gpuready.glossary import describe, every_code
+    from gpuready.spelling import suggest
+
+    codes = every_code()
+    found = {name: entry for name, entry in codes.items() if code in (name, name.partition(".")[0])}
+    if not found:
+        raise UserError(f"{code} is not a finding code", suggest(code, codes))
+    fields = {"codes": [{"code": name, **entry._asdict()} for name, entry in found.items()]}
+    show_result(
+        "\n\n".join(describe(name, entry) for name, entry in found.items()), fields, json=json
+    )
+
+
+TASKS = (preflight, gpu_check, explain)

@@ -1,0 +1,78 @@
+"""Tasks that change a Python environment."""
+
+from __future__ import annotations
+
+from invoke.context import Context
+
+from gpuready.errors import UserError
+from gpuready.tasks.common import choice, show_result, task
+
+
+@task(
+    device="auto (default: a GPU if the machine has one), cuda or cpu.",
+    python="Adopt this environment and add only what it lacks, instead of making one.",
+    force="Make the environment anew even if it is up to date.",
+)
+def setup(
+    _: Context,
+    config: str | None = None,
+    python: str | None = None,
+    device: str = "auto",
+    force: bool = False,
+    json: bool = False,
+) -> None:
+    """Make a virtualenv with the training stack and the torch that suits this machine."""
+    from gpuready.project import Project
+    from gpuready.repair.setup import set_up
+
+    device = choice("device", device, ("auto", "cuda", "cpu"))
+    result = set_up(Project.find(config), device=device, python=python, force=force)
+    show_result(result.describe(), result.to_json(), json=json)
+
+
+@task(
+    dry_run="Show the plan, without using the network or changing anything.",
+    yes="Do not ask before changing the environment.",
+    undo="Restore the environment as it was before the last repair.",
+    keep_version="Change only the CUDA variant, not torch's version.",
+    torch="Install this torch, such as 2.7.1, 2.7.1+cu128 or '>=2.6', if it can run here.",
+    verify="kernel (default) launches one on the GPU; static is for a machine without one.",
+    for_gpu="Plan for this GPU rather than the machine's own, such as 'RTX 4090'.",
+    for_driver="Plan for this driver version rather than the machine's own, such as 550.",
+)
+def fix_torch(
+    _: Context,
+    config: str | None = None,
+    python: str | None = None,
+    dry_run: bool = False,
+    yes: bool = False,
+    undo: bool = False,
+    keep_version: bool = False,
+    torch: str | None = None,
+    verify: str | None = None,
+    for_gpu: str | None = None,
+    for_driver: str | None = None,
+    json: bool = False,
+) -> int:
+    """Repair a torch that does not suit the GPU, prove it, and go back if that fails."""
+    from gpuready.project import Project
+    from gpuready.repair import fix_torch as repair
+
+    if undo + keep_version + bool(torch) > 1:
+        raise UserError("--undo, --keep-version and --torch exclude each other", "give one of them")
+    request = repair.Request(
+        python=python,
+        dry_run=dry_run,
+        yes=yes,
+        keep_version=keep_version,
+        torch=torch,
+        verify=verify and choice("verify", verify, ("kernel", "static")),
+        for_gpu=for_gpu,
+        for_driver=for_driver,
+    )
+    outcome = (repair.undo if undo else repair.fix_torch)(Project.find(config), request)
+    show_result(outcome.text, outcome.to_json(), json=json)
+    return outcome.exit_code
+
+
+TASKS = (setup, fix_torch)

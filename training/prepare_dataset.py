@@ -1,0 +1,6 @@
+"""`invoke prepare` as a script."""
+
+from gpuready.cli import run_script
+
+if __name__ == "__main__":
+    run_script("prepare")
