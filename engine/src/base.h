@@ -11,6 +11,8 @@
 #define CEIL_DIV(a, b) (((a) + (b)-1) / (b))
 #define COUNT_OF(array) (sizeof(array) / sizeof(*(array)))
 
+enum { CACHE_LINE = 64 };
+
 typedef enum { EXIT_BAD_INPUT = 1, EXIT_NO_BACKEND = 2 } ExitCode;
 
 /* One process does one job, so an error is a line on stderr and an exit, from any thread. */

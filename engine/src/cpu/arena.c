@@ -6,9 +6,9 @@
 #include "../base.h"
 
 #ifdef __SANITIZE_ADDRESS__ /* one allocation each, so that an overrun is seen */
-enum { LINE = 64, PAGE = LINE, CHUNK_BYTES = 0 };
+enum { PAGE = CACHE_LINE, CHUNK_BYTES = 0 };
 #else
-enum { LINE = 64, PAGE = 2 << 20, CHUNK_BYTES = 64 << 20 };
+enum { PAGE = 2 << 20, CHUNK_BYTES = 64 << 20 };
 #endif
 
 struct Chunk {
@@ -16,7 +16,7 @@ struct Chunk {
 };
 
 void *arena_take(Arena *arena, size_t bytes) {
-    bytes = CEIL_DIV(bytes, LINE) * LINE;
+    bytes = CEIL_DIV(bytes, CACHE_LINE) * CACHE_LINE;
     if (bytes > arena->left) {
         arena->left = MAX(bytes, (size_t)CHUNK_BYTES);
         Chunk *chunk = allocate(arena->left + PAGE, 1);

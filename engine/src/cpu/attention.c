@@ -82,7 +82,7 @@ static void attend_heads(const Job *job, int token, int head, int first, int cou
     int head_dim = shape->head_dim, end = a->position + token + 1;
     int start = MAX(end - shape->window, 0);
     size_t stride = job->score_stride;
-    _Alignas(64) float tile[HEADS_AT_ONCE][PANEL];
+    _Alignas(CACHE_LINE) float tile[HEADS_AT_ONCE][PANEL];
     float sums[HEADS_AT_ONCE];
 
     float *queries = head_of(a->q, a, shape->heads, token, first);

@@ -57,8 +57,9 @@ static size_t matrix_bytes(const Matrix *matrix) {
 static void fill(Backend *backend, const Matrix *matrix, int first, int count, const void *host) {
     size_t stride = row_bytes(matrix->type, (size_t)matrix->cols);
     (void)backend;
-    for (int i = 0; i < count; i++)
-        pack_row(matrix, first + i, (const char *)host + (size_t)i * stride);
+    for (int i = 0; i < count; i += PANEL)
+        pack_panel(matrix, (first + i) / PANEL, (const char *)host + (size_t)i * stride,
+                   MIN(PANEL, count - i));
 }
 
 /* The arguments of whichever operation below is running, one output row a task. */

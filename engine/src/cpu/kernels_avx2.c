@@ -39,10 +39,17 @@ INLINE void store_bytes(int8_t *out, Ints x) {
     _mm_storel_epi64((void *)out, _mm_packs_epi16(shorts, shorts));
 }
 
+/* Makes a sum happen here. GCC would put off a block's additions to its end, and spill every
+ * product until then, which halves the speed. */
+INLINE Ints settled(Ints sums) {
+    __asm__ volatile("" : "+x"(sums));
+    return sums;
+}
+
 /* A whole block fits in 16 bits: 16 * 15 * 127 < 32768. */
 INLINE Ints dot_nibbles(Ints sums, Ints weights, Ints x) {
-    return (Ints)_mm256_add_epi16((__m256i)sums,
-                                  _mm256_maddubs_epi16((__m256i)weights, (__m256i)x));
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
+    return settled((Ints)_mm256_add_epi16((__m256i)sums, pairs));
 }
 
 INLINE Ints finish_nibbles(Ints sums) {
@@ -53,7 +60,7 @@ INLINE Ints finish_nibbles(Ints sums) {
 INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
                                          _mm256_sign_epi8((__m256i)x, (__m256i)weights));
-    return sums + finish_nibbles((Ints)pairs);
+    return settled(sums + finish_nibbles((Ints)pairs));
 }
 
 #include "kernels_generic.h"

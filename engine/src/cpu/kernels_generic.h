@@ -10,19 +10,13 @@
  * threads never change a bit. Contraction is off for that reason: fusing is always spelled out. */
 #include <math.h>
 
-enum { WIDE = 2, CACHE_LINE = 64, PREFETCH_BYTES = 2048 };
+enum { WIDE = 2 };
 
 #define EACH_VECTOR UNROLLED for (int v = 0; v < WIDE; v++)
 #define EACH_INPUT UNROLLED for (int t = 0; t < count; t++)
 
 typedef Floats Totals[TILE][WIDE];
 typedef Ints Sums[TILE][WIDE];
-
-/* The hardware's prefetcher alone leaves a third of one core's bandwidth unused. */
-INLINE void prefetch_after(const void *block, size_t bytes) {
-    UNROLLED for (size_t i = 0; i < bytes; i += CACHE_LINE)
-        __builtin_prefetch((const void *)((uintptr_t)block + PREFETCH_BYTES + i));
-}
 
 /* totals += weight scale * (input scale * sums + input offset) */
 INLINE void add_block(Totals totals, Sums sums, const Floats *scales, const Activations **x,

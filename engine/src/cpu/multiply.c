@@ -45,7 +45,7 @@ static void multiply_panel(const void *argument, int panel, int thread) {
     int width = MIN(PANEL, product->weights->rows - panel * PANEL);
 
     for (int done = 0; done < product->count; done += STRIP) {
-        _Alignas(64) float values[STRIP][PANEL], gates[STRIP][PANEL];
+        _Alignas(CACHE_LINE) float values[STRIP][PANEL], gates[STRIP][PANEL];
         int row = product->first + done, count = MIN(STRIP, product->count - done);
         const char *inputs = job->inputs + (size_t)(row - job->first) * job->stride;
         PanelProduct *kernel = kernels->product[job->type];

@@ -17,38 +17,49 @@ static void pack_q6(PanelQ6 *to, int lane, const BlockQ6 *from, int first) {
     }
 }
 
-void pack_row(const Matrix *matrix, int row, const void *from) {
-    void *panel = panel_at(matrix, row / PANEL);
-    int lane = row % PANEL, cols = matrix->cols;
-    switch (matrix->type) {
-    case TYPE_F32:
-        for (int c = 0; c < cols; c++) ((float *)panel)[c * PANEL + lane] = ((const float *)from)[c];
-        break;
-    case TYPE_Q8_0:
-        for (int b = 0; b < cols / BLOCK; b++) {
-            PanelQ8 *to = (PanelQ8 *)panel + b;
-            const BlockQ8 *block = (const BlockQ8 *)from + b;
-            to->scales[lane] = block->scale;
-            for (int g = 0; g < 8; g++) memcpy(to->quants[g][lane], block->quants + g * GROUP, GROUP);
-        }
-        break;
-    case TYPE_Q4_0:
-        for (int b = 0; b < cols / BLOCK; b++) {
-            PanelQ4 *to = (PanelQ4 *)panel + b;
-            const BlockQ4 *block = (const BlockQ4 *)from + b;
-            to->scales[lane] = block->scale;
-            for (int g = 0; g < 4; g++)
-                memcpy(to->nibbles[g][lane], block->nibbles + g * GROUP, GROUP);
-        }
-        break;
-    case TYPE_Q6_K:
-        for (int c = 0; c < cols; c += BLOCK)
-            pack_q6((PanelQ6 *)panel + c / BLOCK, lane, (const BlockQ6 *)from + c / SUPERBLOCK,
-                    c % SUPERBLOCK);
-        break;
-    default:
-        for (int c = 0; c < cols; c++)
-            ((uint16_t *)panel)[c * PANEL + lane] = ((const uint16_t *)from)[c];
+/* One row's share of the block that starts at `col`. For floats, a block is one column. */
+INLINE void pack_block(TensorType type, void *to, int lane, const void *row, int col) {
+    if (type == TYPE_Q8_0) {
+        PanelQ8 *out = to;
+        const BlockQ8 *block = (const BlockQ8 *)row + col / BLOCK;
+        out->scales[lane] = block->scale;
+        UNROLLED for (int g = 0; g < 8; g++)
+            memcpy(out->quants[g][lane], block->quants + g * GROUP, GROUP);
+    } else if (type == TYPE_Q4_0) {
+        PanelQ4 *out = to;
+        const BlockQ4 *block = (const BlockQ4 *)row + col / BLOCK;
+        out->scales[lane] = block->scale;
+        UNROLLED for (int g = 0; g < 4; g++)
+            memcpy(out->nibbles[g][lane], block->nibbles + g * GROUP, GROUP);
+    } else if (type == TYPE_Q6_K) {
+        pack_q6(to, lane, (const BlockQ6 *)row + col / SUPERBLOCK, col % SUPERBLOCK);
+    } else if (type == TYPE_F32) {
+        ((float *)to)[lane] = ((const float *)row)[col];
+    } else {
+        ((uint16_t *)to)[lane] = ((const uint16_t *)row)[col];
+    }
+}
+
+/* Every streamed expert passes through here. The rows are in the CPU's cache and the panel is not,
+ * so it is the panel that is walked in order. */
+INLINE void pack_as(TensorType type, char *to, const char *rows, int count, int cols) {
+    int width = is_quantized(type) ? BLOCK : 1;
+    size_t stride = row_bytes(type, (size_t)cols), bytes = panel_bytes(type, width);
+    for (int col = 0; col < cols; col += width, to += bytes) {
+        prefetch_after(to, bytes);
+        for (int lane = 0; lane < count; lane++)
+            pack_block(type, to, lane, rows + (size_t)lane * stride, col);
+    }
+}
+
+void pack_panel(const Matrix *matrix, int panel, const void *rows, int count) {
+    char *to = panel_at(matrix, panel);
+    switch (matrix->type) { /* so that each loop is compiled for one type */
+    case TYPE_F32: pack_as(TYPE_F32, to, rows, count, matrix->cols); break;
+    case TYPE_Q8_0: pack_as(TYPE_Q8_0, to, rows, count, matrix->cols); break;
+    case TYPE_Q4_0: pack_as(TYPE_Q4_0, to, rows, count, matrix->cols); break;
+    case TYPE_Q6_K: pack_as(TYPE_Q6_K, to, rows, count, matrix->cols); break;
+    default: pack_as(TYPE_F16, to, rows, count, matrix->cols);
     }
 }
 

@@ -8,7 +8,10 @@
 
 #include "../backend.h"
 
-enum { PANEL = FILL_ROWS, GROUP = 4 };
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+enum { PANEL = FILL_ROWS, GROUP = 4, PREFETCH_BYTES = 4096 };
 
 typedef struct {
     uint16_t scales[PANEL];
@@ -42,8 +45,14 @@ static inline void *panel_at(const Matrix *matrix, int panel) {
     return (char *)matrix->data + (size_t)panel * panel_bytes(matrix->type, matrix->cols);
 }
 
-/* `from` is one row in GGUF's layout. */
-void pack_row(const Matrix *matrix, int row, const void *from);
+/* The hardware's prefetcher alone does not look far enough ahead to keep memory busy. */
+INLINE void prefetch_after(const void *block, size_t bytes) {
+    UNROLLED for (size_t i = 0; i < bytes; i += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)block + PREFETCH_BYTES + i));
+}
+
+/* `rows` are at most PANEL rows in GGUF's layout. */
+void pack_panel(const Matrix *matrix, int panel, const void *rows, int count);
 void unpack_row(const Matrix *matrix, int row, float *out);
 
 #endif

@@ -6,6 +6,7 @@
 #include "pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -13,10 +14,12 @@
 
 #include "../base.h"
 
-enum { CACHE_LINE = 64, SPINS_PER_CLOCK_READ = 64 };
+enum { SPINS_PER_CLOCK_READ = 64 };
 
 /* Longer than the gaps within a forward pass, and far shorter than a time slice. */
 static const double SPIN_SECONDS = 200e-6;
+/* After this much spinning, the thread waited for may be queued behind the waiter on one core. */
+static const double YIELD_SECONDS = 20e-6;
 
 /* A number that threads wait on: spinning at first, then asleep. */
 typedef struct {
@@ -60,12 +63,14 @@ static void signal_add(Signal *signal, unsigned amount) {
 /* Returns the value once it differs from `seen`. */
 static unsigned signal_wait(Signal *signal, unsigned seen) {
     unsigned value;
-    double deadline = 0;
+    double start = 0;
     for (int spins = 1; (value = signal->value) == seen; spins++) {
         relax();
         if (spins % SPINS_PER_CLOCK_READ) continue;
-        if (deadline == 0) deadline = seconds_now() + SPIN_SECONDS;
-        if (seconds_now() < deadline) continue;
+        double now = seconds_now();
+        if (start == 0) start = now;
+        if (now - start > YIELD_SECONDS) sched_yield();
+        if (now - start < SPIN_SECONDS) continue;
         pthread_mutex_lock(&signal->lock);
         signal->sleepers++;
         while (signal->value == seen) pthread_cond_wait(&signal->changed, &signal->lock);
