@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuready import run_nox
@@ -23,6 +24,8 @@ from gpuready.repair.setup import set_up
 from gpuready.report.terminal import table, wrap
 from gpuready.sessions import report_file
 from gpuready.tasks.common import exit_code_of, show_report
+from gpuready.tuning.export import export
+from gpuready.tuning.train import identity, run_folder, train
 
 _DETAIL_WIDTH = 38
 
@@ -72,12 +75,16 @@ class Summary:
 
 
 class Chain:
-    def __init__(self, project: Project, *, device: str, python: str | None, force: bool):
+    def __init__(
+        self, project: Project, *, device: str, python: str | None, force: bool, train: bool
+    ):
         self.project, self.device, self.force = project, device, force
         self.recipe = project.require_recipe()
         record = read_setup_record(project)
         # Every step gets this one interpreter, once `setup` has settled it.
         self.python = python or (record["python"] if record.get("adopted") else None)
+        self.train = train
+        self.tuned: Path | None = None
         self.next_command: str | None = None
 
     def run(self) -> Summary:
@@ -85,6 +92,7 @@ class Chain:
             "setup": self._setup,
             "prepare": self._prepare,
             "preflight": self._preflight,
+            **({"train": self._train, "export": self._export} if self.train else {}),
             "build": self._build,
             "cpu_regression": lambda: self._regress("cpu"),
             "cuda_regression": lambda: self._regress("cuda"),
@@ -124,12 +132,30 @@ class Chain:
         return Outcome("unchanged" if result.unchanged else "passed", detail)
 
     def _preflight(self) -> Outcome:
-        report = run_preflight(Facts(self.project, Options(python=self.python, device=self.device)))
+        self.facts = Facts(self.project, Options(python=self.python, device=self.device))
+        report = run_preflight(self.facts)
         show_report(report)
         self.next_command = report.next_command
         if report.exit_code:
             return Outcome("failed", report.cause or report.verdict, report.exit_code)
         return Outcome("passed", f"ready on {self.device}")
+
+    def _train(self) -> Outcome:
+        same_run = run_folder(self.facts).read("run").get("identity") == identity(self.facts)
+        result = train(self.facts, resume=same_run and not self.force)
+        say(result.describe())
+        self.next_command = result.next_command
+        status = "interrupted" if result.exit_code else "passed"
+        return Outcome(status, result.describe().partition("\n")[0], result.exit_code)
+
+    def _export(self) -> Outcome:
+        adapter, quant = run_folder(self.facts).adapter, self.recipe.engine.quant
+        result = export(
+            self.project, model=None, adapter=adapter, quant=quant, out=None, python=self.python
+        )
+        say(result.describe())
+        self.tuned, self.next_command = result.folder, result.next_command(self.project)
+        return Outcome("passed", short_path(result.gguf or result.folder))
 
     def _build(self) -> Outcome:
         built = build(self.project, force=self.force)
@@ -144,6 +170,7 @@ class Chain:
         file.unlink(missing_ok=True)
         arguments = ["--config", str(self.project.recipe_path)]
         arguments += ["--python", self.python] if self.python else []
+        arguments += ["--model", str(self.tuned)] if self.tuned else []
         done = run_nox.run_session(f"{backend}_regression", self.project.root / ".nox", arguments)
         if not file.exists():
             return Outcome("failed", f"nox {done.ending}", EXIT_BLOCKED)

@@ -234,4 +234,22 @@ CODES = {
         "The guard blocked a probe that it must allow, or no probe shows that it allows anything.",
         "Mend the guard, or add a probe that it must allow.",
     ),
+    "run.out-of-memory": Code(
+        "A training step, traced on the full model, needs more memory than is free. It warns"
+        " within 10% of the limit.",
+        "Make the change that the finding names, or use a larger GPU.",
+    ),
+    "run.rehearsal-failed": Code(
+        "The real trainer failed on a two-layer copy of the model, so it would on the real one.",
+        "Correct the setting that the error names, or install the tested set of packages.",
+    ),
+    "run.nodes-differ": Code(
+        "A node fails its own preflight, or differs from the others in packages, recipe or data."
+        " It warns when only the driver or the GPU differs.",
+        "Make the node that is named like the others.",
+    ),
+    "run.collective-failed": Code(
+        "A node did not join in time, or an all-reduce failed or gave wrong sums.",
+        "Start the same command on every node, and check the address, the port and the firewall.",
+    ),
 }

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +28,7 @@ class Finished:
     stdout: str
     stderr: str
     timed_out: bool = False
+    forwarded: int | None = None  # the signal that we passed on to it
 
     @property
     def ok(self) -> bool:
@@ -64,14 +65,17 @@ def run(
     timeout: float | None = None,
     show: bool = False,
     on_line: Callable[[str], None] | None = None,
+    forward_signals: bool = False,
 ) -> Finished:
     """Run a program to its end. Its failure is a result; only failing to start it raises.
 
     `env` changes the inherited environment, where None removes a variable. With `show` the
     program writes straight to our stderr, and nothing is captured. `on_line` gets each line of
-    stdout as it comes, and cannot be combined with a time limit.
+    stdout as it comes, and cannot be combined with a time limit. With `forward_signals`, the
+    first Ctrl-C or SIGTERM only asks the program to stop, and we wait while it saves its work.
     """
     changed = {**os.environ, **dict.fromkeys(_SCRUBBED), **(env or {})}
+    own_group = timeout is not None or forward_signals
     sys.stderr.flush()
     try:
         child = subprocess.Popen(
@@ -84,7 +88,7 @@ def run(
             encoding="utf-8",
             errors="replace",
             # A group of its own lets a time limit end the program's children too.
-            start_new_session=timeout is not None,
+            start_new_session=own_group,
         )
     except OSError as error:
         raise UserError(
@@ -92,16 +96,38 @@ def run(
             "install it, or correct its path",
         ) from error
     try:
-        stdout, stderr = (
-            _follow(child, stdin, on_line) if on_line else child.communicate(stdin, timeout)
-        )
+        with _forwarding(child, forward_signals) as forwarded:
+            stdout, stderr = (
+                _follow(child, stdin, on_line) if on_line else child.communicate(stdin, timeout)
+            )
     except subprocess.TimeoutExpired:
         stdout, stderr = _end(child, signal.SIGKILL, whole_group=True)
         return Finished(-signal.SIGKILL, stdout, stderr, timed_out=True)
     except BaseException:
-        _end(child, signal.SIGTERM, whole_group=timeout is not None)
+        _end(child, signal.SIGTERM, whole_group=own_group)
         raise
-    return Finished(child.returncode, stdout or "", stderr or "")
+    return Finished(
+        child.returncode, stdout or "", stderr or "", forwarded=next(iter(forwarded), None)
+    )
+
+
+@contextlib.contextmanager
+def _forwarding(child: subprocess.Popen[str], enabled: bool) -> Iterator[list[int]]:
+    received: list[int] = []
+
+    def forward(number: int, _: object) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(number)
+        child.terminate()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if enabled else ()
+    before = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _follow(

@@ -43,7 +43,8 @@ def report_file(project: Project, backend: str) -> Path:
 
 
 def _run(session: nox.Session, backend: str) -> None:
-    # nox lets every library log at every level. Its own logger has a level of its own.
+    # nox lets every library log at every level.
+    logging.getLogger("nox").setLevel(logging.getLogger("nox").getEffectiveLevel())
     logging.getLogger().setLevel(logging.WARNING)
     reports: list[Report] = []
     with session.chdir(session.invoked_from):

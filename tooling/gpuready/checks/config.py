@@ -38,9 +38,9 @@ def _demands(recipe: Recipe) -> Iterator[tuple[str, str, Pair, str]]:
 
 @check("config.gpu", needs=["config.recipe"])
 def suits_gpu(facts: Facts) -> Iterable[Finding]:
-    if not facts.on_gpu:
+    if not facts.on_gpu and not facts.options.for_gpu:
         return [CPU_RUN]
-    oldest = min(facts.gpus, key=lambda gpu: gpu.capability or (0, 0), default=None)
+    oldest = min(facts.planned_gpus, key=lambda gpu: gpu.capability or (0, 0), default=None)
     if oldest is None or oldest.capability is None:
         return [skipped("there is no usable GPU")]
     has = f"the {oldest.name} has {dotted(oldest.capability)}"

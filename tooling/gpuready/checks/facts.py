@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
     from gpuready.recipe.schema import Recipe
+    from gpuready.tuning.cluster import Cluster
 
 # A first import of torch from a cold network disk can take minutes.
 WORKER_TIMEOUT = 300
@@ -42,6 +43,8 @@ class Options:
     ignore: tuple[str, ...] = ()
     strict: bool = False
     prefer_own_python: bool = False
+    for_gpu: Gpu | None = None  # judge the recipe for this card, and the rest on this CPU
+    cluster: Cluster | None = None
 
 
 class Facts:
@@ -51,6 +54,7 @@ class Facts:
         self.project = project
         self.options = options
         self.on_gpu = options.device == "cuda"
+        self.extra: dict[str, object] = {}  # figures that checks add to the report's JSON
 
     # The machine
 
@@ -78,6 +82,11 @@ class Facts:
     def gpus(self) -> tuple[Gpu, ...]:
         """The GPUs that the run would use."""
         return self.driver.visible if self.on_gpu else ()
+
+    @property
+    def planned_gpus(self) -> tuple[Gpu, ...]:
+        """Those that the recipe is judged for, which may not be here."""
+        return (self.options.for_gpu,) if self.options.for_gpu else self.gpus
 
     # The target interpreter
 

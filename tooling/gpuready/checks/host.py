@@ -56,6 +56,8 @@ def disk(facts: Facts) -> Finding:
     from gpuready.model.hub import cache_folder
     from gpuready.model.layers import adapter_parameters
 
+    if facts.options.for_gpu:
+        return not_applicable("the run is for another machine")
     recipe, model = facts.recipe, facts.model
     checkpoint = (
         adapter_parameters(recipe.lora, model.weights.shapes) * _CHECKPOINT_BYTES_A_PARAMETER
@@ -97,6 +99,8 @@ def memory(facts: Facts) -> Finding:
     weights, total = facts.model.weights, facts.host.memory
     if total is None or not weights.shapes:
         return skipped("the size of the memory or of the model is unknown")
+    if facts.options.for_gpu:
+        return not_applicable("the run is for another machine")
     if facts.on_gpu:
         needed = (_PYTHON_AND_TORCH + 4 * max(map(math.prod, weights.shapes.values()))) * max(
             len(facts.gpus), 1

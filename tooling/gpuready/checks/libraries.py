@@ -89,12 +89,7 @@ def _explain(facts: Facts, trace: Trace, intruders: dict[Path, list[str]]) -> Fi
     ]
     for suspects in dict.fromkeys([*((entry,) for entry in offering), tuple(offering)]):
         if suspects and (mended := _bind(environment, suspects)) and not mended.problem:
-            copies = [str(path) for path, each in intruders.items() if {*each} & {*suspects}]
-            named = [copy for copy in copies if os.path.basename(copy) in mended.loaded] or suspects
-            detail = (
-                f"{named[0]} is loaded in place of the library that torch needs: {trace.problem}"
-            )
-            return failed("torch.shadowed", detail, library_path.without(suspects))
+            return _shadowed(trace, mended, suspects)
     for demand, found in environment.unmet:
         if found:
             detail = (
@@ -102,6 +97,22 @@ def _explain(facts: Facts, trace: Trace, intruders: dict[Path, list[str]]) -> Fi
             )
             return failed("torch.mixed-cuda", f"{detail}: {trace.problem}", repair)
     return failed("torch.damaged", f"torch cannot load: {trace.problem}", repair)
+
+
+def _shadowed(trace: Trace, mended: Trace, suspects: tuple[str, ...]) -> Finding:
+    swapped = {
+        path: mended.loaded[name]
+        for name, path in trace.loaded.items()
+        if mended.loaded.get(name, path) != path
+    }
+    detail = (
+        f"{next(iter(swapped), suspects[0])} is loaded in place of the library that torch needs"
+    )
+    fix = library_path.without(suspects)
+    # A folder that also holds the driver cannot leave the path, so the right one goes before it.
+    if swapped and any(Path(entry, "libcuda.so.1").exists() for entry in suspects):
+        fix = library_path.preferring(sorted({str(path.parent) for path in swapped.values()}))
+    return failed("torch.shadowed", f"{detail}: {trace.problem}", fix)
 
 
 def _doubt(facts: Facts, intruders: dict[Path, list[str]]) -> Finding | None:

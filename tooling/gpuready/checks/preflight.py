@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpuready.checks import (
     config,
@@ -15,6 +16,7 @@ from gpuready.checks import (
     model,
     proof,
     python,
+    run,
     safety,
     stack,
     torch,
@@ -70,12 +72,23 @@ RECIPE_CHECKS: tuple[Check[Facts], ...] = (
     safety.probes,
     corpus.threshold,
     corpus.agreement,
+    run.rehearsal,
+    run.memory,
 )
 MACHINE_FAMILIES = ("python", "gpu", "driver", "torch")
 
 
 def run_preflight(facts: Facts) -> Report:
+    if facts.options.for_gpu and facts.project.recipe_path is None:
+        facts.project.require_recipe()
     findings = gather(facts)
+    if facts.options.cluster:
+        from gpuready.checks.nodes import check_nodes
+
+        across = check_nodes(facts, root_cause(findings, facts.options))
+        findings += [
+            replace(finding, ignored=finding.code in _ignored(facts)) for finding in across
+        ]
     measured = any(
         f.id == data.length.id and f.status in ("pass", "warn", "fail") for f in findings
     )
@@ -99,12 +112,14 @@ def gather(facts: Facts) -> list[Finding]:
     selected = with_prerequisites(checks, wanted)
     if gpu.present in selected:
         facts.start_asking_driver()
-    recipe = facts.recipe_if_any
-    findings = run_checks(
-        selected, facts, {*options.ignore, *(recipe.preflight.ignore if recipe else ())}
-    )
+    findings = run_checks(selected, facts, _ignored(facts))
     # A check that ran only as a prerequisite is shown only if it is in the way.
     return [f for f in findings if f.id in wanted or f.status in ("fail", "error")]
+
+
+def _ignored(facts: Facts) -> set[str]:
+    recipe = facts.recipe_if_any
+    return {*facts.options.ignore, *(recipe.preflight.ignore if recipe else ())}
 
 
 def _select(checks: Sequence[Check[Facts]], only: Sequence[str]) -> set[str]:

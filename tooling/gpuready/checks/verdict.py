@@ -54,7 +54,7 @@ def conclude(
         title=title,
         verdict=verdict,
         exit_code=exit_code,
-        summary=summary + _unchecked(findings),
+        summary=summary + _unchecked(findings, cause is not None),
         checks=tuple(findings),
         cause=cause.code if cause else None,
         next_command=_next(title, facts, cause),
@@ -64,6 +64,7 @@ def conclude(
             "device": options.device,
             "quick": options.quick,
             "strict": options.strict,
+            **facts.extra,
         },
     )
 
@@ -76,6 +77,10 @@ def _ready_summary(title: str, facts: Facts, findings: Sequence[Finding]) -> str
         summary += f" but {', '.join(ignored)}, which you ignore"
     if warnings := sum(finding.status == "warn" and not finding.ignored for finding in findings):
         summary += f", with {plural(warnings, 'warning')}"
+    if card := facts.options.for_gpu:
+        summary += (
+            f", with the recipe judged for the {card.name}. That machine itself is not checked"
+        )
     if title == "preflight" and facts.options.only:
         return f"{summary}. Only {', '.join(facts.options.only)} was checked."
     if title == "preflight" and facts.project.recipe_path is None:
@@ -83,10 +88,11 @@ def _ready_summary(title: str, facts: Facts, findings: Sequence[Finding]) -> str
     return f"{summary}."
 
 
-def _unchecked(findings: Sequence[Finding]) -> str:
+def _unchecked(findings: Sequence[Finding], blocked: bool) -> str:
     by_reason: dict[str, list[str]] = {}
     for finding in findings:
-        if finding.status == "skip" and finding.applies:
+        explained = blocked and finding.detail.startswith("follows from")
+        if finding.status == "skip" and finding.applies and not explained:
             by_reason.setdefault(finding.detail, []).append(finding.id)
     parts = [
         f"{', '.join(ids) if len(ids) <= 3 else plural(len(ids), 'check')} ({reason})"
@@ -96,7 +102,10 @@ def _unchecked(findings: Sequence[Finding]) -> str:
 
 
 def _next(title: str, facts: Facts, cause: Finding | None) -> str | None:
-    device = () if facts.on_gpu else ("--device", "cpu")
+    device: tuple[str, ...] = () if facts.on_gpu else ("--device", "cpu")
+    device += tuple(facts.options.cluster.flags) if facts.options.cluster else ()
+    if cause is None and facts.options.for_gpu:
+        return f"on that machine, run {facts.project.command('all')}"
     if cause is None:
         partial = title != "preflight" or facts.options.quick or facts.options.only
         if partial:

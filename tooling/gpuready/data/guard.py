@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,7 +94,10 @@ def disagreements(
             "guard",
             request | {"texts": texts},
             timeout=safety.timeout,
-            env={"PYTHONDONTWRITEBYTECODE": "1"},
+            env={
+                "PYTHONDONTWRITEBYTECODE": "1",
+                "HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE"),
+            },
         )
         answers = [message["allowed"] for message in reply.messages if "allowed" in message]
         if len(answers) < len(batch):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from gpuready.process import Command
@@ -37,3 +37,7 @@ def without(unwanted: Collection[str]) -> Command:
             assignment = f"export {variable}={shlex.quote(':'.join(kept))}"
             steps.append(assignment if kept else f"unset {variable}")
     return Command("; ".join(steps))
+
+
+def preferring(folders: Sequence[str]) -> Command:
+    return Command(f'export LD_LIBRARY_PATH={shlex.quote(":".join(folders))}:"$LD_LIBRARY_PATH"')

@@ -55,7 +55,9 @@ def fetch_description(name: str) -> tuple[Path, Weights]:
             )
         disable_progress_bars()
         try:
-            fetched = [hf_hub_download(name, file) for file in _SMALL_FILES if file in sizes]
+            # A model's own code is run only under model.trust_remote_code.
+            wanted = [*_SMALL_FILES, *(file for file in sizes if file.endswith(".py"))]
+            fetched = [hf_hub_download(name, file) for file in wanted if file in sizes]
         finally:
             enable_progress_bars()
         folder = Path(fetched[0]).parent

@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.utils import parse_wheel_filename
+
 from gpuready import process
 from gpuready.errors import UserError
 from gpuready.machine.interpreter import Interpreter
@@ -62,9 +64,11 @@ class Pip:
         """Install beneath `root`, as if it were the top of the file system."""
         arguments = ["--isolated", "install", "--no-index", "--no-deps", "--ignore-installed"]
         arguments += ["--no-warn-script-location", "--root-user-action=ignore", "--root", str(root)]
-        self._must(
-            "unpack the wheels", [*arguments, *["--user"] * user, *map(str, wheels)], show=False
-        )
+        # By name: given a file, pip records its path, and `pip freeze` would then print that.
+        for wheel in wheels:
+            name, version, *_ = parse_wheel_filename(wheel.name)
+            arguments += ["--find-links", wheel.parent.as_uri(), f"{name}=={version}"]
+        self._must("unpack the wheels", arguments + ["--user"] * user, show=False)
 
     def _must(
         self, doing: str, arguments: list[str], index: str | None = None, show: bool = True

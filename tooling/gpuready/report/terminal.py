@@ -22,7 +22,7 @@ def render(report: Report, *, colour: bool = False) -> str:
     lines = [line for note in report.notes for line in _wrap_note(note)]
     if lines:
         lines.append("")
-    lines += [_table(report.checks, colour), ""]
+    lines += [*_table(report, colour), ""]
     verdict = wrap(f"{report.verdict.upper()}: {report.summary}", WIDTH)
     style = "red" if report.exit_code else "yellow" if report.verdict == "skipped" else "green"
     lines += [paint(line, style) if colour else line for line in verdict]
@@ -61,18 +61,23 @@ def _wrap_note(note: str) -> list[str]:
     return printable(note).split("\n") if "\n" in note else wrap(note, WIDTH, "  ")
 
 
-def _table(findings: Sequence[Finding], colour: bool) -> str:
-    rows = list(_merge_skips(findings))
+def _table(report: Report, colour: bool) -> list[str]:
+    rows = list(_merge_skips(report.checks))
     name_width = max((len(finding.id) for finding in rows), default=0)
     detail_width = WIDTH - max(name_width, len("check") + 2) - len("status  ") - 4
-    cells = []
+    cells, below = [], []
     for finding in rows:
-        text = wrap(describe(finding), detail_width) + _fix_lines(finding.fix, detail_width)
+        fix = _fix_lines(finding.fix, detail_width)
+        if any(len(line) > detail_width for line in fix):
+            fix = ["fix: see below"]
+            if finding.fix != report.next_command:
+                below += ["", f"Fix for {finding.code}: {printable(finding.fix or '')}"]
+        text = wrap(describe(finding), detail_width) + fix
         status = finding.status.upper() if finding.blocks() else finding.status
         status = paint(status, _STYLES[finding.status]) if colour else status
         status += "\nignored" if finding.ignored else ""
         cells.append([finding.id, status, "\n".join(text)])
-    return table(cells, ["check", "status", "detail"])
+    return [table(cells, ["check", "status", "detail"]), *below]
 
 
 def _fix_lines(fix: str | None, width: int) -> list[str]:
@@ -86,7 +91,7 @@ def _fix_lines(fix: str | None, width: int) -> list[str]:
             lines.append(word)
         else:
             lines[-1] += f" {word}"
-    return lines if max(map(len, lines)) <= width else wrap(f"fix: {fix}", width)
+    return lines
 
 
 def _merge_skips(findings: Sequence[Finding]) -> Iterator[Finding]:

@@ -14,6 +14,7 @@ from gpuready.tasks.common import choice, show_result, task
     name="all",
     device="auto (default: a GPU if the machine has one), cuda or cpu.",
     python="Adopt this environment, as `setup --python` does.",
+    train="Also train and export, and run the regressions on the tuned model.",
     force="Set up, prepare and build again, even if nothing has changed.",
 )
 def run_all(
@@ -21,6 +22,7 @@ def run_all(
     config: str | None = None,
     python: str | None = None,
     device: str = "auto",
+    train: bool = False,
     force: bool = False,
     json: bool = False,
 ) -> int:
@@ -29,7 +31,7 @@ def run_all(
     from gpuready.project import Project
 
     device = choice("device", device, ("auto", "cuda", "cpu"))
-    chain = Chain(Project.find(config), device=device, python=python, force=force)
+    chain = Chain(Project.find(config), device=device, python=python, force=force, train=train)
     with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
         summary = chain.run()
     show_result(summary.describe(), summary.to_json(), json=json)

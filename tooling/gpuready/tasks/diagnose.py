@@ -5,6 +5,7 @@ from __future__ import annotations
 from invoke.context import Context
 
 from gpuready.errors import UserError
+from gpuready.tasks import torchrun
 from gpuready.tasks.common import choice, comma_list, show_report, show_result, task
 
 _DEVICE = "What the run will use: cuda (default) or cpu."
@@ -16,6 +17,8 @@ _DEVICE = "What the run will use: cuda (default) or cpu."
     only="Only these families or checks, such as gpu,driver,torch or data.length.",
     ignore="Finding codes that are shown but do not block, such as data.duplicates.",
     strict="Let warnings block too.",
+    for_gpu="Judge the recipe for a card that is not here, such as 'RTX 4090'.",
+    **torchrun.HELP,
 )
 def preflight(
     _: Context,
@@ -26,18 +29,32 @@ def preflight(
     only: str | None = None,
     ignore: str | None = None,
     strict: bool = False,
+    for_gpu: str | None = None,
+    nproc_per_node: str | None = None,
+    nnodes: str | None = None,
+    node_rank: str | None = None,
+    master_addr: str | None = None,
+    master_port: str | None = None,
+    rdzv_backend: str | None = None,
+    rdzv_endpoint: str | None = None,
+    rdzv_id: str | None = None,
+    join_timeout: str | None = None,
     json: bool = False,
     markdown: bool = False,
     junit: str | None = None,
 ) -> int:
     """Will this run work here? Exits 0 if so, 2 if the GPU is unusable, else 1."""
+    cluster = torchrun.read_cluster(locals())
     from gpuready.checks.facts import Facts, Options
     from gpuready.checks.preflight import run_preflight
+    from gpuready.machine.cards import find_card
     from gpuready.project import Project
 
     options = Options(
         python=python,
-        device=choice("device", device, ("cuda", "cpu")),
+        device="cpu" if for_gpu else choice("device", device, ("cuda", "cpu")),
+        for_gpu=find_card(for_gpu) if for_gpu else None,
+        cluster=cluster,
         quick=quick,
         only=comma_list(only),
         ignore=comma_list(ignore),

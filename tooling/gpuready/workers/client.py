@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +12,9 @@ from gpuready import process
 from gpuready.errors import UserError
 from gpuready.workers.protocol import Message
 
-_FOLDER = Path(__file__).parent
-_NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1"}
+_LAUNCH = Path(__file__).with_name("launch.py")
+# We fetch all that a worker needs, so it has no business on the network.
+_OFFLINE = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,37 @@ def call(
 ) -> Reply:
     """Run `handle(request)` of the module `gpuready.workers.<worker>` in that interpreter."""
     finished = process.run(
-        [python, "-c", (_FOLDER / "launch.py").read_text(), _FOLDER.parent, worker],
+        [python, _LAUNCH, worker],
         stdin=json.dumps(request or {}, default=os.fspath),
         timeout=timeout,
-        env={**_NO_TELEMETRY, **(env or {})},
+        env={**_OFFLINE, **(env or {})},
     )
     return Reply(worker, parse_messages(finished.stdout), finished)
+
+
+def call_ranks(
+    launcher: Sequence[process.Argument],
+    worker: str,
+    request: Message,
+    *,
+    timeout: float | None = None,
+    env: Mapping[str, str | None] | None = None,
+    supervise: bool = False,
+) -> Reply:
+    """Like `call`, under a Python or a torchrun. The messages are those of every local rank."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="gpuready-") as mailbox:
+        Path(mailbox, "request").write_text(json.dumps(request, default=os.fspath))
+        finished = process.run(
+            [*launcher, _LAUNCH, worker, mailbox],
+            timeout=timeout,
+            env={**_OFFLINE, **(env or {})},
+            show=supervise,
+            forward_signals=supervise,
+        )
+        answers = [file.read_text() for file in sorted(Path(mailbox).glob("answers-*"))]
+    return Reply(worker, parse_messages("\n".join(answers)), finished)
 
 
 def parse_messages(stdout: str) -> list[Message]:

@@ -1,17 +1,20 @@
-"""Start a worker in any interpreter: `python -c <this file> PACKAGE_FOLDER WORKER`.
+"""Start a worker in any interpreter: `python <this file> WORKER [MAILBOX]`.
 
-It makes `gpuready` importable from that folder alone. Putting the folder's parent on the path
+It makes `gpuready` importable from its own folder alone. Putting the folder's parent on the path
 would also expose the tool's own NumPy and the like to the target.
 """
 
 import importlib
+import os
 import sys
 import types
 
 if __name__ == "__main__":
+    here = os.path.dirname(os.path.abspath(__file__))
     package = types.ModuleType("gpuready")
-    package.__path__ = [sys.argv[1]]
+    package.__path__ = [os.path.dirname(here)]
     sys.modules["gpuready"] = package
-    sys.path[:] = [entry for entry in sys.path if entry]  # not the working folder
-    worker = importlib.import_module("gpuready.workers." + sys.argv[2])
-    importlib.import_module("gpuready.workers.protocol").serve(worker.handle)
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(here)]
+    worker = importlib.import_module(f"gpuready.workers.{sys.argv[1]}")
+    mailbox = sys.argv[2] if len(sys.argv) > 2 else None
+    importlib.import_module("gpuready.workers.protocol").serve(worker.handle, mailbox)

@@ -1,0 +1,128 @@
+"""The preflight's predicted tensor memory against the peak of real training steps on the CPU.
+
+    python tests/benchmarks/memory_prediction.py
+
+Uses the interpreter from `invoke setup`. The peak is what PyTorch's allocator reports to its
+profiler during two steps of the real trainer, on top of the loaded model.
+"""
+
+import gc
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GENERATED = {
+    "qwen2": {"vocab_size": 64000, "hidden_size": 512, "intermediate_size": 2816,
+              "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 2},
+    "mistral": {"vocab_size": 49152, "hidden_size": 1024, "intermediate_size": 3584,
+                "num_hidden_layers": 4, "num_attention_heads": 16, "num_key_value_heads": 4},
+}  # fmt: skip
+# Model, batch, length, checkpointing, 4-bit.
+RUNS = [
+    (SMOL, 1, 256, False, False),
+    (SMOL, 2, 256, True, False),
+    (SMOL, 1, 512, True, True),
+    (SMOL, 2, 128, False, True),
+    ("qwen2", 4, 256, False, False),
+    ("qwen2", 1, 1024, True, True),
+    ("mistral", 2, 512, True, False),
+    ("mistral", 1, 128, True, True),
+]
+TOLERANCE = 0.1
+
+
+def in_target(python, *arguments):
+    done = subprocess.run([python, __file__, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def generate(kind, folder):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(kind, **GENERATED[kind])
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def measure(job_file):
+    sys.path.append(str(Path(__file__).parents[2] / "tooling"))
+    import torch
+
+    from gpuready.workers.training.trainer import make_trainer
+
+    trainer = make_trainer(json.loads(Path(job_file).read_text()), [])
+    gc.collect()
+    storages = [item.untyped_storage() for item in gc.get_objects() if torch.is_tensor(item)]
+    live = peak = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    with torch.profiler.profile(profile_memory=True) as profile:
+        trainer.train()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        live += event.nbytes()
+        peak = max(peak, live)
+    print(peak)
+
+
+def compare(folder, python, model, batch, length, checkpointing, four_bit):
+    from gpuready.checks.facts import Facts, Options
+    from gpuready.project import Project
+    from gpuready.tuning.job import training_job
+    from gpuready.workers import client
+
+    recipe = {
+        "model": {"base_model": model, "max_seq_length": length},
+        "quantization": {"load_in_4bit": four_bit},
+        "training": {"per_device_train_batch_size": batch, "gradient_checkpointing": checkpointing},
+        "data": {"dataset_path": "train.jsonl"},
+    }
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    facts = Facts(Project.find(folder / "recipe.yaml"), Options(python=python, device="cpu"))
+    job = training_job(facts) | {"output": str(folder / "output"), "max_steps": 2}
+    request = {"jobs": [job], "length": length, "budget": 0}
+    parts = client.call(python, "training.memory", request, timeout=None).result()["parts"]
+    (folder / "job.json").write_text(json.dumps(job))
+    return sum(parts.values()), int(in_target(python, "measure", folder / "job.json").split()[-1])
+
+
+def main():
+    from gpuready.machine.target import choose_target
+    from gpuready.model.files import open_model
+    from gpuready.project import Project
+
+    project = Project.find()
+    python, smol = str(choose_target(project).python), open_model(project, SMOL)
+    smol.download()
+    print("| Model | Batch | Length | Checkpointing | 4-bit | Predicted | Measured | Error |")
+    print("|---|---|---|---|---|---|---|---|")
+    errors = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        turns = [
+            {"role": "user", "content": "Count."},
+            {"role": "assistant", "content": "one " * 1100},
+        ]
+        (folder / "train.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 8)
+        for kind in GENERATED:
+            in_target(python, "generate", kind, folder / kind)
+            for name in ("tokenizer.json", "tokenizer_config.json"):
+                (folder / kind / name).symlink_to(smol.folder / name)
+        for model, *settings in RUNS:
+            predicted, measured = compare(folder, python, model, *settings)
+            errors.append(predicted / measured - 1)
+            cells = [
+                {True: "yes", False: "no"}[s] if isinstance(s, bool) else str(s) for s in settings
+            ]
+            sizes = (
+                f"{predicted / 2**20:,.0f} MiB | {measured / 2**20:,.0f} MiB | {errors[-1]:+.1%}"
+            )
+            print(f"| {model.split('/')[-1]} | {' | '.join(cells)} | {sizes} |", flush=True)
+    return int(max(map(abs, errors)) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    action = {"generate": generate, "measure": measure}[sys.argv[1]] if sys.argv[1:] else main
+    sys.exit(action(*sys.argv[2:]))

@@ -1,0 +1,161 @@
+"""Across machines: is every node ready, are they alike, and can they talk?"""
+
+from __future__ import annotations
+
+import socket
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import msgspec
+
+from gpuready.checks.facts import Facts
+from gpuready.console import plural, say, size
+from gpuready.errors import UserError
+from gpuready.files import fingerprint, hash_file
+from gpuready.findings import Finding, failed, passed, skipped, warned
+from gpuready.machine.stack import STACK
+from gpuready.workers import client
+from gpuready.workers.protocol import Message
+
+_HARMLESS = ("driver", "GPU")  # the run works, at the pace of the slowest
+_START_UP_SECONDS = 60
+
+
+def check_nodes(facts: Facts, cause: Finding | None) -> list[Finding]:
+    """`cause` is this node's own. It joins regardless, so that the others learn why."""
+    nodes, collective = _judge(facts, cause)
+    return [
+        *(replace(finding, id="run.nodes") for finding in nodes),
+        replace(collective, id="run.collective"),
+    ]
+
+
+def _judge(facts: Facts, cause: Finding | None) -> tuple[list[Finding], Finding]:
+    cluster = facts.options.cluster
+    assert cluster is not None
+    if (
+        facts.options.quick
+        or isinstance(facts.target_or_error, UserError)
+        or not facts.environment.torch
+    ):
+        reason = skipped(
+            "--quick starts no other process"
+            if facts.options.quick
+            else "there is no torch to join with"
+        )
+        return [reason], reason
+    if facts.gpus and cluster.processes > len(facts.gpus) and cause is None:
+        detail = (
+            f"--nproc-per-node is {cluster.processes}, and this node has"
+            f" {plural(len(facts.gpus), 'GPU')}"
+        )
+        cause = failed("run.collective-failed", detail, f"use --nproc-per-node {len(facts.gpus)}")
+    say(f"Waiting up to {cluster.join_timeout} s for {plural(cluster.nodes, 'node')} to join...")
+    request = {"report": _own_report(facts, cause), "timeout": cluster.join_timeout}
+    limit = 2 * cluster.join_timeout + _START_UP_SECONDS
+    reply = client.call_ranks(
+        cluster.launcher(facts.interpreter.executable), "nodes", request, timeout=limit
+    )
+    heard: Message = {key: value for message in reply.messages for key, value in message.items()}
+    if "reports" not in heard:
+        return [skipped("follows from run.collective-failed")], _not_joined(facts, heard, reply)
+    facts.extra["nodes"] = heard["reports"]
+    differences = list(_differences(heard["reports"], cause))
+    if cause and cause.code == "run.collective-failed":
+        return differences, cause
+    return differences, _collective(heard, reply)
+
+
+def _own_report(facts: Facts, cause: Finding | None) -> Message:
+    from gpuready.data.manifest import Outputs
+
+    packages, recipe = facts.environment.packages, facts.recipe_if_any
+    compared = {
+        "device": facts.options.device,
+        "driver": facts.driver.version if facts.on_gpu else None,
+        "GPU": ", ".join(sorted({gpu.name for gpu in facts.gpus})),
+        "torch": str(facts.environment.torch),
+        **{name: str(packages[name].version) if name in packages else None for name in STACK},
+    }
+    if recipe:
+        for section, settings in msgspec.to_builtins(recipe).items():
+            if section in ("model", "quantization", "lora", "training"):
+                compared |= {f"{section}.{key}": str(value) for key, value in settings.items()}
+        del compared["training.output_dir"]
+        outputs = Outputs.of(facts.project, recipe.data)
+        compared["data"] = fingerprint(
+            [hash_file(p) for p in (outputs.train, outputs.eval) if p.is_file()]
+        )[:8]
+    problem = f"[{cause.code or cause.id}] {cause.detail}" if cause else None
+    return {"host": socket.gethostname(), "cause": problem, "facts": compared}
+
+
+def _differences(reports: list[Message], own: Finding | None) -> Iterator[Finding]:
+    def name(report: Message) -> str:
+        return f"node {report['node']} ({report['host']})"
+
+    if own:
+        yield skipped(f"follows from {own.code or own.id}")
+        return
+    findings = [
+        failed(
+            "run.nodes-differ", f"{name(report)} is not ready: {report['cause']}", "mend it there"
+        )
+        for report in reports
+        if report["cause"]
+    ]
+    for fact in dict.fromkeys(fact for report in reports for fact in report["facts"]):
+        values = [report["facts"].get(fact) for report in reports]
+        usual = Counter(values).most_common(1)[0][0]  # on a tie, the first node's
+        like = name(reports[values.index(usual)])
+        for report, value in zip(reports, values, strict=True):
+            if value != usual and not report["cause"]:
+                detail = f"{name(report)} differs in {fact}: {value}, where {like} has {usual}"
+                findings.append(
+                    (warned if fact in _HARMLESS else failed)(
+                        "run.nodes-differ", detail, f"make it like {like}"
+                    )
+                )
+    yield from findings or [
+        passed(
+            f"{plural(len(reports), 'node')} ready, with the same driver, packages, recipe and data"
+        )
+    ]
+
+
+def _not_joined(facts: Facts, heard: Message, reply: client.Reply) -> Finding:
+    cluster = facts.options.cluster
+    assert cluster is not None
+    said = [
+        line for line in reply.finished.stderr.splitlines() if "Error" in line or "error:" in line
+    ]
+    why = heard.get("error") or (
+        said[-1].strip()[:200] if said else f"torchrun {reply.finished.ending}"
+    )
+    what = (
+        "the nodes joined but cannot talk"
+        if heard.get("joined")
+        else f"not all {cluster.nodes} nodes joined within {cluster.join_timeout} s"
+    )
+    fix = (
+        "start this on every node, each with its own --node-rank; check"
+        " the address, port and firewall"
+    )
+    return failed("run.collective-failed", f"{what}: {why}", fix)
+
+
+def _collective(heard: Message, reply: client.Reply) -> Finding:
+    if problem := heard.get("error") or (reply.failure and f"torchrun {reply.finished.ending}"):
+        fix = (
+            "run again with NCCL_DEBUG=INFO; NCCL_SOCKET_IFNAME or"
+            " GLOO_SOCKET_IFNAME picks the network"
+        )
+        return failed("run.collective-failed", f"the all-reduce failed: {problem}", fix)
+    if "seconds" not in heard:
+        return skipped("not every node is ready for it")
+    speed = heard["bytes"] / heard["seconds"] / 1e9
+    return passed(
+        f"{heard['backend']} sums {size(heard['bytes'])} over {heard['ranks']}"
+        f" ranks correctly, at {speed:.2g} GB/s"
+    )

@@ -1,0 +1,103 @@
+"""Tasks that train and export."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from invoke.context import Context
+
+from gpuready import console
+from gpuready.tasks import torchrun
+from gpuready.tasks.common import choice, comma_list, show_report, show_result, task, whole_number
+
+
+@task(
+    device="cuda (default) or cpu.",
+    max_steps="Stop after this many optimizer steps, whatever the recipe's epochs.",
+    resume="Go on from the newest checkpoint.",
+    ignore="Finding codes that the preflight shows but does not block on.",
+    **torchrun.HELP,
+)
+def train(
+    _: Context,
+    config: str | None = None,
+    python: str | None = None,
+    device: str = "cuda",
+    max_steps: str | None = None,
+    resume: bool = False,
+    ignore: str | None = None,
+    nproc_per_node: str | None = None,
+    nnodes: str | None = None,
+    node_rank: str | None = None,
+    master_addr: str | None = None,
+    master_port: str | None = None,
+    rdzv_backend: str | None = None,
+    rdzv_endpoint: str | None = None,
+    rdzv_id: str | None = None,
+    join_timeout: str | None = None,
+    json: bool = False,
+) -> int:
+    """Fine-tune with LoRA or QLoRA, after a passing preflight."""
+    cluster = torchrun.read_cluster(locals())
+    from gpuready.checks.facts import Facts, Options
+    from gpuready.checks.preflight import run_preflight
+    from gpuready.project import Project
+    from gpuready.report.terminal import describe
+    from gpuready.tuning import train as training
+
+    steps = whole_number("max-steps", max_steps) if max_steps else None
+    device = choice("device", device, ("cuda", "cpu"))
+    project = Project.find(config)
+    project.require_recipe()
+    facts = Facts(
+        project, Options(python=python, device=device, ignore=comma_list(ignore), cluster=cluster)
+    )
+    report = run_preflight(facts)
+    if report.exit_code:
+        return show_report(report, json=json)
+    for finding in report.checks:
+        if finding.code:
+            console.say(f"warning: {describe(finding)}")
+    console.say(f"Preflight: {report.summary}")
+    result = training.train(facts, max_steps=steps, resume=resume)
+    show_result(result.describe(), result.summary, json=json)
+    return result.exit_code
+
+
+@task(
+    model="The base model, as a Hub name or a folder (default: the adapter's, or the recipe's).",
+    adapter="The adapter to merge in. Without it, the base model is exported.",
+    quant="The GGUF file's type: f32, f16, bf16, q8_0 or q4_0 (default: engine.quant).",
+    out="The folder to write, or a .gguf file with the folder beside it.",
+)
+def export(
+    _: Context,
+    config: str | None = None,
+    python: str | None = None,
+    model: str | None = None,
+    adapter: str | None = None,
+    quant: str | None = None,
+    out: str | None = None,
+    json: bool = False,
+) -> None:
+    """Merge an adapter into its model, check the result, and write safetensors and GGUF."""
+    from gpuready.engine.convert import QUANTS
+    from gpuready.engine.models import default_quant
+    from gpuready.project import Project
+    from gpuready.tuning import export as exporting
+
+    project = Project.find(config)
+    result = exporting.export(
+        project,
+        model=model,
+        adapter=Path(adapter).expanduser().absolute() if adapter else None,
+        quant=choice("quant", quant or default_quant(project), QUANTS),
+        out=Path(out).expanduser().absolute() if out else None,
+        python=python,
+    )
+    step = result.next_command(project)
+    text = result.describe() + (f"\nNext: {step}" if step else "")
+    show_result(text, result.to_json(), json=json)
+
+
+TASKS = (train, export)

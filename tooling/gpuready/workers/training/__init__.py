@@ -1,0 +1,1 @@
+"""Fine-tuning, and its rehearsal and memory trace, which share its code."""

@@ -1,0 +1,145 @@
+"""One process of a training run."""
+
+from __future__ import annotations
+
+import logging
+import os
+import resource
+import shutil
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tqdm import tqdm
+
+from gpuready.workers.protocol import Message
+from gpuready.workers.training.trainer import Diverged, Trainer, make_trainer, publish
+
+
+class _SaveOnSignal(transformers.TrainerCallback):  # type: ignore[misc]
+    """Finish the step, save and stop, when told to or when whoever started us has gone."""
+
+    def __init__(self, supervisor: int):
+        self._supervisor = supervisor
+        self._asked = self.stopped = False
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: setattr(self, "_asked", True))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        try:
+            os.kill(self._supervisor, 0)
+        except ProcessLookupError:
+            self._asked = True
+        # Every rank must stop at the same step, or the others would wait for it for ever.
+        if (
+            max(_from_every_rank(int(self._asked), args.device))
+            and state.global_step < state.max_steps
+        ):
+            self.stopped = control.should_save = control.should_training_stop = True
+
+
+class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
+    """A bar on a terminal, and a line for each logged loss anywhere else."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._start = time.monotonic(), state.global_step
+        hidden = None if state.is_local_process_zero else True
+        self._bar = tqdm(
+            total=state.max_steps, initial=state.global_step, unit="step", disable=hidden
+        )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar.update()
+        control.should_log |= state.global_step == state.max_steps
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Message, **_: Any) -> None:
+        if "loss" not in logs or not state.is_local_process_zero:
+            return
+        self._bar.set_postfix(loss=f"{logs['loss']:.4f}")
+        if self._bar.disable:
+            began, first = self._start
+            pace = (time.monotonic() - began) / max(state.global_step - first, 1)
+            left = tqdm.format_interval(pace * (state.max_steps - state.global_step))
+            line = (
+                f"step {state.global_step}/{state.max_steps}  loss {logs['loss']:.4f}  {left} left"
+            )
+            print(line, file=sys.stderr, flush=True)
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._bar.close()
+
+
+def _from_every_rank(number: int, device: Any) -> list[int]:
+    if not torch.distributed.is_initialized():
+        return [number]
+    numbers = [
+        torch.zeros(1, dtype=torch.long, device=device)
+        for _ in range(torch.distributed.get_world_size())
+    ]
+    torch.distributed.all_gather(numbers, torch.tensor([number], device=device))
+    return [int(item) for item in numbers]
+
+
+def _evaluate(trainer: Trainer, when: str) -> float | None:
+    if trainer.eval_dataset is None:
+        return None
+    loss = float(trainer.evaluate()["eval_loss"])
+    if trainer.is_local_process_zero():
+        print(f"eval loss {when}: {loss:.4f}", file=sys.stderr, flush=True)
+    return loss
+
+
+def _common_checkpoint(job: Message, device: Any) -> str | None:
+    """The newest that every node has: one may have been stopped before it could save."""
+    step = min(_from_every_rank(job.get("resume_step") or 0, device))
+    return str(Path(job["output"], f"checkpoint-{step}")) if step else None
+
+
+def train(job: Message) -> Message:
+    stopper = _SaveOnSignal(job["supervisor"])
+    trainer = make_trainer(job, [stopper, _Progress()])
+    checkpoint = _common_checkpoint(job, trainer.args.device)
+    if checkpoint is None:
+        trainer.eval_loss_before = _evaluate(trainer, "before")
+    trainer.train(resume_from_checkpoint=checkpoint)
+    after = None if stopper.stopped else _evaluate(trainer, "after")
+    if not stopper.stopped and trainer.is_local_process_zero():
+        partial = Path(job["output"], f".partial-{trainer.args.process_index}")
+        shutil.rmtree(partial, ignore_errors=True)
+        trainer.save_adapter(partial)
+        publish(partial, Path(job["output"], "adapter"))
+    on_gpu = job["device"] == "cuda"
+    result = {
+        "finished": not stopper.stopped,
+        "steps": trainer.state.global_step,
+        "planned_steps": trainer.state.max_steps,
+        "eval_loss_before": trainer.eval_loss_before,
+        "eval_loss_after": after,
+        "losses": [[e["step"], e["loss"]] for e in trainer.state.log_history if "loss" in e],
+        "processes": trainer.args.world_size,
+        "peak_gpu_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
+        "peak_ram_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
+    }
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+    return result
+
+
+def handle(job: Message) -> Message:
+    transformers.logging.set_verbosity_error()
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore", FutureWarning)  # about our calls, which a user cannot change
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    try:
+        return train(job)
+    except Diverged as error:
+        return {"diverged": str(error)}
+    except torch.cuda.OutOfMemoryError as error:
+        return {"out_of_memory": str(error).partition(". ")[0]}
