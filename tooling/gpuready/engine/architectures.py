@@ -30,10 +30,13 @@ _FIXED = {
     "auto_map": None,
 }
 
+_LARGEST_HEAD = 256
+
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _GLOBAL_TENSORS = {
-    "model.embed_tokens.weight": "token_embd.weight",
+    EMBEDDINGS: "token_embd.weight",
     "model.norm.weight": "output_norm.weight",
-    "lm_head.weight": "output.weight",
+    HEAD: "output.weight",
 }
 _LAYER_TENSORS = {
     "input_layernorm.weight": ["attn_norm.weight"],
@@ -89,6 +92,9 @@ class Architecture:
         self.heads = int(self._number("num_attention_heads"))
         usual = 128 if self.kind == "qwen3" else self._number("hidden_size") // self.heads
         self.head_dim = int(self._number("head_dim", usual))
+        if self.head_dim > _LARGEST_HEAD or self.head_dim % 2:
+            raise Unsupported(f"attention heads of size {self.head_dim}")
+        self.tied = bool(config.get("tie_word_embeddings"))
         self.vocab = int(self._number("vocab_size"))
         self.rope_base = float(self._rope.get("rope_theta") or self._number("rope_theta", 10000))
         self.rope_divisors = self._rope_divisors()
@@ -149,11 +155,12 @@ class Architecture:
 
     def parts(self, names: Mapping[str, object]) -> Iterator[Part]:
         """The GGUF tensors for a checkpoint with these tensor names."""
-        tied = self._config.get("tie_word_embeddings", False)
-        if not tied and "lm_head.weight" not in names:
-            raise Damaged("the weights lack lm_head.weight, and tie_word_embeddings is not set")
+        if not names:
+            raise Unsupported("pickled weights", "save the model again, as safetensors")
+        if not self.tied and HEAD not in names:
+            raise Damaged(f"the weights lack {HEAD}, and tie_word_embeddings is not set")
         for source in names:
-            if source.endswith(".rotary_emb.inv_freq") or (tied and source == "lm_head.weight"):
+            if source.endswith(".rotary_emb.inv_freq") or (self.tied and source == HEAD):
                 continue
             if source in _GLOBAL_TENSORS:
                 yield Part(_GLOBAL_TENSORS[source], source)

@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from gpuready.console import progress
-from gpuready.engine.architectures import Architecture, Part, Unsupported
+from gpuready.engine.architectures import EMBEDDINGS, HEAD, Architecture, Part, Unsupported
 from gpuready.engine.checkpoint import STORAGE, Floats, Stored, read_checkpoint
 from gpuready.engine.vocabulary import add_tokenizer
 from gpuready.files import replacing
@@ -28,12 +28,7 @@ def convert(folder: Path, out: Path, quant: str, *, expert_quant: str | None = N
     """Write `out`, with the tokenizer and chat template, so that llama.cpp can run it too."""
     architecture = Architecture(read_json(folder / "config.json"))
     tensors = read_checkpoint(folder)
-    if not tensors:
-        raise Unsupported("pickled weights", "save the model again, as safetensors")
-    for name, stored in tensors.items():
-        if stored.dtype not in STORAGE:
-            raise Unsupported(f"the tensor {name}, which is {stored.dtype}")
-
+    _require_convertible(architecture, tensors)
     with replacing(out) as partial:
         writer = gguf.GGUFWriter(partial, architecture.name)
         _add_settings(writer, architecture, quant)
@@ -62,6 +57,19 @@ def convert(folder: Path, out: Path, quant: str, *, expert_quant: str | None = N
                 bar.update()
             if divisors.size:
                 writer.write_tensor_data(divisors)
+
+
+def _require_convertible(architecture: Architecture, tensors: dict[str, Stored]) -> None:
+    for name, stored in tensors.items():
+        if stored.dtype not in STORAGE:
+            raise Unsupported(f"the tensor {name}, which is {stored.dtype}")
+    # Releases of transformers disagree on which of the two such a model uses.
+    both = architecture.tied and tensors.keys() >= {HEAD, EMBEDDINGS}
+    if both and not np.array_equal(tensors[HEAD].load(), tensors[EMBEDDINGS].load()):
+        raise Damaged(
+            f"tie_word_embeddings is set, but {HEAD} differs from the embeddings",
+            "if the two were trained apart, set it to false in config.json",
+        )
 
 
 def _add_settings(writer: gguf.GGUFWriter, architecture: Architecture, quant: str) -> None:

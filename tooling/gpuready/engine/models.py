@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpuready.console import say
 from gpuready.engine import tiny
-from gpuready.engine.architectures import Architecture, Unsupported
+from gpuready.engine.architectures import Architecture
 from gpuready.engine.convert import convert
 from gpuready.engine.vocabulary import extract_tokenizer
 from gpuready.errors import UserError
@@ -68,8 +68,6 @@ def open_source(project: Project, name: str) -> Source:
         raise UserError(f"{name} is a GGUF file", "name the model or folder that it came from")
     files = open_model(project, str(_tiny_folder(project)) if name == TINY else name)
     architecture = Architecture(files.config)
-    if not files.weights.shapes:
-        raise Unsupported("pickled weights", "save the model again, as safetensors")
     list(architecture.parts(files.weights.shapes))
     return Source(project, name, files, architecture)
 

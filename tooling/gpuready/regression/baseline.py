@@ -5,7 +5,6 @@ from __future__ import annotations
 import shutil
 import tarfile
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,10 +16,9 @@ from gpuready.files import atomic_write, replacing
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.project import Project
 from gpuready.regression.fixtures import Fixture
-from gpuready.regression.speed import Change, estimate
+from gpuready.regression.speed import Change, race
 from gpuready.telemetry.record import Run
 
-_PAIRS_BETWEEN_LOOKS, _MOST_PAIRS = 12, 120
 _TINY_SECONDS, _REAL_SECONDS = 8, 45  # after which no further round begins
 _COUNTERS = ("expert_misses", "expert_bytes_read", "launches")
 _ACCEPT = "mend the change, or accept it with --save-baseline"
@@ -117,16 +115,5 @@ def _race(old: Engine, new: Engine, fixture: Fixture) -> dict[str, Change]:
         stages = {"decode": run.decodes, "prefill": run.prefills}
         return {name: min(stage.seconds for stage in stages[name]) for name in stages}
 
-    ratios: dict[str, list[float]] = {"decode": [], "prefill": []}
-    deadline = time.monotonic() + (_TINY_SECONDS if fixture.is_tiny else _REAL_SECONDS)
-    while True:
-        for pair in range(_PAIRS_BETWEEN_LOOKS):
-            order = -1 if pair % 2 else 1
-            before, after = [best_times(engine) for engine in (old, new)[::order]][::order]
-            for name, series in ratios.items():
-                series.append(after[name] / before[name])
-        changes = {name: estimate(series) for name, series in ratios.items()}
-        answers = {change.answer for change in changes.values()}
-        spent = len(ratios["decode"]) >= _MOST_PAIRS or time.monotonic() > deadline
-        if spent or "slower" in answers or "inconclusive" not in answers:
-            return changes
+    seconds = _TINY_SECONDS if fixture.is_tiny else _REAL_SECONDS
+    return race(lambda: best_times(old), lambda: best_times(new), seconds)

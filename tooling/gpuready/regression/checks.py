@@ -15,7 +15,7 @@ import numpy as np
 from gpuready.checks.framework import Check, check
 from gpuready.console import plural
 from gpuready.engine.runner import EngineFailed, Result
-from gpuready.findings import Finding, failed, not_applicable, passed
+from gpuready.findings import Finding, failed, not_applicable, passed, skipped
 from gpuready.regression.compare import Comparison
 from gpuready.regression.subject import CacheRuns, NoData, Subject
 from gpuready.telemetry.record import Stage
@@ -63,7 +63,10 @@ def telemetry(subject: Subject) -> Finding:
 
 @engine_check("engine.oracle", needs=["engine.telemetry"])
 def oracle(subject: Subject) -> Finding:
-    subject.comparisons = comparisons = subject.compare_with_oracle()
+    try:
+        subject.comparisons = comparisons = subject.compare_with_oracle()
+    except NoData as reason:
+        return skipped(str(reason))  # without this check, a run cannot end as passed
     if fault := first_fault(comparisons):
         return failed("engine.wrong-logits", fault, FIND_THE_CHANGE)
     worst = max(comparisons, key=lambda comparison: comparison.kl)

@@ -100,7 +100,8 @@ def compare(label: str, found: Floats | None, expected: Floats, limits: Limits) 
             unusable = f"the {side} hold NaN or infinity at {len(bad)} positions, from {bad[0]} on"
             return Comparison(label, limits, 0, unusable=unusable)
     ours, theirs = found.astype(np.float64), expected.astype(np.float64)
-    energy = (theirs**2).sum(axis=1).mean()
+    if not (energy := (theirs**2).sum(axis=1).mean()):
+        return Comparison(label, limits, 0, unusable="the reference logits are all zero")
     return Comparison(
         label,
         limits,
@@ -114,10 +115,10 @@ def compare(label: str, found: Floats | None, expected: Floats, limits: Limits) 
 def kl_divergence(
     reference: NDArray[np.float64], other: NDArray[np.float64]
 ) -> NDArray[np.float64]:
-    log_p, log_q = _log_softmax(reference), _log_softmax(other)
+    log_p, log_q = log_softmax(reference), log_softmax(other)
     return np.asarray(np.maximum((np.exp(log_p) * (log_p - log_q)).sum(axis=1), 0))
 
 
-def _log_softmax(logits: NDArray[np.float64]) -> NDArray[np.float64]:
+def log_softmax(logits: NDArray[np.float64]) -> NDArray[np.float64]:
     shifted = logits - logits.max(axis=1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 MARGIN = 1.05  # smaller changes come from as little as where the linker puts a loop
 _RISK = 0.001  # that the true ratio lies beyond one given end of the interval
+_PAIRS_BETWEEN_LOOKS, _MOST_PAIRS = 12, 120
 
+Timer = Callable[[], Mapping[str, float]]  # runs a program once: seconds by what was timed
 Answer = Literal["faster", "same", "slower", "inconclusive"]
 
 
@@ -45,3 +48,21 @@ def estimate(ratios: Sequence[float]) -> Change:
         dropped += 1
     ends = [0, *sorted(ratios), math.inf]
     return Change(statistics.median(ratios), ends[dropped], ends[-1 - dropped])
+
+
+def race(old: Timer, new: Timer, seconds: float) -> dict[str, Change]:
+    """Run rounds of pairs until the answer is clear, or `seconds` have passed."""
+    pairs: list[list[Mapping[str, float]]] = []
+    deadline = time.monotonic() + seconds
+    while True:
+        for _ in range(_PAIRS_BETWEEN_LOOKS):
+            order = -1 if len(pairs) % 2 else 1
+            pairs.append([timer() for timer in (old, new)[::order]][::order])
+        changes = {
+            name: estimate([after[name] / before[name] for before, after in pairs])
+            for name in pairs[0][0]
+        }
+        answers = {change.answer for change in changes.values()}
+        spent = len(pairs) >= _MOST_PAIRS or time.monotonic() > deadline
+        if spent or "slower" in answers or "inconclusive" not in answers:
+            return changes

@@ -63,7 +63,7 @@ class Subject:
         raise NotImplementedError
 
     def compare_with_oracle(self) -> list[Comparison]:
-        raise NoData(f"{self.engine} writes no logits or predictions")
+        raise NoData(f"{self.engine} writes no logits, so nothing shows that its answers are right")
 
     def repeats(self) -> Iterator[Repeat]:
         raise NoData(f"{self.engine} prints no tokens")

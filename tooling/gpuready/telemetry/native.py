@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from gpuready.telemetry.record import Run, Stage
+from gpuready.telemetry.record import Count, Run, Stage
 
 NAME = "gpuready"
 SCHEMA = 1
@@ -44,7 +44,7 @@ def parse(stdout: str, stderr: str = "") -> Run:
             elif event["event"] == "end":
                 end = {
                     "stop_reason": msgspec.convert(event.get("reason"), str),
-                    "peak_memory_bytes": msgspec.convert(event.get("peak_memory_bytes"), int),
+                    "peak_memory_bytes": msgspec.convert(event.get("peak_memory_bytes"), Count),
                 }
         except ValueError as error:
             problems.append(f"line {number} is garbled: {error}")

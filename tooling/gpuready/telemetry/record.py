@@ -6,7 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, lt=2**62)]
 
 
 class Stage(Struct, frozen=True, kw_only=True):
@@ -17,7 +17,7 @@ class Stage(Struct, frozen=True, kw_only=True):
     tok_s: Annotated[float, Meta(ge=0)]
     # Elapsed seconds by activity. They should add up to `seconds`, each within `timer_step`.
     profile: dict[str, float] = field(default_factory=dict)
-    timer_step: float = 5e-6
+    timer_step: float = 1e-7
     latency_ms: dict[str, float] = field(default_factory=dict)
     expert_hits: Count | None = None
     expert_misses: Count | None = None

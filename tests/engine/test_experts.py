@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from engine.support import logits_of, rewrite
+from gpuready.engine.bench import random_ids
+from gpuready.engine.convert import convert
+from gpuready.engine.tiny import ROUTED, write_tiny
+
+IDS = random_ids(60, ROUTED["vocab_size"])
+EXPERTS, USED, LAYERS = 8, 2, 2
+
+
+@pytest.mark.parametrize("quant", ["f32", "q4_0"])
+def test_no_size_of_cache_changes_a_bit(cpu, tiny, quant):
+    expected = logits_of(cpu, "replay", tiny.gguf(quant), IDS, prompt_length=20)
+    for slots in range(1, EXPERTS):
+        found = logits_of(
+            cpu, "replay", tiny.gguf(quant), IDS, prompt_length=20, expert_slots=slots
+        )
+        assert np.array_equal(found, expected), slots
+
+
+def test_nor_does_it_on_the_emulated_gpu(emulated, tiny):
+    full, small = (
+        logits_of(emulated, "replay", tiny.gguf("q4_0"), IDS[:12], prompt_length=8, expert_slots=n)
+        for n in (EXPERTS, 1)
+    )
+    assert np.array_equal(full, small)
+
+
+def test_the_counts_add_up_and_fall_as_the_cache_grows(cpu, tiny):
+    expert_bytes = 3 * ROUTED["hidden_size"] * ROUTED["intermediate_size"] * 4
+    misses = []
+    for slots in (1, 2, 4, 6, EXPERTS):
+        stage = cpu.run("replay", tiny.gguf("f32"), IDS, {"expert_slots": slots}).run.decodes[0]
+        assert stage.expert_hits + stage.expert_misses == len(IDS) * USED * LAYERS
+        assert stage.expert_bytes_read == stage.expert_misses * expert_bytes
+        misses.append(stage.expert_misses)
+    assert misses == sorted(set(misses), reverse=True)
+    assert misses[-1] == 0
+
+
+def test_the_least_recently_used_expert_is_evicted(cpu, tiny, tmp_path):
+    """Here token i goes to expert i alone, so the ids are the cache's trace."""
+    dim = ROUTED["hidden_size"]
+    tensors = {"token_embd.weight": np.eye(ROUTED["vocab_size"], dim, dtype=np.float32) * 1e6}
+    for layer in range(LAYERS):
+        tensors[f"blk.{layer}.ffn_gate_inp.weight"] = np.eye(EXPERTS, dim, dtype=np.float32)
+    settings = {"expert_used_count": 1}
+    model = rewrite(tiny.gguf("f32"), tmp_path / "m.gguf", settings=settings, tensors=tensors)
+    trace, held, misses = random_ids(200, EXPERTS), [], 0
+    for expert in trace:
+        misses += expert not in held
+        held = [*(other for other in held if other != expert), expert][-3:]
+    stage = cpu.run("replay", model, trace, {"expert_slots": 3}).checked().run.decodes[0]
+    assert stage.expert_misses == LAYERS * misses
+
+
+def test_a_budget_bounds_the_memory(cpu, tmp_path):
+    config = ROUTED | {"num_local_experts": 32, "intermediate_size": 512}  # 50 MB of experts
+    convert(write_tiny(tmp_path, config), model := tmp_path / "m.gguf", "f32")
+    full, small = (cpu.run("replay", model, IDS, {"expert_mb": mb}).run for mb in (None, 13))
+    assert (full.expert_slots, small.expert_slots) == (32, 8)
+    assert small.expert_cache_bytes <= 13e6
+    assert full.peak_memory_bytes - small.peak_memory_bytes > 30e6
+    refused = cpu.run("replay", model, IDS, {"expert_mb": 1}).finished
+    assert refused.returncode == 1
+    assert "one expert for each layer takes 2 MB" in refused.stderr

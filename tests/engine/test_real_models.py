@@ -1,0 +1,46 @@
+import pytest
+
+from engine.support import gpuready_json, logits_of, squared_error
+from gpuready.engine.models import open_source
+from gpuready.machine.interpreter import read_interpreter
+from gpuready.regression.fixtures import Fixture
+from gpuready.workers import client
+
+pytestmark = pytest.mark.slow
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def test_32_greedy_tokens_equal_those_of_transformers(project, torch_python):
+    flags = ["--model", SMOL, "--quant", "f32", "--tokens", "32", "--raw"]
+    ours = gpuready_json(project, "generate", *flags, "--prompt", "The capital of France is")
+    job = {
+        "folder": open_source(project, SMOL).files.folder,
+        "ids": ours["prompt_ids"],
+        "greedy": 32,
+    }
+    (theirs,) = client.call(torch_python, "reference", {"jobs": [job]}, timeout=600).result()[
+        "greedy"
+    ]
+    assert ours["text"].startswith(" Paris")
+    assert ours["ids"] == theirs[: len(ours["ids"])]
+    assert len(ours["ids"]) == 32 or ours["stop"] == "stop"
+
+
+@pytest.mark.parametrize("name", [SMOL, GRANITE])
+def test_logits_match_transformers(project, cpu, torch_python, name):
+    fixture = Fixture(open_source(project, name), "bf16")  # which is how both are published
+    expected = fixture.references(read_interpreter(torch_python))["bf16"]
+    assert squared_error(logits_of(cpu, "teacher", fixture.model, fixture.ids), expected) < 1e-6
+
+
+def test_granite_runs_with_a_quarter_of_its_experts(project, cpu):
+    source = open_source(project, GRANITE)
+    ids = source.tokenizer.encode("A lighthouse is")
+    full, quarter = (
+        cpu.run("generate", source.gguf("q4_0"), ids, {"expert_slots": slots}).checked().run
+        for slots in (32, 8)
+    )
+    assert quarter.tokens == full.tokens
+    assert quarter.peak_memory_bytes < full.peak_memory_bytes / 2

@@ -1,0 +1,59 @@
+import pytest
+
+from engine.support import gpuready, gpuready_json
+from gpuready.engine.generate import TextStream
+
+GENERATE = ("generate", "--model", "tiny", "--tokens", "12", "--prompt")
+
+
+def test_generate_uses_the_chat_template_unless_raw(project, tiny):
+    chat, raw = (
+        gpuready_json(project, *GENERATE, "$(hi) 'there'", *flag) for flag in ([], ["--raw"])
+    )
+    assert tiny.tokenizer.decode(chat["prompt_ids"]) == "user: $(hi) 'there'<|end|>assistant: "
+    assert tiny.tokenizer.decode(raw["prompt_ids"]) == "$(hi) 'there'"
+    assert len(raw["ids"]) == 12
+    assert raw["text"] == tiny.tokenizer.decode(raw["ids"])
+
+
+def test_a_gguf_file_answers_as_its_folder_does(project, tiny):
+    by_file = gpuready_json(
+        project, "generate", "--model", str(tiny.gguf("q8_0")), *GENERATE[3:], "hi"
+    )
+    assert by_file["ids"] == gpuready_json(project, *GENERATE, "hi")["ids"]
+
+
+def test_text_streams_in_whole_characters_and_hides_the_end_token(tiny):
+    pieces = []
+    stream = TextStream(tiny.tokenizer, [5], pieces.append)
+    for token in tiny.tokenizer.encode("é 日本<|end|>"):
+        stream.add(token)
+    stream.flush()
+    assert pieces == ["é", " ", "日", "本"]
+
+
+def test_bench_times_128_and_64_tokens(project):
+    result = gpuready_json(project, "bench", "--model", "tiny", "--threads", "1")
+    (prefill,), (decode,) = result["run"]["prefills"], result["run"]["decodes"]
+    assert (prefill["tokens"], decode["tokens"], result["run"]["threads"]) == (128, 64, 1)
+    assert (result["prefill_tok_s"], result["decode_tok_s"]) == (prefill["tok_s"], decode["tok_s"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["generate", "--model", "tiny"], "--prompt"),
+        (["generate", "--prompt", "hi"], "--model"),
+        ([*GENERATE, "hi", "--temperature", "warm"], "--temperature must be a number"),
+        ([*GENERATE, "hi", "--quant", "q3"], "q8_0, q4_0"),
+        ([*GENERATE, "hi " * 400], "longer than the model's context"),
+        (["bench", "--model", "absent.gguf"], "there is no file"),
+        (["bench", "--model", "./absent"], "neither a folder"),
+        (["bench", "--model", "tiny", "--backend", "tpu"], "cpu, cuda, emulated"),
+    ],
+)
+def test_mistakes_get_a_message(project, arguments, words):
+    finished = gpuready(project, *arguments)
+    assert (finished.returncode, finished.stdout) == (1, "")
+    assert words in finished.stderr
+    assert "Traceback" not in finished.stderr

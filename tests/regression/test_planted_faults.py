@@ -1,0 +1,181 @@
+"""Each fault is planted in a copy of the source, and must be caught by its own check."""
+
+import shutil
+from typing import NamedTuple
+
+import pytest
+
+from engine.support import needs_nvcc
+from gpuready.engine.build import build, source_folder
+from gpuready.engine.runner import Engine
+from gpuready.regression import baseline, regress
+
+
+class Fault(NamedTuple):
+    file: str
+    sound: str
+    faulty: str
+    check: str
+    code: str
+
+
+ORACLE = ("engine.oracle", "engine.wrong-logits")
+KERNEL = ("cuda.emulated", "cuda.wrong-kernel")
+CPU_FAULTS = {
+    "a quantization scale 3% off": Fault(
+        "cpu/kernels_generic.h", "largest / 127;", "largest / 123;", *ORACLE
+    ),
+    "a fault in the portable kernels alone": Fault(
+        "cpu/kernels_portable.c", "(x[1] + x[3])", "(x[1] + x[1])", *ORACLE
+    ),
+    "a RoPE angle 1% off": Fault(
+        "forward.c", "position * frequency;", "position * frequency * 1.01f;", *ORACLE
+    ),
+    "a NaN at one position": Fault(
+        "forward.c",
+        "pair[1] = sinf(angle);",
+        "pair[1] = position == 70 ? NAN : sinf(angle);",
+        *ORACLE,
+    ),
+    "a fault in the decode alone": Fault(
+        "cpu/attention.c", "if (a->count == 1) append", "if (a->count == 0) append", *ORACLE
+    ),
+    "no logits": Fault("logits_file.c", "file->rows += count;", "", *ORACLE),
+    "a stale expert after eviction": Fault(
+        "experts.c",
+        "read_expert(cache->model, layer, expert);",
+        "if (cache->clock < 40) read_expert(cache->model, layer, expert);",
+        "engine.cache",
+        "engine.cache-changes-output",
+    ),
+    "a cache that never hits": Fault(
+        "experts.c",
+        "slots[i].expert == expert",
+        "slots[i].expert == expert - 99",
+        "engine.cache",
+        "engine.cache-ineffective",
+    ),
+    "a double-counted timer": Fault(
+        "forward.c",
+        "    profile->charged_until = now;",
+        "    if (activity != TIME_HEAD) profile->charged_until = now;",
+        "engine.profile",
+        "engine.bad-profile",
+    ),
+    "unseeded sampling": Fault(
+        "main.c",
+        "options->seed}",
+        "(uint64_t)(seconds_now() * 1e9)}",
+        "engine.determinism",
+        "engine.nondeterministic",
+    ),
+    "a wait on a resident model": Fault(
+        "experts.c",
+        "cache->released = cache->handed_out;",
+        "cache->released = cache->handed_out;\n"
+        "for (double end = seconds_now() + 2e-4; seconds_now() < end;) {}",
+        "engine.disk-wait",
+        "engine.disk-bound",
+    ),
+    "telemetry without its end": Fault(
+        "telemetry.c", 'begin("end");', 'begin("over");', "engine.telemetry", "engine.garbled"
+    ),
+    "a crash": Fault(
+        "main.c",
+        "    report_end(reason);",
+        "if (reason) abort();",
+        "engine.telemetry",
+        "engine.crashed",
+    ),
+}
+FALLBACK = ("return cuda_open(device);", "return cpu_open(kernels, threads);")
+CUDA_FAULTS = {
+    "no __syncthreads before a sum": Fault(
+        "cuda/kernels.cuh", "__syncthreads(); /* every warp", "/* every warp", *KERNEL
+    ),
+    "no __syncthreads after loading the query": Fault(
+        "cuda/kernels.cuh", "__syncthreads(); /* the query", "/* the query", *KERNEL
+    ),
+    "a silent CPU fallback": Fault("backend.c", *FALLBACK, "cuda.emulated", "cuda.silent-fallback"),
+    "a CPU that calls itself the device": Fault(
+        "backend.c",
+        FALLBACK[0],
+        '{ Backend *b = cpu_open(kernels, threads); b->name = name; strcpy(b->device, "GPU");'
+        " return b; }",
+        "cuda.emulated",
+        "cuda.not-resident",
+    ),
+    "scratch memory that is too small": Fault(
+        "cuda/backend.cu",
+        "gpu.rounded_blocks * sizeof(RoundedBlock)",
+        "gpu.rounded_blocks * sizeof(RoundedBlock) - 4",
+        "cuda.emulated",
+        "engine.crashed",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def plant(tmp_path_factory):
+    """Every fault goes into one folder, so that only what it touches is compiled again."""
+    copy = tmp_path_factory.mktemp("planted")
+
+    def apply(file, sound, faulty):
+        shutil.copytree(source_folder(), copy, dirs_exist_ok=True)
+        code = (copy / "src" / file).read_text()
+        assert code.count(sound) == 1
+        (copy / "src" / file).write_text(code.replace(sound, faulty))
+        return copy
+
+    return apply
+
+
+def failures(report):
+    assert (report.verdict, report.exit_code) == ("failed", 1)
+    return [(finding.id, finding.code) for finding in report.checks if finding.blocks()]
+
+
+@pytest.mark.parametrize("name", CPU_FAULTS)
+def test_cpu_faults(project, torch_python, plant, name):
+    fault = CPU_FAULTS[name]
+    report = regress(project, backend="cpu", python=torch_python, sources=plant(*fault[:3]))
+    assert failures(report) == [(fault.check, fault.code)]
+
+
+@pytest.mark.parametrize("name", CUDA_FAULTS)
+def test_cuda_faults_need_neither_a_gpu_nor_nvcc(project, plant, monkeypatch, name):
+    fault = CUDA_FAULTS[name]
+    monkeypatch.setenv("CUDACXX", "absent")
+    report = regress(project, backend="cuda", sources=plant(*fault[:3]))
+    assert (fault.check, fault.code) in failures(report)
+
+
+@needs_nvcc
+def test_a_silent_fallback_in_the_real_cuda_build(project, plant):
+    report = regress(project, backend="cuda", sources=plant("backend.c", *FALLBACK))
+    assert ("cuda.init", "cuda.silent-fallback") in failures(report)
+
+
+@pytest.fixture
+def kept(project):
+    baseline.save(project, Engine(build(project).path))
+    yield
+    shutil.rmtree(project.state("baseline"))
+
+
+@pytest.mark.usefixtures("kept")
+def test_a_worse_eviction_policy_is_caught_by_its_exact_counts(project, torch_python, plant):
+    sources = plant(
+        "experts.c",
+        "cache->slots_per_layer; i++)\n        if (slots[i].last",
+        "cache->slots_per_layer - 1; i++)\n        if (slots[i].last",
+    )
+    report = regress(project, backend="cpu", python=torch_python, sources=sources)
+    assert failures(report) == [("engine.baseline", "engine.more-work")]
+
+
+@pytest.mark.usefixtures("kept")
+def test_a_faulty_build_is_not_saved_as_the_baseline(project, torch_python, plant):
+    sources = plant(*CPU_FAULTS["a RoPE angle 1% off"][:3])
+    regress(project, backend="cpu", python=torch_python, sources=sources, save_baseline=True)
+    assert baseline.find(project, "cpu", None).path.read_bytes() == build(project).path.read_bytes()

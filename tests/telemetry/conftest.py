@@ -1,0 +1,1 @@
+from engine.support import cpu, emulated, project, tiny  # noqa: F401
