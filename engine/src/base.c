@@ -59,7 +59,7 @@ size_t available_memory_bytes(void) {
     /* A rented container sees the host's memory but may use only its share. */
     size_t limit = kernel_figure("/sys/fs/cgroup/memory.max", "");
     if (!limit) limit = kernel_figure("/sys/fs/cgroup/memory/memory.limit_in_bytes", "");
-    return limit ? MIN(bytes, limit) : bytes;
+    return limit ? MIN(bytes, limit - MIN(limit, peak_memory_bytes())) : bytes;
 }
 
 int available_cores(void) {

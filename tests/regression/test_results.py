@@ -15,14 +15,15 @@ def run_at(tok_s, **fields):
 
 def test_history_is_appended_to_and_kept_apart_by_model_and_machine(tmp_path):
     project = Project(tmp_path)
-    history.record(project, "a", run_at(1))
-    history.record(project, "b", run_at(2))
-    history.record(project, "a", run_at(3, device="some GPU"))
+    history.record(project, "a", "f32", run_at(1))
+    history.record(project, "a", "q4_0", run_at(2))
+    history.record(project, "b", "f32", run_at(2))
+    history.record(project, "a", "f32", run_at(3, device="some GPU"))
     file = project.state("regression") / "history.jsonl"
     before = file.read_text() + '{"schema":2,"new":true}\n{"schema":1,"ti'
     file.write_text(before)
-    history.record(project, "a", run_at(4))
-    entries = history.record(project, "a", run_at(5))
+    history.record(project, "a", "f32", run_at(4))
+    entries = history.record(project, "a", "f32", run_at(5))
     assert [entry.decode_tok_s for entry in entries] == [1, 4, 5]
     assert all(entry.commit and entry.machine for entry in entries)
     assert file.read_text().startswith(before)
@@ -46,7 +47,9 @@ def test_text_stays_text_and_the_page_fetches_nothing():
     model = {
         "name": HOSTILE,
         "decode": {"profile": {HOSTILE: 1.0, "other": -0.1}},
-        "errors": [{"label": HOSTILE, "kl": 0, "kl_limit": 1, "kl_by_position": [0, 0]}],
+        "errors": [
+            {"label": HOSTILE, "kl": 0, "excused": 0, "kl_limit": 1, "kl_by_position": [0, 0]}
+        ],
         "history": [{"time": HOSTILE, "commit": HOSTILE, "machine": HOSTILE, "decode_tok_s": 0}],
     }
     finding = Finding(id="engine.oracle", status="fail", detail=HOSTILE + "\x1b\ud800", fix=HOSTILE)

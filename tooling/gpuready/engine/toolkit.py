@@ -54,13 +54,13 @@ class Toolkit:
 
 
 def choose_toolkit(project: Project, driver_cuda: Pair | None, gpus: Sequence[Pair]) -> Toolkit:
-    objections = []
+    objections: dict[Pair, str] = {}  # one toolkit is often found by several paths
     for toolkit in filter(None, map(_describe, dict.fromkeys(_candidates(project)))):
         if (objection := toolkit.objection(driver_cuda, gpus)) is None:
             return toolkit
-        objections.append(objection)
+        objections.setdefault(toolkit.version, objection)
     raise NoToolkit(
-        "; ".join(objections) or "there is no nvcc, the CUDA compiler",
+        "; ".join(objections.values()) or "there is no nvcc, the CUDA compiler",
         install_command(project, driver_cuda, gpus),
     )
 

@@ -73,6 +73,8 @@ class LlamaCpp(Subject):
 
     engine = llamacpp.NAME
 
+    _ATTEMPTS = 5
+
     def __init__(self, program: Path, project: Project, model: str | None, thresholds: Thresholds):
         super().__init__(Path(model or TINY).name, thresholds)
         self._is_bench = "bench" in program.name
@@ -83,12 +85,18 @@ class LlamaCpp(Subject):
         else:
             self._command += ["-p", "The capital of", "-c", "256", "--temp", "0"]
             self._command += ["--ignore-eos", "-no-cnv"]
+        self.quant = None if file.name == self.name else default_quant(project)
         if (model or TINY) != TINY:
             self.floor = floor_for(file)
 
     def time(self) -> Result:
-        finished = process.run(self._command, timeout=TIMEOUT)
-        return Result(finished, llamacpp.parse(finished.stdout, finished.stderr)).checked()
+        """After a very short run, llama-completion can exit before its log is all written."""
+        for _ in range(self._ATTEMPTS):
+            finished = process.run(self._command, timeout=TIMEOUT)
+            result = Result(finished, llamacpp.parse(finished.stdout, finished.stderr)).checked()
+            if not result.run.problems:
+                break
+        return result
 
     def repeats(self) -> Iterator[Repeat]:
         if self._is_bench:

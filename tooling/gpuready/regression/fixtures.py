@@ -86,6 +86,8 @@ class Fixture:
         paths = {quant: folder / f"{quant}-{key}.npy" for quant in self.quants}
         if missing := {quant: path for quant, path in paths.items() if not path.exists()}:
             say(f"Computing PyTorch's logits for {self.name}...")
+            for outdated in set(folder.glob("*.npy")) - set(folder.glob(f"*-{key}.npy")):
+                outdated.unlink(missing_ok=True)
             self._compute(interpreter.executable, missing)
         return {quant: np.load(path) for quant, path in paths.items()}
 

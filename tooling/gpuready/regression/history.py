@@ -26,6 +26,7 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     machine: str
     commit: str
     model: str
+    quant: str | None
     engine: str
     backend: str | None
     decode_tok_s: float
@@ -33,10 +34,10 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def series(self) -> tuple[str | None, ...]:
-        return self.machine, self.model, self.engine, self.backend
+        return self.machine, self.model, self.quant, self.engine, self.backend
 
 
-def record(project: Project, model: str, run: Run) -> list[Entry]:
+def record(project: Project, model: str, quant: str | None, run: Run) -> list[Entry]:
     """Add a run that decoded, and return the entries that compare with it, oldest first."""
     prefill = fastest(run.prefills)
     entry = Entry(
@@ -44,6 +45,7 @@ def record(project: Project, model: str, run: Run) -> list[Entry]:
         machine=", ".join(filter(None, [_processor(), run.device])),
         commit=_commit(),
         model=model,
+        quant=quant,
         engine=run.engine,
         backend=run.backend,
         decode_tok_s=max(stage.tok_s for stage in run.decodes),

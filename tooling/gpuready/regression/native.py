@@ -32,6 +32,7 @@ class Native(Subject):
         super().__init__(fixture.name, thresholds)
         self._ours, self._fixture, self._interpreter, self._kept = ours, fixture, interpreter, kept
         self._experts = fixture.source.experts
+        self.quant = fixture.quant
         self.routed = bool(self._experts)
         if not fixture.is_tiny:
             self.floor = floor_for(fixture.model)

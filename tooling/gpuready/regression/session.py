@@ -46,16 +46,19 @@ class _Outcome:
         findings = run_checks(checks.CHECKS, subject)
         self.findings += [replace(f, detail=f"{subject.name}: {f.detail}") for f in findings]
         if findings[0].status == "pass":
-            self.measured(subject.name, subject.timed.run, subject.comparisons)
+            self.measured(subject.name, subject.quant, subject.timed.run, subject.comparisons)
 
-    def measured(self, model: str, run: Run | None, comparisons: Sequence[Comparison]) -> None:
-        entries = history.record(self.project, model, run) if run else []
+    def measured(
+        self, model: str, quant: str | None, run: Run | None, comparisons: Sequence[Comparison]
+    ) -> None:
+        entries = history.record(self.project, model, quant, run) if run else []
         errors = [
             {
                 "label": comparison.label,
                 "squared_error": comparison.squared_error,
                 "kl": comparison.kl,
                 "kl_limit": comparison.limits.kl,
+                "excused": comparison.limits.excused,
                 "kl_by_position": comparison.kls,
                 "differing": comparison.differing,
             }
@@ -139,7 +142,8 @@ def _judge_cuda(outcome: _Outcome, facts: cuda.CudaFacts) -> Engine | None:
     outcome.findings += cuda.run(facts)
     ran = any(f.id == "cuda.resident" and f.status == "pass" for f in outcome.findings)
     for name, comparisons in facts.comparisons.items():
-        outcome.measured(name, facts.probe.run if ran and name == TINY else None, comparisons)
+        timed = facts.probe.run if ran and name == TINY else None
+        outcome.measured(name, facts.tiny.quant, timed, comparisons)
     return facts.device if ran else None
 
 

@@ -50,6 +50,7 @@ class Subject:
 
     def __init__(self, name: str, thresholds: Thresholds):
         self.name = name
+        self.quant: str | None = None
         self.thresholds = thresholds
         self.floor = thresholds.tiny_tok_s_floor
         self.comparisons: list[Comparison] = []  # once the oracle has been asked

@@ -149,7 +149,8 @@ def _errors(errors: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     )
     series = [
         {
-            "name": f"{error['label']}: mean {error['kl']:.0e}, limit {error['kl_limit']:.0e}",
+            "name": "{label}: mean {kl:.0e}, limit {kl_limit:.0e}".format(**error)
+            + (f", without the worst {error['excused']:.0%}" if error["excused"] else ""),
             "points": [
                 (_x(i, len(logs[name])), _y(log, low, high), f"position {i}: {10**log:.1e}")
                 for i, log in enumerate(logs[name])

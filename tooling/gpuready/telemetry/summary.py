@@ -17,16 +17,14 @@ _PARSERS = (native, colibri, llamacpp)
 
 
 def parse_any(stdout: str, stderr: str = "") -> Run:
-    for parser in _PARSERS:
-        if parser.recognises(stdout, stderr):
-            run: Run = parser.parse(stdout, stderr)
-            return run
     names = ", ".join(parser.NAME for parser in _PARSERS)
-    last_words = (stderr.strip() or stdout.strip()).rpartition("\n")[2][:200]
-    problem = f"this is not the output of a run of {names}"
-    return Run(
-        engine="unknown", problems=(problem + (f"; it ends: {last_words}" if last_words else ""),)
-    )
+    run = Run(engine="unknown", problems=(f"this is not the output of a run of {names}",))
+    if parser := next((p for p in _PARSERS if p.recognises(stdout, stderr)), None):
+        run = parser.parse(stdout, stderr)
+    if run.problems and not run.stage and stderr.strip():
+        last_words = f"its last words are: {stderr.strip().splitlines()[-1][:200]}"
+        return msgspec.structs.replace(run, problems=(run.problems[0], last_words))
+    return run
 
 
 def read_log(path: Path) -> Run:
