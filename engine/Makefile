@@ -66,13 +66,16 @@ $(BUILD)/%.o: %.c Makefile
 
 $(OUT)/backend.o: src/backend.c Makefile
 	@mkdir -p $(@D)
-	$(CC) $(C_ONLY) $(COMMON) $(CFLAGS) $(if $(filter cpu,$(BACKEND)),,-DDEVICE_BACKEND='"$(BACKEND)"') -c $< -o $@
+	$(CC) $(C_ONLY) $(COMMON) $(CFLAGS) \
+	    $(if $(filter cpu,$(BACKEND)),,-DDEVICE_BACKEND='"$(BACKEND)"') -c $< -o $@
 
+# The kernels read bytes as words, and a shadow stack would forbid the jumps between fibers.
 $(OUT)/emulator.o: src/cuda/emulator.cpp Makefile
 $(OUT)/device.o: src/cuda/backend.cu Makefile
 $(OUT)/emulator.o $(OUT)/device.o:
 	@mkdir -p $(@D)
-	$(CXX) -std=c++17 $(COMMON) $(CXXFLAGS) -fno-strict-aliasing -fcf-protection=none -x c++ -c $< -o $@
+	$(CXX) -std=c++17 $(COMMON) $(CXXFLAGS) -fno-strict-aliasing -fcf-protection=none \
+	    -x c++ -c $< -o $@
 
 # Machine code only: PTX from a toolkit newer than the driver would fail to load.
 $(OUT)/gpu.o: src/cuda/backend.cu $(wildcard src/*.h src/cuda/*.cuh) Makefile

@@ -59,7 +59,8 @@ static bool set_common(Options *o, const char *flag, const char *value) {
     else if (!strcmp(flag, "--kernels")) o->kernels = value;
     else if (!strcmp(flag, "--threads")) o->threads = (int)whole(flag, value, 1, MAX_THREADS);
     else if (!strcmp(flag, "--device")) o->device = (int)whole(flag, value, 0, MAX_COUNT);
-    else if (!strcmp(flag, "--expert-slots")) o->expert_slots = (int)whole(flag, value, 1, MAX_COUNT);
+    else if (!strcmp(flag, "--expert-slots"))
+        o->expert_slots = (int)whole(flag, value, 1, MAX_COUNT);
     else if (!strcmp(flag, "--expert-mb")) o->expert_mb = (int)whole(flag, value, 1, MAX_COUNT);
     else return false;
     return true;

@@ -23,7 +23,8 @@ static double keep_nucleus(Candidate *candidates, int *count, double total, doub
     for (int i = 0; i < *count; i++)
         if (candidates[i].weight >= negligible) candidates[likely++] = candidates[i];
     qsort(candidates, (size_t)likely, sizeof *candidates, likeliest_first);
-    for (*count = 0; *count < likely && kept < top_p * total;) kept += candidates[(*count)++].weight;
+    for (*count = 0; *count < likely && kept < top_p * total; ++*count)
+        kept += candidates[*count].weight;
     return kept;
 }
 

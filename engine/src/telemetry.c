@@ -52,7 +52,8 @@ void report_start(const char *mode, const Model *model, int expert_slots, double
     count("layers", (uint64_t)model->config.layers);
     count("experts", (uint64_t)model->config.experts);
     count("expert_slots", (uint64_t)expert_slots);
-    count("expert_cache_bytes", expert_slots ? (size_t)expert_slots * experts_slot_bytes(model) : 0);
+    count("expert_cache_bytes",
+          expert_slots ? (size_t)expert_slots * experts_slot_bytes(model) : 0);
     count("dense_tensors", (uint64_t)model->dense.tensors);
     count("dense_bytes", model->dense.bytes);
     real("load_seconds", load_seconds);

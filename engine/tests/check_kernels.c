@@ -165,7 +165,8 @@ static void check_embed(void) {
         float *out = to_backend(random_floats(count * dim), count * dim);
         double *expected = HOST(double, count * dim);
         backend->embed(backend, &table.matrix, to_backend(ids, count), count, 3, out);
-        for (int i = 0; i < count * dim; i++) expected[i] = 3 * weight(&table, ids[i / dim], i % dim);
+        for (int i = 0; i < count * dim; i++)
+            expected[i] = 3 * weight(&table, ids[i / dim], i % dim);
         compare(out, expected, count * dim, type_name(type));
     }
 }

@@ -76,7 +76,7 @@ def test_bad_weights_leave_no_file(tmp_path, change, error, words):
 def test_a_head_that_differs_from_the_embeddings_it_is_tied_to_is_refused(tmp_path):
     write_tiny(tmp_path, DENSE)
     (tmp_path / "config.json").write_text(json.dumps(DENSE | {"tie_word_embeddings": True}))
-    with pytest.raises(Damaged, match="tie_word_embeddings"):
+    with pytest.raises(Unsupported, match="tie_word_embeddings"):
         convert(tmp_path, tmp_path / "m.gguf", "f32")
     change_weights(tmp_path, lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"]})
     convert(tmp_path, tmp_path / "m.gguf", "f32")

@@ -44,3 +44,12 @@ def test_granite_runs_with_a_quarter_of_its_experts(project, cpu):
     )
     assert quarter.tokens == full.tokens
     assert quarter.peak_memory_bytes < full.peak_memory_bytes / 2
+
+
+@pytest.mark.parametrize("name", [SMOL, GRANITE])
+def test_the_emulated_gpu_agrees_with_the_cpu(project, cpu, emulated, name):
+    source = open_source(project, name)
+    ids = source.tokenizer.encode("The capital of France")
+    found, expected = (logits_of(e, "teacher", source.gguf("q4_0"), ids) for e in (emulated, cpu))
+    assert squared_error(found, expected) < 1e-2
+    assert found[-1].argmax() == expected[-1].argmax()

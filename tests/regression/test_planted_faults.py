@@ -25,6 +25,9 @@ CPU_FAULTS = {
     "a quantization scale 3% off": Fault(
         "cpu/kernels_generic.h", "largest / 127;", "largest / 123;", *ORACLE
     ),
+    "a wrong offset in Q6_K, which no test model holds": Fault(
+        "cpu/kernels_generic.h", "<< 4) - 32);", "<< 4) - 31);", *ORACLE
+    ),
     "a fault in the portable kernels alone": Fault(
         "cpu/kernels_portable.c", "(x[1] + x[3])", "(x[1] + x[1])", *ORACLE
     ),

@@ -91,11 +91,13 @@ static void attend_heads(const Job *job, int token, int head, int first, int cou
     for (int at = start / PANEL * PANEL; at < end; at += PANEL) {
         product(key_panel(a, head, at), head_dim, queries, (size_t)head_dim * sizeof(float), count,
                 tile);
-        for (int h = 0; h < count; h++) memcpy(scores + (size_t)h * stride + at, tile[h], sizeof *tile);
+        for (int h = 0; h < count; h++)
+            memcpy(scores + (size_t)h * stride + at, tile[h], sizeof *tile);
     }
     scores += start;
     for (int h = 0; h < count; h++)
-        sums[h] = job->kernels->exponentiate(scores + (size_t)h * stride, end - start, shape->scale);
+        sums[h] =
+            job->kernels->exponentiate(scores + (size_t)h * stride, end - start, shape->scale);
     for (int d = 0; d < head_dim; d += PANEL) {
         product(value_panel(a, head, d, start), end - start, scores, stride * sizeof(float), count,
                 tile);
@@ -121,8 +123,8 @@ static void attend(const void *argument, int index, int thread) {
 void cpu_attend(Backend *backend, const Attention *a) {
     Cpu *cpu = (Cpu *)backend;
     Job job = {cpu->kernels, a, .score_stride = padded(a->shape.context) + PANEL};
-    job.scores =
-        cpu_scratch(cpu, (size_t)backend->threads * HEADS_AT_ONCE * job.score_stride * sizeof(float));
+    size_t score_rows = (size_t)backend->threads * HEADS_AT_ONCE;
+    job.scores = cpu_scratch(cpu, score_rows * job.score_stride * sizeof(float));
     int tasks = a->count * a->shape.kv_heads;
     size_t cells = (size_t)a->count * (size_t)a->shape.heads * (size_t)a->shape.head_dim;
     if (a->count > 1) cpu_for(cpu, append, &job, tasks, cells * 8);

@@ -101,10 +101,10 @@ INLINE void sum_columns(TensorType type, Totals totals, const char *panel, int r
         Floats weights[WIDE];
         if (row == 0) prefetch_after(panel, panel_bytes(type, 1));
         EACH_VECTOR {
-            int at = row + v * LANES;
-            weights[v] = type == TYPE_F32   ? load_floats((const float *)panel + at)
-                         : type == TYPE_F16 ? load_f16((const uint16_t *)panel + at)
-                                            : (Floats)(load_shorts((const uint16_t *)panel + at) << 16);
+            const void *at = panel + row_bytes(type, (size_t)(row + v * LANES));
+            weights[v] = type == TYPE_F32   ? load_floats(at)
+                         : type == TYPE_F16 ? load_f16(at)
+                                            : (Floats)(load_shorts(at) << 16); /* bfloat16 */
         }
         EACH_INPUT {
             Floats x = splat(((const float *)(inputs + (size_t)t * stride))[c]);
@@ -187,7 +187,8 @@ INLINE Floats exponential(Floats x) {
     Floats r = multiply_add(n, splat(-0.693359375f), x); /* ln(2) in two parts, the first exact */
     r = multiply_add(n, splat(2.12194440e-4f), r);
     Floats sum = splat(1 / 5040.f);
-    UNROLLED for (size_t i = 0; i < COUNT_OF(SERIES); i++) sum = multiply_add(sum, r, splat(SERIES[i]));
+    UNROLLED for (size_t i = 0; i < COUNT_OF(SERIES); i++)
+        sum = multiply_add(sum, r, splat(SERIES[i]));
     Floats power = (Floats)(((Words)rounded_bits(shifted) + 127) << 23);
     return choose(x < -60, splat(0), sum * power);
 }

@@ -209,7 +209,8 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
                             cudaStream_t) {
     Access access;
     bool upload = kind == cudaMemcpyHostToDevice;
-    if (!emulator::on_device(upload ? to : from, bytes) || emulator::on_device(upload ? from : to, 1))
+    const void *device_side = upload ? to : from, *host_side = upload ? from : to;
+    if (!emulator::on_device(device_side, bytes) || emulator::on_device(host_side, 1))
         return cudaErrorInvalidValue;
     memcpy(to, from, bytes);
     return cudaSuccess;

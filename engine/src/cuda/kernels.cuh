@@ -82,7 +82,8 @@ static __global__ void round_blocks(const float *x, size_t blocks, RoundedBlock 
     float value = x[block * BLOCK + lane];
     /* Compared as integers a NaN is the largest, so it reaches the scale and is not lost. */
     float largest = float_from_bits(across_warp(__float_as_int(value) & INT32_MAX, Max()));
-    out[block].quants[lane] = (int8_t)__float2int_rn(largest > 1e-30f ? value * (127 / largest) : 0);
+    float inverse = largest > 1e-30f ? 127 / largest : 0;
+    out[block].quants[lane] = (int8_t)__float2int_rn(value * inverse);
     if (lane == 0) out[block].scale = largest / 127;
 }
 
@@ -126,7 +127,8 @@ template <TensorType type> __device__ Quarter load_quarter(const char *row, int 
             int side = block % 8 / 4, run = block % 4;
             unsigned low = load_word(q6->low + side * 64 + run % 2 * 32 + at) >> run / 2 * 4;
             unsigned high = load_word(q6->high + side * 32 + at) >> run * 2;
-            quarter.halves[half] = __vsub4((low & 0x0f0f0f0f) | (high & 0x03030303) << 4, 0x20202020);
+            unsigned bits = (low & 0x0f0f0f0f) | (high & 0x03030303) << 4;
+            quarter.halves[half] = __vsub4(bits, 0x20202020);
             quarter.scales[half] = from_f16(q6->scale) * q6->subscales[block % 8 * 2 + half];
         }
     }

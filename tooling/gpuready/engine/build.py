@@ -20,7 +20,7 @@ from gpuready.machine.gpu import Pair
 from gpuready.project import Project
 
 BACKENDS = ("cpu", "cuda", "emulated")
-PROGRAM = "gpuready-engine"
+PROGRAM, KERNEL_CHECK = "gpuready-engine", "check-kernels"
 
 _SUFFIXES = (".c", ".h", ".cu", ".cuh", ".cpp")
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "NVCC_FLAGS", "SANITIZE")
@@ -41,10 +41,6 @@ class Build:
     backend: str
     rebuilt: bool
     architectures: tuple[int, ...] = ()
-
-    @property
-    def kernel_check(self) -> Path:
-        return self.path.with_name("check-kernels")
 
 
 def source_folder() -> Path:
@@ -89,7 +85,7 @@ def build(
     out = folder / "out" / backend
     stamp, key = out / "inputs", fingerprint(files, inputs)
     with locked(folder / "lock", "building the engine"):
-        whole = all(file.exists() for file in (stamp, out / PROGRAM, out / "check-kernels"))
+        whole = all(file.exists() for file in (stamp, out / PROGRAM, out / KERNEL_CHECK))
         if not force and whole and stamp.read_text() == key:
             return Build(out / PROGRAM, backend, False, targets)
         say(f"Building the {backend} engine...")

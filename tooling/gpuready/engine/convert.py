@@ -66,8 +66,8 @@ def _require_convertible(architecture: Architecture, tensors: dict[str, Stored])
     # Releases of transformers disagree on which of the two such a model uses.
     both = architecture.tied and tensors.keys() >= {HEAD, EMBEDDINGS}
     if both and not np.array_equal(tensors[HEAD].load(), tensors[EMBEDDINGS].load()):
-        raise Damaged(
-            f"tie_word_embeddings is set, but {HEAD} differs from the embeddings",
+        raise Unsupported(
+            f"tie_word_embeddings with an {HEAD} that differs from the embeddings",
             "if the two were trained apart, set it to false in config.json",
         )
 

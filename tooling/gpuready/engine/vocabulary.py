@@ -11,6 +11,7 @@ from typing import Any
 import gguf
 
 from gpuready.console import say
+from gpuready.engine.architectures import Unsupported
 from gpuready.errors import UserError
 from gpuready.files import atomic_write
 from gpuready.model.errors import Damaged, NoTemplate
@@ -41,8 +42,8 @@ _SPLITTERS = {
 def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, vocab: int) -> None:
     tokenizer = Tokenizer(folder)
     if tokenizer.largest_id >= vocab:
-        raise Damaged(
-            f"the tokenizer has ids up to {tokenizer.largest_id}, but the model has {vocab} tokens",
+        raise Unsupported(
+            f"a tokenizer with ids up to {tokenizer.largest_id} on a model of {vocab} tokens",
             "resize the model's embeddings, or use the tokenizer that it was trained with",
         )
     description = read_json(folder / "tokenizer.json")

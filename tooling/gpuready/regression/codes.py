@@ -17,7 +17,7 @@ CODES = {
     ),
     "engine.wrong-logits": Code(
         "The logits are missing, not finite, or further from PyTorch's than the limits allow.",
-        "The finding names the format, kernels and path; `check-kernels` tests each operation.",
+        "Mend the format, kernels or path that the finding names.",
     ),
     "engine.nondeterministic": Code(
         "Two runs with the same input and seed gave different tokens, logits or hit rates.",

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from gpuready import process
 from gpuready.checks import gpu
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.framework import run_checks
-from gpuready.console import plural, size
+from gpuready.console import size
 from gpuready.engine.build import Build, CompileError, MissingTool, build, capabilities
 from gpuready.engine.models import TINY
 from gpuready.engine.runner import Engine, EngineFailed, Result
@@ -26,10 +25,9 @@ from gpuready.regression import baseline
 from gpuready.regression.checks import FIND_THE_CHANGE, engine_check, first_fault, judge_cache
 from gpuready.regression.compare import Comparison, compare
 from gpuready.regression.fixtures import CannotJudge, Fixture, open_fixture
-from gpuready.regression.native import cache_runs
+from gpuready.regression.native import cache_runs, wrong_operations
 from gpuready.regression.subject import TIMEOUT
 from gpuready.telemetry.thresholds import Thresholds
-from gpuready.workers.client import parse_messages
 
 _EMULATED_QUANTS = ("f32", "q4_0")  # the second holds Q8_0 too; the kernel check has every type
 
@@ -183,17 +181,9 @@ def _judge_backend(
     facts: CudaFacts, built: Build, work: Sequence[tuple[Fixture, Sequence[str]]]
 ) -> Finding:
     """Each operation alone, then whole models against the CPU's directly, then the expert cache."""
-    checked = process.run([built.kernel_check, built.backend], timeout=TIMEOUT)
-    operations = parse_messages(checked.stdout)
-    if wrong := [operation for operation in operations if not operation["passed"]]:
-        detail = "; ".join(
-            "{operation} is off by {error:g} for {case}".format(**op) for op in wrong[:3]
-        )
-        return failed("cuda.wrong-kernel", detail, FIND_THE_CHANGE)
-    if not checked.ok or not operations:
-        raise EngineFailed.of(checked)
-
     device, cpu = (Engine(built.path, backend, TIMEOUT) for backend in (built.backend, "cpu"))
+    if wrong := wrong_operations(device):
+        return failed("cuda.wrong-kernel", wrong, FIND_THE_CHANGE)
     comparisons = []
     for fixture, quants in work:
         made = facts.comparisons[fixture.name] = []
@@ -220,7 +210,7 @@ def _judge_backend(
     least = min(comparisons, key=lambda comparison: comparison.agreement)
     worst = max(comparisons, key=lambda comparison: comparison.squared_error)
     return passed(
-        f"{plural(len(operations), 'operation')} are right one by one; against the CPU at worst,"
+        "each kernel is right alone; against the CPU at worst,"
         f" {worst.describe()}, and {least.describe_agreement()}"
     )
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gpuready.engine.runner import Engine, Mode, Option, Result
+from gpuready import process
+from gpuready.engine.build import KERNEL_CHECK
+from gpuready.engine.runner import Engine, EngineFailed, Mode, Option, Result
 from gpuready.findings import Finding
 from gpuready.machine.interpreter import Interpreter
 from gpuready.regression import baseline
-from gpuready.regression.compare import Comparison, compare
+from gpuready.regression.compare import Comparison, Limits, compare
 from gpuready.regression.fixtures import Fixture
 from gpuready.regression.subject import CacheRuns, NoData, Repeat, Subject, floor_for
 from gpuready.telemetry.thresholds import Thresholds
+from gpuready.workers.client import parse_messages
 
 _PROMPT, _NEW_TOKENS = 16, 24
 _PATHS: dict[Mode, str] = {"teacher": "prefill", "replay": "decode"}
@@ -57,6 +60,10 @@ class Native(Subject):
                     result = self._ours.run(mode, model, fixture.ids, options, logits=True)
                     found, label = result.checked().logits, f"{quant} {kernels} {path}"
                     comparisons.append(compare(label, found, expected, fixture.limits(quant)))
+        # The models leave some formats and shapes out. These runs do not.
+        for kernels in kernel_sets if fixture.is_tiny else ():
+            if wrong := wrong_operations(self._ours, kernels):
+                comparisons.append(Comparison(kernels, Limits(), 0, unusable=wrong))
         return comparisons
 
     def repeats(self) -> Iterator[Repeat]:
@@ -78,6 +85,20 @@ class Native(Subject):
         if not self._kept:
             raise NoData("there is no baseline; --save-baseline keeps one")
         return baseline.judge(self._ours, self._kept, self._fixture)
+
+
+def wrong_operations(engine: Engine, *kernels: str) -> str | None:
+    """Those that differ from their definitions when run one by one, on awkward shapes."""
+    command = [str(engine.path.with_name(KERNEL_CHECK)), engine.backend, *kernels]
+    finished = process.run(command, timeout=engine.timeout)
+    operations = parse_messages(finished.stdout)
+    if wrong := [operation for operation in operations if not operation["passed"]]:
+        return "; ".join(
+            "{operation} is off by {error:g} ({case})".format(**op) for op in wrong[:3]
+        )
+    if not finished.ok or not operations:
+        raise EngineFailed.of(finished)
+    return None
 
 
 def generate(engine: Engine, fixture: Fixture, **options: Option) -> Result:
