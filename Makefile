@@ -8,7 +8,7 @@ run: $(INSTALLED)
 	$(VENV)/bin/invoke all $(ARGS)
 
 check: $(INSTALLED)
-	$(VENV)/bin/python -m nox --session lint typecheck tests
+	$(VENV)/bin/python -m nox --session lint typecheck tests installed
 
 engine: $(INSTALLED)
 	$(VENV)/bin/invoke build $(ARGS)

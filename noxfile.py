@@ -55,6 +55,19 @@ def tests(session: nox.Session) -> None:
     pytest(session)
 
 
+@nox.session
+def installed(session: nox.Session) -> None:
+    """Install from a wheel and from a git URL, and use gpuready in another project."""
+    pytest(session, "-m", "installed")
+
+
+@nox.session(python=["3.10", "3.13"], default=False)
+def pythons(session: nox.Session) -> None:
+    """Run the tests that need no torch on the oldest Python that we support, and on a new one."""
+    install(session, "test")
+    session.run("pytest", "-m", "not torch and not slow and not installed", *session.posargs)
+
+
 @nox.session(default=False)
 def slow(session: nox.Session) -> None:
     """Run the tests that need gigabytes or many minutes."""

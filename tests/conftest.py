@@ -1,10 +1,17 @@
+import json
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
+from gpuready import cli
 from gpuready.machine.target import read_setup_record
 from gpuready.project import Project
+from standins import project as small
+from standins.index import Index
+from standins.machine import Machine, compile_driver
+from standins.wheels import Environment, on_python_3_11
 
 REPOSITORY = Path(__file__).parent.parent
 
@@ -12,9 +19,92 @@ REPOSITORY = Path(__file__).parent.parent
 @pytest.fixture(scope="session")
 def torch_python():
     """An interpreter with torch and the training stack. The test process itself has neither."""
-    python = os.environ.get("GPUREADY_TEST_PYTHON") or read_setup_record(Project(REPOSITORY)).get(
-        "python"
-    )
-    if not python:
+    record = read_setup_record(Project(REPOSITORY))
+    if not (python := os.environ.get("GPUREADY_TEST_PYTHON") or record.get("python")):
         pytest.fail("no torch to test with: run `invoke setup`, or set GPUREADY_TEST_PYTHON")
     return Path(python)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "torch_python" in item.fixturenames:
+            item.add_marker("torch")
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def check(self, name):
+        return next(check for check in self.json["checks"] if name in (check["id"], check["code"]))
+
+    @property
+    def raised(self):
+        """The status of each problem, by its code."""
+        problems = (c for c in self.json["checks"] if c["status"] not in ("pass", "skip"))
+        return {check["code"] or check["detail"]: check["status"] for check in problems}
+
+
+@pytest.fixture
+def gpuready(capfd, tmp_path, monkeypatch):
+    """Runs the command line in this process, from an empty folder unless a project is in use."""
+    if Path.cwd().is_relative_to(REPOSITORY):
+        monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capfd.readouterr()
+        try:
+            cli.main(["gpuready", *map(str, arguments)])
+        except SystemExit as ending:
+            return Result(ending.code or 0, *capfd.readouterr())
+        return Result(0, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def driver_library(tmp_path_factory):
+    return compile_driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def machine(tmp_path, driver_library, monkeypatch):
+    return Machine(tmp_path / "machine", driver_library, monkeypatch)
+
+
+@pytest.fixture
+def environment(tmp_path):
+    return Environment(tmp_path / "an env")
+
+
+@pytest.fixture
+def small_project(tmp_path, monkeypatch):
+    project = small.Project(tmp_path / "projé ct")
+    monkeypatch.chdir(project.root)
+    return project
+
+
+@pytest.fixture
+def index(monkeypatch):
+    """The only source that pip knows, and PyTorch's index too."""
+    server = Index()
+    monkeypatch.setattr("gpuready.repair.survey.Machine", on_python_3_11)
+    for name in [name for name in os.environ if name.startswith("PIP_")]:
+        monkeypatch.delenv(name)
+    settings = {
+        "CONFIG_FILE": os.devnull,
+        "INDEX_URL": f"{server.url}/default",
+        "NO_CACHE_DIR": "1",
+        "RETRIES": "0",
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"PIP_{name}", value)
+    monkeypatch.setenv("GPUREADY_TORCH_INDEX", f"{server.url}/whl")
+    yield server
+    server.shutdown()
+    server.server_close()

@@ -104,8 +104,10 @@ def main():
         their_wall, their_cpu, _ = show("datasets, 100,000 chats", [pair[1] for pair in pairs])
         write_chats(folder / "train.jsonl", 1_000_000, tokenizer)
         _, big_cpu, big_memory = show("gpuready, 1,000,000 chats", [run(ours, folder)])
-    print(f"{their_cpu / cpu:.1f} times less CPU time, {their_wall / wall:.1f} times less wall time;"
-          f" ten times the rows take {big_cpu / cpu:.1f} times as long")  # fmt: skip
+    print(
+        f"Faster by {their_cpu / cpu:.1f} times in CPU time, {their_wall / wall:.1f} in wall time"
+    )
+    print(f"Ten times the rows take {big_cpu / cpu:.1f} times as long")
     return int(their_cpu / cpu < 3 or memory >= 250 or big_memory >= 500)
 
 

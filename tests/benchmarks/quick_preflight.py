@@ -24,7 +24,7 @@ def main(python):
             "--python",
             python,
         ],
-        "cuda-doctor": [Path(python).with_name("cuda-doctor"), "doctor"],
+        "cuda-doctor": [Path(python).with_name("cuda-doctor"), "diagnose"],
     }
     seconds = {name: [] for name in commands}
     with tempfile.TemporaryDirectory() as folder:  # no recipe: both look at the machine alone

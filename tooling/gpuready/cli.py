@@ -3,19 +3,55 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 import sys
 
+from invoke.collection import Collection
+from invoke.exceptions import ParseError
 from invoke.program import Program
 
 from gpuready import __version__
+from gpuready.errors import UserError
 from gpuready.tasks import collection
+
+_USAGE = """\
+Usage: gpuready COMMAND [--flags]
+       gpuready COMMAND --help
+       gpuready --version
+       gpuready --print-completion-script bash|zsh|fish"""
+
+
+class _Program(Program):
+    def print_help(self) -> None:
+        """Invoke's own flags steer its shell runner, which we never use, so they go unlisted."""
+        print(f"{_USAGE}\n")
+        self.list_tasks()
+
+    def parse_tasks(self) -> None:
+        try:
+            super().parse_tasks()
+        except ParseError as error:
+            raise ParseError(str(_explain(error, self.collection))) from error
+
+
+def _explain(error: ParseError, tasks: Collection) -> UserError:
+    from gpuready.spelling import closest
+
+    name = error.context.name if error.context else None
+    help_text = f"see `gpuready {name} --help`" if name else "see `gpuready --help`"
+    if not (unknown := re.fullmatch(r"No idea what '(.*)' is!", str(error))):
+        return UserError(str(error), help_text)
+    word = unknown[1].partition("=")[0]
+    if name and error.context:
+        problem, match = f"{name} does not take {word}", closest(word, error.context.flag_names())
+    else:
+        problem, match = f"{word} is not a command", closest(word, tasks.task_names)
+    return UserError(problem, f"did you mean {match}?" if match else help_text)
 
 
 def main(argv: list[str] | None = None) -> None:
-    program = Program(
-        name="gpuready", binary="gpuready", version=__version__, namespace=collection()
-    )
-    program.run(argv)
+    name = "gpuready"
+    _Program(__version__, collection(), name=name, binary=name, binary_names=[name]).run(argv)
 
 
 def run_script(task: str) -> None:

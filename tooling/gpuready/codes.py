@@ -253,3 +253,9 @@ CODES = {
         "Start the same command on every node, and check the address, the port and the firewall.",
     ),
 }
+
+
+def is_misspelt(code: str) -> bool:
+    """A user's own checks have codes of their own, in families of their own."""
+    family, dot, _ = code.partition(".")
+    return code not in CODES and (not dot or any(ours.startswith(f"{family}.") for ours in CODES))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuready.errors import UserError
+from gpuready.files import fingerprint, nearest_existing
 from gpuready.launcher import command, short_path
 from gpuready.process import Command
 
@@ -64,9 +66,17 @@ class Project:
         """A path as written in the recipe."""
         return self.root / Path(path).expanduser()
 
+    @property
+    def import_path(self) -> list[Path]:
+        """Where a module that the recipe names is looked for."""
+        return [self.recipe_path.parent, self.root] if self.recipe_path else [self.root]
+
     def state(self, *parts: str) -> Path:
         """A folder for what can be made again, such as builds and caches. Git ignores it."""
         top = self.root / ".gpuready"
+        if not os.access(nearest_existing(top), os.W_OK):
+            cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+            top = Path(cache, "gpuready", fingerprint(self.root))
         top.joinpath(*parts).mkdir(parents=True, exist_ok=True)
         if not (top / ".gitignore").exists():
             (top / ".gitignore").write_text("*\n")

@@ -29,7 +29,7 @@ def quotas(facts: Facts) -> list[Quota]:
     if corpus is None:
         return []
     curated = sum((Counter(scan.summary.curated) for scan in scans.both), Counter[str]())
-    categories = sorted({*corpus.categories, *curated} - {""})
+    categories = sorted({*map(str.lower, corpus.categories), *curated} - {""})
     each = [
         Quota(f"category {name}", curated[name], corpus.min_per_category) for name in categories
     ]

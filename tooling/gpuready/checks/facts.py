@@ -173,7 +173,7 @@ class Facts:
     def usable_tokenizer(self) -> Tokenizer | None:
         """The rows can be checked in part even when the model cannot be had."""
         try:
-            return self.tokenizer if self.tokenizer.template else None
+            return self.tokenizer if self.tokenizer.fingerprint else None
         except UserError:
             return None
 

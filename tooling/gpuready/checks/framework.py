@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from gpuready.errors import UserError
 from gpuready.findings import Finding, skipped
+from gpuready.spelling import suggest
 
 FactsT = TypeVar("FactsT")
 Judge = Callable[[FactsT], Finding | Iterable[Finding]]
@@ -67,7 +68,9 @@ def _obstacle(
 ) -> Finding | None:
     for name in (*item.needs, *item.after):
         if name not in results:
-            raise LookupError(f"{item.id} names {name}, which has not run before it")
+            raise UserError(
+                f"the check {item.id} needs {name}, which has not run", suggest(name, results)
+            )
         if (root := obstacles.get(name)) and (name in item.needs or root.blocks()):
             return root
     return None

@@ -23,8 +23,9 @@ from gpuready.checks import (
 )
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check, run_checks, with_prerequisites
+from gpuready.checks.own import named_checks
 from gpuready.checks.verdict import conclude, root_cause
-from gpuready.codes import CODES
+from gpuready.codes import CODES, is_misspelt
 from gpuready.errors import UserError
 from gpuready.findings import Finding, Report
 from gpuready.spelling import suggest
@@ -78,10 +79,10 @@ RECIPE_CHECKS: tuple[Check[Facts], ...] = (
 MACHINE_FAMILIES = ("python", "gpu", "driver", "torch")
 
 
-def run_preflight(facts: Facts) -> Report:
+def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Report:
     if facts.options.for_gpu and facts.project.recipe_path is None:
         facts.project.require_recipe()
-    findings = gather(facts)
+    findings = gather(facts, [*own_checks, *named_checks(facts)])
     if facts.options.cluster:
         from gpuready.checks.nodes import check_nodes
 
@@ -100,14 +101,15 @@ def first_fault(facts: Facts) -> Finding | None:
     return root_cause(gather(facts), facts.options)
 
 
-def gather(facts: Facts) -> list[Finding]:
+def gather(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> list[Finding]:
     options = facts.options
     checks = MACHINE_CHECKS + (
         RECIPE_CHECKS if facts.project.recipe_path else (host.disk_without_recipe,)
     )
+    checks += tuple(own_checks)
     wanted = _select(checks, options.only)
     for code in options.ignore:
-        if code not in CODES:
+        if is_misspelt(code):
             raise UserError(f"--ignore does not know {code!r}", suggest(code, CODES))
     selected = with_prerequisites(checks, wanted)
     if gpu.present in selected:
@@ -124,7 +126,7 @@ def _ignored(facts: Facts) -> set[str]:
 
 def _select(checks: Sequence[Check[Facts]], only: Sequence[str]) -> set[str]:
     """`only` holds families or whole ids."""
-    every = [item.id for item in MACHINE_CHECKS + RECIPE_CHECKS]
+    every = [item.id for item in (*MACHINE_CHECKS, *RECIPE_CHECKS, *checks)]
     families = list(dict.fromkeys(name.partition(".")[0] for name in every))
     wanted = set() if only else {item.id for item in checks}
     for name in only:

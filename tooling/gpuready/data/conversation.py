@@ -118,3 +118,8 @@ def is_synthetic(row: Row) -> bool:
     return str(row.get("synthetic")).lower() in ("true", "yes", "1") or "synthetic" in (
         str(m).lower() for m in marks
     )
+
+
+def category_of(row: Row) -> str:
+    """Empty if it has none. `Math` and `math` are one category."""
+    return str(row.get("category") or "").strip().lower()

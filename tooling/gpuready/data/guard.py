@@ -84,8 +84,7 @@ def _expectation(value: Any, path: Path, line: int) -> bool:
 def disagreements(
     project: Project, python: Argument, safety: Safety, cases: Iterable[Case]
 ) -> Iterator[Case]:
-    assert project.recipe_path is not None
-    request = {"guard": safety.guard, "path": [project.root, project.recipe_path.parent]}
+    request = {"guard": safety.guard, "path": project.import_path}
     remaining = iter(cases)
     while batch := list(itertools.islice(remaining, _BATCH)):
         texts = [case.text for case in batch]

@@ -76,7 +76,7 @@ def prepare(
     settings = Settings.of(data, flags)
     limit = data.max_rejected if max_rejected is None else max_rejected
     _check_sources(project, settings, outputs)
-    with locked(project.state("locks") / "prepare", "preparing the data"):
+    with locked(outputs.train.with_name(".lock"), "preparing the data"):
         files = input_files(settings.patterns, project.root, outputs)
         inputs = hash_inputs(files, project.root)
         previous, present = read_manifest(outputs), outputs.hashes()
@@ -92,7 +92,6 @@ def prepare(
                 return Prepared(previous.counts, outputs, unchanged=True)
         if not overwrite:
             _refuse_to_lose_work(outputs, previous, present)
-        outputs.train.parent.mkdir(parents=True, exist_ok=True)
         with _Run(project, settings, outputs) as run:
             run.read(files)
             run.enforce(limit)

@@ -17,7 +17,13 @@ from numpy.typing import NDArray
 
 from gpuready import __version__
 from gpuready.console import progress
-from gpuready.data.conversation import is_synthetic, prompt_digest, row_digest, validate
+from gpuready.data.conversation import (
+    category_of,
+    is_synthetic,
+    prompt_digest,
+    row_digest,
+    validate,
+)
 from gpuready.data.encode import Encoder, Example
 from gpuready.data.manifest import Outputs
 from gpuready.data.readers import read_records
@@ -150,7 +156,7 @@ class _Scanner:
         self._identities.extend((line, row_digest(row), prompt_digest(row)))
         self._summary.with_expectation += "expected" in row
         if not is_synthetic(row):
-            self._summary.curated[str(row.get("category") or "")] += 1
+            self._summary.curated[category_of(row)] += 1
         if self._encoder:
             said = "\n".join([message.get("content") or "" for message in row["messages"]])
             if typed := self._control.search(said):

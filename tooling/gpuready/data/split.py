@@ -8,7 +8,7 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuready.data.conversation import digest, prompt_digest
+from gpuready.data.conversation import category_of, digest, prompt_digest
 from gpuready.data.record import Row
 
 
@@ -25,7 +25,7 @@ class Splitter:
 
     def add(self, row: Row) -> None:
         self._groups.append(prompt_digest(row, self._seed))
-        self._categories.append(digest(row.get("category", "").encode(), self._seed))
+        self._categories.append(digest(category_of(row).encode(), self._seed))
 
     def eval_rows(self) -> NDArray[np.bool_]:
         """For each row added, whether it goes to the eval set."""

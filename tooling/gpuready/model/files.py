@@ -40,7 +40,9 @@ class ModelFiles:
 
     def download(self) -> None:
         """Make sure that the weights are in `folder`."""
-        if self.commit and self.bytes_to_download:
+        if self.commit and not all(
+            (self.folder / file).exists() for file in self.weights.file_sizes
+        ):
             hub.fetch_weights(self.name, self.commit, self.weights)
 
 

@@ -66,7 +66,11 @@ def fetch_description(name: str) -> tuple[Path, Weights]:
             return folder, Weights({}, pickled)
         files = api.get_safetensors_metadata(name).files_metadata
     shapes = {key: tuple(t.shape) for file in files.values() for key, t in file.tensors.items()}
-    return folder, Weights(shapes, {file: sizes[file] for file in files})
+    # From the headers, since not every mirror lists sizes.
+    ends = {
+        name: max(t.data_offsets[1] for t in file.tensors.values()) for name, file in files.items()
+    }
+    return folder, Weights(shapes, ends)
 
 
 def fetch_weights(name: str, commit: str, weights: Weights) -> None:

@@ -13,7 +13,7 @@ import yaml
 from msgspec import inspect
 
 from gpuready import textfile
-from gpuready.codes import CODES
+from gpuready.codes import CODES, is_misspelt
 from gpuready.errors import UserError
 from gpuready.findings import Finding, Place, failed
 from gpuready.recipe import document
@@ -149,9 +149,10 @@ class _Reader:
         if isinstance(value, str) and isinstance(info, inspect.VarTupleType):
             value = [value]
         try:
-            if isinstance(value, float) and not math.isfinite(value):
+            converted = msgspec.convert(value, field.type, strict=False)
+            if isinstance(converted, float) and not math.isfinite(converted):
                 raise msgspec.ValidationError
-            self.values[key] = msgspec.convert(value, field.type, strict=False)
+            self.values[key] = converted
         except msgspec.ValidationError:
             shown = "empty" if value is None else f"{value!r:.60}"
             self._report("bad-value", key, f"{key} is {shown}", expectation(info, value))
@@ -172,5 +173,5 @@ def _conflicts(values: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
         detail = "training.warmup_steps and training.warmup_ratio are both set"
         yield "training.warmup_ratio", detail, "keep one of them"
     for code in values.get("preflight.ignore", ()):
-        if code not in CODES:
+        if is_misspelt(code):
             yield "preflight.ignore", f"{code} is not a finding code", suggest(code, CODES)

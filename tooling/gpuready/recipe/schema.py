@@ -13,6 +13,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 ProperShare = Annotated[float, Meta(ge=0, lt=1)]
 AboveZero = Annotated[float, Meta(gt=0)]
 ZeroOrMore = Annotated[float, Meta(ge=0)]
+Reference = Annotated[str, Meta(pattern=r"^[\w.]+:\w+$", description="module:function")]
 
 Scheduler = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup",
@@ -96,7 +97,7 @@ class Corpus(Section, frozen=True):
 
 
 class Safety(Section, frozen=True):
-    guard: Annotated[str, Meta(pattern=r"^[\w.]+:\w+$", description="module:function")]
+    guard: Reference
     probes: Text
     timeout: AboveZero = 60
 
@@ -122,6 +123,7 @@ class Engine(Section, frozen=True):
 
 class Preflight(Section, frozen=True):
     ignore: tuple[Text, ...] = ()
+    checks: tuple[Reference, ...] = ()
 
 
 class Recipe(Section, frozen=True):

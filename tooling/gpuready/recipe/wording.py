@@ -48,8 +48,8 @@ def _describe(info: inspect.Type) -> str:
             return f"a {'whole ' if isinstance(info, inspect.IntType) else ''}number, {limits}"
         case inspect.BoolType():
             return "true or false"
-        case inspect.VarTupleType():
-            return "a list of text, such as [a, b]"
+        case inspect.VarTupleType(item_type=item):
+            return f"a list of {_describe(item)}, in [brackets]"
         case inspect.DictType():
             return "a mapping of text, such as {a: b}"
     return "text"

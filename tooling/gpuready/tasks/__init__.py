@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from invoke.collection import Collection
+from invoke.tasks import Task
 
-from gpuready.tasks import chain, data, diagnose, engine, environment, tuning
+from gpuready.tasks import chain, data, diagnose, engine, environment, scaffold, tuning
 
 
-def collection() -> Collection:
-    """Every task of gpuready, for a project's `tasks.py` to expose."""
-    return Collection(
-        *chain.TASKS, *environment.TASKS, *data.TASKS, *diagnose.TASKS, *tuning.TASKS, *engine.TASKS
-    )
+def collection(module: Mapping[str, object] | None = None) -> Collection:
+    """Every task of gpuready. Given a `tasks.py`'s `globals()`, its own too, and those win."""
+    module = module or {}
+    declared = module.get("ns", module.get("namespace"))
+    own = [value for value in module.values() if isinstance(value, Task)]
+    tasks = declared if isinstance(declared, Collection) else Collection(*own)
+    for group in (scaffold, chain, environment, data, diagnose, tuning, engine):
+        for task in group.TASKS:
+            if tasks.transform(task.name) not in {*tasks.tasks, *tasks.collections}:
+                tasks.add_task(task)
+    return tasks

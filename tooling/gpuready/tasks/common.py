@@ -100,6 +100,15 @@ def comma_list(value: str | None) -> tuple[str, ...]:
     return tuple(part.strip() for part in (value or "").split(",") if part.strip())
 
 
+def column_mapping(columns: str | None) -> dict[str, str]:
+    pairs = [item.partition("=") for item in comma_list(columns)]
+    if not all(part and name for part, _, name in pairs):
+        raise UserError(
+            f"--columns cannot be {columns!r}", "write it as prompt=NAME,completion=NAME"
+        )
+    return {part.strip().lower(): name for part, _, name in pairs}
+
+
 def print_json(fields: Mapping[str, Any]) -> None:
     print(json_module.dumps(fields, indent=2, default=str))
 

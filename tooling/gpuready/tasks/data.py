@@ -9,7 +9,7 @@ from invoke.context import Context
 
 from gpuready import console
 from gpuready.errors import EXIT_BLOCKED, EXIT_OK, UserError
-from gpuready.tasks.common import comma_list, print_json, show_result, task, whole_number
+from gpuready.tasks.common import column_mapping, print_json, show_result, task, whole_number
 
 
 @task(
@@ -44,7 +44,7 @@ def prepare(
         sources=tuple(
             from_root(Path(path).expanduser().absolute(), project.root) for path in source or ()
         ),
-        columns=_mapping(columns),
+        columns=column_mapping(columns),
         include_ingested=include_ingested,
         include_synthetic=include_synthetic,
     )
@@ -53,15 +53,6 @@ def prepare(
         project, flags, out=folder, max_rejected=_share(max_rejected), again=force, overwrite=force
     )
     show_result(result.describe(), result.to_json(), json=json)
-
-
-def _mapping(columns: str | None) -> dict[str, str]:
-    pairs = [item.partition("=") for item in comma_list(columns)]
-    if not all(part and name for part, _, name in pairs):
-        raise UserError(
-            f"--columns cannot be {columns!r}", "write it as prompt=NAME,completion=NAME"
-        )
-    return {part.strip().lower(): name for part, _, name in pairs}
 
 
 def _share(text: str | None) -> float | None:

@@ -15,6 +15,8 @@ from gpuready.workers.protocol import Message
 _LAUNCH = Path(__file__).with_name("launch.py")
 # We fetch all that a worker needs, so it has no business on the network.
 _OFFLINE = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+# A script under torchrun may call the preflight, whose workers must not join its ranks.
+_ALONE = dict.fromkeys(("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def call(
         [python, _LAUNCH, worker],
         stdin=json.dumps(request or {}, default=os.fspath),
         timeout=timeout,
-        env={**_OFFLINE, **(env or {})},
+        env={**_OFFLINE, **_ALONE, **(env or {})},
     )
     return Reply(worker, parse_messages(finished.stdout), finished)
 

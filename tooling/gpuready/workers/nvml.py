@@ -29,7 +29,7 @@ def _ask(function: Callable[..., Any], *arguments: object) -> Any:
     """Old drivers and consumer cards lack many calls, and that is no fault."""
     try:
         return function(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):
         return None
 
 

@@ -1,0 +1,1 @@
+"""Stand-ins for a GPU driver, torch wheels, a package index and a model. They compute nothing."""

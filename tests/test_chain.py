@@ -1,0 +1,66 @@
+import json
+import subprocess
+import sys
+
+from standins.project import chat, write_lines
+
+
+def statuses(result):
+    return {step["name"]: step["status"] for step in result.json["steps"]}
+
+
+def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
+    gpuready, small_project, machine, torch_python
+):
+    machine.no_gpu()
+    write_lines(small_project.root / "raw.jsonl", map(chat, range(10)))
+    small_project.set(
+        data={
+            "sources": ["raw.jsonl"],
+            "dataset_path": "data/train.jsonl",
+            "eval_path": "data/eval.jsonl",
+        }
+    )
+    small_project.set(training={"num_train_epochs": 1, "per_device_train_batch_size": 4})
+    first = gpuready("all", "--train", "--python", torch_python, "--json")
+    assert (first.code, "No GPU" in first.err) == (0, True), first.err
+    assert statuses(first) == {
+        "setup": "unchanged", "prepare": "passed", "preflight": "passed", "train": "passed",
+        "export": "passed", "build": "passed", "cpu_regression": "passed", "cuda_regression": "skipped",
+    }  # fmt: skip
+    judged = json.loads((small_project.root / ".gpuready/regression/cpu.json").read_text())
+    assert any("export" in check["detail"] for check in judged["checks"])
+
+    again = gpuready("all", "--json")
+    assert [statuses(again)[name] for name in ("setup", "prepare", "build")] == ["unchanged"] * 3
+    assert "Rehearsing" not in again.err
+
+    nox = [sys.executable, "-m", "nox", "-s", "cuda_regression", "--", "--require-gpu"]
+    gpuready("init")
+    required = subprocess.run(nox, capture_output=True, text=True)
+    assert (required.returncode, "cuda_regression aborted" in required.stderr) == (1, True)
+
+
+def test_the_first_failure_stops_it_with_its_exit_code(gpuready, small_project, machine):
+    machine.gpus(nvml=18, libcuda=803)
+    result = gpuready("all", "--json")
+    assert (result.code, list(statuses(result).values())) == (2, ["failed"] + ["not run"] * 5)
+
+
+def test_ctrl_c_exits_130_with_the_table(gpuready, small_project, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("gpuready.chain.set_up", interrupt)
+    result = gpuready("all")
+    assert (result.code, "interrupted" in result.out, "Traceback" in result.err) == (
+        130,
+        True,
+        False,
+    )
+
+
+def test_a_bad_recipe_is_one_message(gpuready, small_project):
+    small_project.set(lora={"rank": 8})
+    result = gpuready("all")
+    assert (result.code, result.err.count("error:"), "lora.rank" in result.err) == (1, 1, True)

@@ -1,0 +1,74 @@
+import subprocess
+import sys
+
+import pytest
+
+from gpuready import __version__
+from gpuready.recipe.load import load
+from gpuready.tasks import collection
+from standins.project import chat, write_lines
+
+USERS_TASKS = "from invoke import task\n\n@task\ndef build(c):\n    print('mine')\n"
+
+
+def invoke(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "invoke", *arguments], capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize("name", collection().task_names)
+def test_every_command_and_flag_has_help_and_the_shared_flags(name):
+    task = collection()[name]
+    flags = {argument.name: argument.help for argument in task.get_arguments()}
+    assert task.__doc__
+    assert all(flags.values())
+    assert {"config", "json"} <= set(flags)
+
+
+def test_version_completion_and_typing_errors(gpuready):
+    assert __version__ in gpuready("--version").out
+    assert "--for-gpu" in gpuready("--complete", "--", "gpuready", "fix-torch", "--").out
+    assert "did you mean preflight?" in gpuready("preflite").err
+    assert "did you mean --quick?" in gpuready("preflight", "--quik").err
+
+
+def test_dry_runs_nothing(gpuready, tmp_path):
+    assert (gpuready("--dry", "init").code, list(tmp_path.iterdir())) == (0, [])
+
+
+@pytest.mark.parametrize("own_guard", [False, True])
+def test_init_gives_a_project_whose_gates_pass(gpuready, tmp_path, own_guard):
+    if own_guard:
+        write_lines(tmp_path / "training/guard.py", ["raise SystemExit"])
+    assert (gpuready("init").code, gpuready("prepare", "--json").json["read"]) == (0, 120)
+    report = gpuready(
+        "preflight", "--quick", "--device", "cpu", "--only", "corpus,safety", "--json"
+    ).json
+    assert [check["status"] for check in report["checks"]] == ["pass"] * 3
+    assert gpuready("init", "--json").json["written"] == []
+
+
+def test_init_from_ones_own_data_has_no_example(gpuready, tmp_path):
+    write_lines(tmp_path / "my: data.jsonl", map(chat, range(5)))
+    assert gpuready("init", "--model", "a/b", "--data", "missing.jsonl").code == 1
+    written = gpuready("init", "--model", "a/b", "--data", "my: data.jsonl", "--json").json[
+        "written"
+    ]
+    recipe = load(tmp_path / "training/config.yaml").valid()
+    assert (len(written), recipe.model.base_model, recipe.safety, recipe.corpus) == (
+        3,
+        "a/b",
+        None,
+        None,
+    )
+    assert gpuready("prepare", "--json").json["read"] == 5
+
+
+def test_the_lines_for_an_existing_tasks_file_keep_its_tasks(gpuready, tmp_path):
+    (tmp_path / "tasks.py").write_text(USERS_TASKS)
+    lines = gpuready("init", "--json").json["to_add"]["tasks.py"]
+    assert (tmp_path / "tasks.py").read_text() == USERS_TASKS
+    (tmp_path / "tasks.py").write_text(USERS_TASKS + lines)
+    assert invoke("build").stdout == "mine\n"
+    assert "Fabric Manager" in invoke("explain", "driver.fabric").stdout

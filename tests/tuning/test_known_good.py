@@ -1,0 +1,46 @@
+"""The stacks listed for torch 2.5.1, really installed: about 5 GB each."""
+
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from packaging.version import Version
+
+from gpuready.repair.catalog import tested_stack as stack_for
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(params=[(3, 11), (3, 10)], ids=str)
+def known_good_python(request, tmp_path):
+    name = "python{}.{}".format(*request.param)
+    if (
+        not shutil.which(name)
+        or subprocess.run([name, "-m", "venv", "--without-pip", tmp_path / "env"]).returncode
+    ):
+        pytest.skip(f"{name} is not installed")
+    python = tmp_path / "env/bin/python"
+    pins = [
+        f"{package}=={pin}" for package, pin in stack_for(Version("2.5.1"), request.param).items()
+    ]
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
+    subprocess.run([*pip, "torch==2.5.1", "setuptools", *pins], check=True)
+    yield python
+    shutil.rmtree(tmp_path / "env")
+
+
+def test_it_passes_the_preflight_trains_and_resumes(known_good_python, tuning_at, tmp_path):
+    whole, broken = (tuning_at(tmp_path / name, known_good_python) for name in ("whole", "broken"))
+    report = whole.run("preflight", proofs=True)
+    assert [c["status"] for c in report["checks"] if c["id"].startswith("run.")] == ["pass", "pass"]
+    expected = whole.run("train", "--max-steps", "40")
+    assert expected["eval_loss_after"] < expected["eval_loss_before"]
+    assert whole.run("export", "--adapter", expected["adapter"])["error_share"] < 1e-4
+
+    process = broken.start("train", "--max-steps", "40")
+    broken.interrupt(process, 6, signal.SIGKILL)
+    process.communicate()
+    assert not (broken.output / "adapter").exists()
+    assert broken.run("train", "--resume")["eval_loss_after"] == expected["eval_loss_after"]

@@ -1,0 +1,135 @@
+"""Real QLoRA on the CPU, with a two-layer model."""
+
+import json
+import shutil
+import signal
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+
+from gpuready.checks.facts import Facts, Options
+from gpuready.machine.cards import find_card
+from gpuready.project import Project
+from gpuready.tuning.job import precision, training_job
+from gpuready.workers.token_store import TokenReader
+
+STEPS = "40"
+BATCH = """
+import json, sys
+sys.path.append(sys.argv[1])
+from gpuready.workers.training.trainer import make_trainer
+trainer = make_trainer(json.load(sys.stdin), [])
+batch = trainer.data_collator([trainer.train_dataset[0], trainer.train_dataset[11]])
+print(json.dumps({name: tensor.tolist() for name, tensor in batch.items()}))
+"""
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, torch_python, tuning_at):
+    project = tuning_at(tmp_path_factory.mktemp("trained") / "project", torch_python)
+    project.summary = project.run("train", "--max-steps", STEPS)
+    return project
+
+
+def test_training_lowers_the_loss_and_leaves_no_pickle(trained):
+    summary = trained.summary
+    assert (summary["steps"], summary["eval_loss_after"] < 0.9 * summary["eval_loss_before"]) == (
+        40,
+        True,
+    )
+    assert json.loads((trained.output / "summary.json").read_text()) == {"version": 1, **summary}
+    assert {path.name for path in trained.output.glob("checkpoint-*")} == {
+        "checkpoint-36",
+        "checkpoint-40",
+    }
+    assert {path.suffix for path in trained.output.rglob("[!.]*.*")} == {
+        ".json",
+        ".safetensors",
+        ".svg",
+    }
+    curve = ElementTree.parse(trained.output / "loss.svg").find("{*}polyline")
+    assert len(curve.get("points").split()) == 40
+
+
+def test_a_stopped_run_resumes_to_the_same_loss(trained, tuning):
+    process = tuning.start("train", "--max-steps", STEPS)
+    tuning.interrupt(process, 6, signal.SIGTERM)
+    stopped = tuning.finish(process, code=143)
+    assert (tuning.output / f"checkpoint-{stopped['steps']}").exists()
+    assert not (tuning.output / "adapter").exists()
+
+    tuning.set(lora={"r": 8})
+    assert "lora.r has changed" in tuning.run("train", "--resume", code=1)["error"]
+    tuning.set(lora={"r": 4})
+    resumed = tuning.run("train", "--resume")
+    for key in ("steps", "eval_loss_before", "eval_loss_after", "losses"):
+        assert resumed[key] == trained.summary[key]
+
+
+def test_a_nan_loss_stops_the_run_and_the_earlier_run_is_kept(trained, tuning):
+    shutil.copytree(trained.output, tuning.output)
+    weights = tuning.model / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\x00\x00\xc0\x7f")
+    assert "the loss became nan at step 1" in tuning.run("train", code=1)["error"]
+    assert (tuning.output / "previous-1/adapter/adapter_model.safetensors").exists()
+
+
+def test_a_failed_preflight_stops_it(tuning):
+    tuning.put(3, "{")
+    assert tuning.run("train", code=1)["cause"] == "data.syntax"
+    assert not tuning.output.exists()
+
+
+def test_the_end_token_is_trained_although_it_is_also_the_padding(tuning):
+    facts = Facts(Project.find(tuning.recipe), Options(device="cpu"))
+    job = training_job(facts) | {"output": str(tuning.output)}
+    tooling = Project.find(__file__).root / "tooling"
+    done = subprocess.run(
+        [tuning.python, "-c", BATCH, tooling],
+        input=json.dumps(job),
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    batch, stored = json.loads(done.stdout), TokenReader(facts.scans.train.folder)
+    for labels, row in zip(batch["labels"], (stored[0], stored[11]), strict=True):
+        assert labels == row["labels"] + [-100] * (len(labels) - len(row["labels"]))
+        assert labels.count(job["pad_id"]) == 1
+    assert len(stored[0]["labels"]) != len(stored[11]["labels"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "card", "chosen"),
+    [({}, "A100", "bfloat16"), ({}, "T4", "float16"), ({"bf16": True}, None, "float32"),
+     ({"fp16": True}, "A100", "float16"), ({"bf16": False, "fp16": False}, "A100", "float32")],
+)  # fmt: skip
+def test_precision(small_project, settings, card, chosen):
+    small_project.set(training=settings)
+    assert precision(Project.find().recipe, [find_card(card)] if card else []) == chosen
+
+
+def test_our_engine_generates_from_the_merged_model(trained, gpuready, monkeypatch):
+    monkeypatch.chdir(trained.root)
+    merged = trained.run("export", "--adapter", trained.summary["adapter"], "--quant", "f32")
+    base = trained.run("export", "--quant", "f32", "--out", "base.gguf")
+    assert (merged["error_share"] < 1e-4, base["error_share"]) == (True, None)
+    texts = [
+        gpuready("generate", "--model", made["path"], "--prompt", "Reverse 1: oak", "--json").json[
+            "ids"
+        ]
+        for made in (merged, base)
+    ]
+    assert texts[0] != texts[1]
+
+
+def test_export_overwrites_nothing_of_the_users(tuning):
+    assert "did not write" in tuning.run("export", "--out", "training", code=1)["error"]
+    assert "holds no adapter" in tuning.run("export", "--adapter", "model", code=1)["error"]
+
+
+def test_a_merge_that_changes_the_logits_is_refused(tuning):
+    tuning.set(lora={"target_modules": ["embed_tokens"]})  # which is tied to the head
+    adapter = tuning.run("train", "--max-steps", "4")["adapter"]
+    assert "from base plus adapter" in tuning.run("export", "--adapter", adapter, code=1)["error"]
+    assert not (tuning.output / "export").exists()

@@ -1,0 +1,40 @@
+"""The task that starts a project."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from invoke.context import Context
+
+from gpuready.tasks.common import column_mapping, show_result, task
+
+
+@task(
+    repeatable=["data"],
+    config="Where to write the recipe (default: training/config.yaml).",
+    model="The model to tune: a Hub name or a folder (default: a small one).",
+    data="Your own data file, folder or glob, in place of the example's. May be repeated.",
+    columns="Which field of that data holds what, such as prompt=question,completion=answer.",
+)
+def init(
+    _: Context,
+    config: str | None = None,
+    model: str | None = None,
+    data: list[str] | None = None,
+    columns: str | None = None,
+    json: bool = False,
+) -> None:
+    """Write a recipe, a tasks.py and a noxfile.py in this folder, overwriting nothing."""
+    from gpuready.project import DEFAULT_RECIPE, Project
+    from gpuready.scaffold import initialise
+
+    recipe = Path(config or DEFAULT_RECIPE).absolute()
+    made = initialise(
+        Path.cwd(), recipe, model=model, data=data or [], columns=column_mapping(columns)
+    )
+    show_result(
+        f"{made.describe()}\n\nNext: {Project.find(recipe).command('all')}", vars(made), json=json
+    )
+
+
+TASKS = (init,)
