@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from engine.support import gpuready_json, logits_of, squared_error
@@ -50,6 +52,7 @@ def test_granite_runs_with_a_quarter_of_its_experts(project, cpu):
 def test_the_emulated_gpu_agrees_with_the_cpu(project, cpu, emulated, name):
     source = open_source(project, name)
     ids = source.tokenizer.encode("The capital of France")
-    found, expected = (logits_of(e, "teacher", source.gguf("q4_0"), ids) for e in (emulated, cpu))
+    engines = replace(emulated, timeout=1800), cpu
+    found, expected = (logits_of(engine, "teacher", source.gguf("q4_0"), ids) for engine in engines)
     assert squared_error(found, expected) < 1e-2
     assert found[-1].argmax() == expected[-1].argmax()

@@ -3,6 +3,7 @@
 #include "emulator.h"
 
 #include <setjmp.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -17,7 +18,7 @@ namespace {
 
 /* ---- Device memory. */
 
-constexpr size_t CAPACITY = size_t(4) << 30, GUARD = 256;
+constexpr size_t CAPACITY = size_t(4) << 30, GUARD = 256, HUGE_PAGE = 2 << 20;
 constexpr int POISON = 0xff; /* NaN as a float, a half or a bfloat */
 
 std::recursive_mutex device_lock;
@@ -26,12 +27,23 @@ size_t used;
 std::map<const char *, size_t> allocations;
 cudaError_t last_error;
 
+/* On huge pages, because every launch and copy changes the protection of all that is in use. */
+char *map_device() {
+    void *start = mmap(nullptr, CAPACITY + HUGE_PAGE, PROT_NONE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED) return nullptr;
+#ifdef MADV_HUGEPAGE
+    madvise(start, CAPACITY + HUGE_PAGE, MADV_HUGEPAGE);
+#endif
+    return (char *)(((uintptr_t)start + HUGE_PAGE - 1) & -HUGE_PAGE);
+}
+
 /* While one of these lives, its thread has the device to itself and may touch its memory. */
 class Access {
     std::lock_guard<std::recursive_mutex> held{device_lock};
 
     static void protect(int protection) {
-        if (used && mprotect(device, used, protection)) abort();
+        if (used && mprotect(device, (used + HUGE_PAGE - 1) & -HUGE_PAGE, protection)) abort();
     }
 
   public:
@@ -183,11 +195,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const vo
 
 cudaError_t cudaMalloc(void **memory, size_t bytes) {
     std::lock_guard<std::recursive_mutex> held(device_lock);
-    if (!device)
-        device = (char *)mmap(nullptr, CAPACITY, PROT_NONE,
-                              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (!device) device = map_device();
     size_t span = (bytes / GUARD + 3) * GUARD; /* a guard on each side */
-    if (device == MAP_FAILED || span > CAPACITY - used) return cudaErrorMemoryAllocation;
+    if (!device || span > CAPACITY - used) return cudaErrorMemoryAllocation;
     char *start = device + std::exchange(used, used + span);
     Access access;
     memset(start, POISON, span);
