@@ -17,6 +17,7 @@ nox.options.error_on_missing_interpreters = True
 sessions.register()
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 
 
 def install(session: nox.Session, group: str, *, package: bool = True) -> None:
@@ -52,20 +53,22 @@ def typecheck(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests that take minutes in all."""
-    pytest(session)
+    pytest(session, *IN_PARALLEL)
 
 
 @nox.session
 def installed(session: nox.Session) -> None:
     """Install from a wheel and from a git URL, and use gpuready in another project."""
-    pytest(session, "-m", "installed")
+    pytest(session, "--numprocesses=2", "-m", "installed")
 
 
 @nox.session(python=["3.10", "3.13"], default=False)
 def pythons(session: nox.Session) -> None:
     """Run the tests that need no torch on the oldest Python that we support, and on a new one."""
     install(session, "test")
-    session.run("pytest", "-m", "not torch and not slow and not installed", *session.posargs)
+    session.run(
+        "pytest", *IN_PARALLEL, "-m", "not torch and not slow and not installed", *session.posargs
+    )
 
 
 @nox.session(default=False)

@@ -15,6 +15,9 @@ from standins.wheels import Environment, on_python_3_11
 
 REPOSITORY = Path(__file__).parent.parent
 
+# The models are tiny, and threads that wait by spinning crawl when tests share the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 
 @pytest.fixture(scope="session")
 def torch_python():

@@ -25,9 +25,15 @@ def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
     first = gpuready("all", "--train", "--python", torch_python, "--json")
     assert (first.code, "No GPU" in first.err) == (0, True), first.err
     assert statuses(first) == {
-        "setup": "unchanged", "prepare": "passed", "preflight": "passed", "train": "passed",
-        "export": "passed", "build": "passed", "cpu_regression": "passed", "cuda_regression": "skipped",
-    }  # fmt: skip
+        "setup": "unchanged",
+        "prepare": "passed",
+        "preflight": "passed",
+        "train": "passed",
+        "export": "passed",
+        "build": "passed",
+        "cpu_regression": "passed",
+        "cuda_regression": "skipped",
+    }
     judged = json.loads((small_project.root / ".gpuready/regression/cpu.json").read_text())
     assert any("export" in check["detail"] for check in judged["checks"])
 

@@ -20,7 +20,7 @@ def test_the_host_is_read_from_sys_and_proc(tmp_path):
         "sys/bus/pci/devices/b/class": "0x040300",
         "sys/bus/pci/devices/c/vendor": "0x1002",
         "sys/bus/pci/devices/c/class": "0x038000",
-        "proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX x86_64 Kernel Module  550.54.14  Thu",
+        "proc/driver/nvidia/version": "NVRM version: x86_64 Kernel Module  550.54.14  Thu",
         "proc/sys/kernel/osrelease": "5.15.0-microsoft-standard-WSL2",
         "proc/meminfo": "MemTotal:  8000 kB",
         "sys/fs/cgroup/memory.max": "4096",

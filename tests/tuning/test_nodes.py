@@ -10,7 +10,6 @@ from standins.project import chat
 @pytest.fixture
 def nodes(tmp_path, torch_python, tuning_at, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     return [tuning_at(tmp_path / f"node-{rank}", torch_python) for rank in range(2)]
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from invoke.context import Context
 from invoke.exceptions import Exit
+from invoke.parser.argument import Argument
 from invoke.tasks import Task
 
 from gpuready import console
@@ -29,6 +30,16 @@ _SHARED_HELP = {
 }
 
 Body = Callable[..., int | None]
+
+
+class _Task(Task[Body]):
+    def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
+        """Invoke uses the help up as it reads it."""
+        kept = dict(self.help)
+        try:
+            return super().get_arguments(ignore_unknown_help)
+        finally:
+            self.help = kept
 
 
 def task(
@@ -53,7 +64,7 @@ def task(
                 raise Exit(code=code)
 
         names = inspect.signature(body).parameters
-        return Task(
+        return _Task(
             guarded,
             name=name,
             help={flag: text for flag, text in _SHARED_HELP.items() if flag in names} | help,

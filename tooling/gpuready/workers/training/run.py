@@ -58,6 +58,11 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
         control.should_log |= state.global_step == state.max_steps
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Message, **_: Any) -> None:
+        if "eval_loss" in logs and state.is_local_process_zero:
+            tqdm.write(
+                f"eval loss at step {state.global_step}: {logs['eval_loss']:.4f}", sys.stderr
+            )
+            self._start = time.monotonic(), state.global_step
         if "loss" not in logs or not state.is_local_process_zero:
             return
         self._bar.set_postfix(loss=f"{logs['loss']:.4f}")
@@ -85,13 +90,14 @@ def _from_every_rank(number: int, device: Any) -> list[int]:
     return [int(item) for item in numbers]
 
 
-def _evaluate(trainer: Trainer, when: str) -> float | None:
-    if trainer.eval_dataset is None:
-        return None
-    loss = float(trainer.evaluate()["eval_loss"])
-    if trainer.is_local_process_zero():
-        print(f"eval loss {when}: {loss:.4f}", file=sys.stderr, flush=True)
-    return loss
+def _require_one_adapter(trainer: Trainer) -> None:
+    """Ranks whose gradients are not shared each learn from a part of the data, silently."""
+    total = sum(
+        p.detach().double().abs().sum() for p in trainer.model.parameters() if p.requires_grad
+    )
+    totals = _from_every_rank(int(total * 1e6), trainer.args.device)
+    if max(totals) - min(totals) > 1e-6 * max(totals):
+        raise RuntimeError("the processes ended with different adapters, so none was saved")
 
 
 def _common_checkpoint(job: Message, device: Any) -> str | None:
@@ -104,10 +110,13 @@ def train(job: Message) -> Message:
     stopper = _SaveOnSignal(job["supervisor"])
     trainer = make_trainer(job, [stopper, _Progress()])
     checkpoint = _common_checkpoint(job, trainer.args.device)
-    if checkpoint is None:
-        trainer.eval_loss_before = _evaluate(trainer, "before")
+    # Inside `train`: a model that was evaluated first is never wrapped to share its gradients.
+    trainer.args.eval_on_start = checkpoint is None and trainer.eval_dataset is not None
     trainer.train(resume_from_checkpoint=checkpoint)
-    after = None if stopper.stopped else _evaluate(trainer, "after")
+    _require_one_adapter(trainer)
+    history = trainer.state.log_history
+    before = next((entry["eval_loss"] for entry in history if "eval_loss" in entry), None)
+    after = None if stopper.stopped or before is None else trainer.evaluate()["eval_loss"]
     if not stopper.stopped and trainer.is_local_process_zero():
         partial = Path(job["output"], f".partial-{trainer.args.process_index}")
         shutil.rmtree(partial, ignore_errors=True)
@@ -118,9 +127,9 @@ def train(job: Message) -> Message:
         "finished": not stopper.stopped,
         "steps": trainer.state.global_step,
         "planned_steps": trainer.state.max_steps,
-        "eval_loss_before": trainer.eval_loss_before,
+        "eval_loss_before": before,
         "eval_loss_after": after,
-        "losses": [[e["step"], e["loss"]] for e in trainer.state.log_history if "loss" in e],
+        "losses": [[e["step"], e["loss"]] for e in history if "loss" in e],
         "processes": trainer.args.world_size,
         "peak_gpu_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
         "peak_ram_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,

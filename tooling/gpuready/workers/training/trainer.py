@@ -30,7 +30,6 @@ class Diverged(Exception):
 
 
 class Trainer(trl.SFTTrainer):  # type: ignore[misc]
-    eval_loss_before: float | None = None
     checkpoints_kept = 1
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +64,6 @@ class Trainer(trl.SFTTrainer):  # type: ignore[misc]
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self.lr_scheduler.state_dict(),
             "scaler": scaler.state_dict() if scaler else None,
-            "eval_loss_before": self.eval_loss_before,
         }
         save_state(state, partial)
         publish(partial, folder)
@@ -80,7 +78,6 @@ class Trainer(trl.SFTTrainer):  # type: ignore[misc]
             self.lr_scheduler.load_state_dict(state["scheduler"])
             if self.accelerator.scaler and state["scaler"]:
                 self.accelerator.scaler.load_state_dict(state["scaler"])
-            self.eval_loss_before = state["eval_loss_before"]
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """There is none to load: `_Reseed` derives it from the step."""
