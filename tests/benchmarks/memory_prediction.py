@@ -70,7 +70,6 @@ def measure(job_file):
 def compare(folder, python, model, batch, length, checkpointing, four_bit):
     from gpuready.checks.facts import Facts, Options
     from gpuready.project import Project
-    from gpuready.tuning.job import training_job
     from gpuready.workers import client
 
     recipe = {
@@ -81,7 +80,7 @@ def compare(folder, python, model, batch, length, checkpointing, four_bit):
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
     facts = Facts(Project.find(folder / "recipe.yaml"), Options(python=python, device="cpu"))
-    job = training_job(facts) | {"output": str(folder / "output"), "max_steps": 2}
+    job = facts.training_job() | {"output": str(folder / "output"), "max_steps": 2}
     request = {"jobs": [job], "length": length, "budget": 0}
     parts = client.call(python, "training.memory", request, timeout=None).result()["parts"]
     (folder / "job.json").write_text(json.dumps(job))

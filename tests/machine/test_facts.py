@@ -6,9 +6,9 @@ import time
 import pytest
 
 from gpuready import process
+from gpuready.catalog.cards import find_card
 from gpuready.errors import UserError
 from gpuready.machine.architectures import listed, read_architectures
-from gpuready.machine.cards import find_card
 from gpuready.machine.host import read_host
 
 

@@ -9,10 +9,10 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from gpuready.catalog.cards import CARDS, imagine_driver
 from gpuready.checks import torch as torch_checks
 from gpuready.errors import UserError
 from gpuready.findings import failed
-from gpuready.machine.cards import CARDS, imagine_driver
 from gpuready.machine.torch_build import TorchBuild
 from gpuready.repair.choice import Machine
 from gpuready.repair.plan import Installed, Wishes, make_plan

@@ -3,9 +3,9 @@
 import pytest
 from packaging.version import Version
 
+from gpuready.catalog.builds import tested_stack as stack_for
 from gpuready.machine.target import choose_target
 from gpuready.project import Project
-from gpuready.repair.catalog import tested_stack as stack_for
 from standins.wheels import Environment, stack_wheels, torch_wheels, wheel
 
 

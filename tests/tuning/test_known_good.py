@@ -8,7 +8,7 @@ import sys
 import pytest
 from packaging.version import Version
 
-from gpuready.repair.catalog import tested_stack as stack_for
+from gpuready.catalog.builds import tested_stack as stack_for
 
 pytestmark = pytest.mark.slow
 

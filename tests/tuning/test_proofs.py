@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from gpuready.catalog.cards import find_card
 from gpuready.checks import run
 from gpuready.checks.facts import Facts, Options
-from gpuready.machine.cards import find_card
 from gpuready.project import Project
 from standins.project import turns
 

@@ -8,10 +8,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from gpuready.catalog.cards import find_card
 from gpuready.checks.facts import Facts, Options
-from gpuready.machine.cards import find_card
+from gpuready.job.request import precision
 from gpuready.project import Project
-from gpuready.tuning.job import precision, training_job
 from gpuready.workers.token_store import TokenReader
 
 STEPS = "40"
@@ -83,7 +83,7 @@ def test_a_failed_preflight_stops_it(tuning):
 
 def test_the_end_token_is_trained_although_it_is_also_the_padding(tuning):
     facts = Facts(Project.find(tuning.recipe), Options(device="cpu"))
-    job = training_job(facts) | {"output": str(tuning.output)}
+    job = facts.training_job() | {"output": str(tuning.output)}
     tooling = Project.find(__file__).root / "tooling"
     done = subprocess.run(
         [tuning.python, "-c", BATCH, tooling],

@@ -3,20 +3,40 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Literal
 
+from gpuready import findings
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.framework import Check, check
 from gpuready.checks.preflight import run_preflight
 from gpuready.errors import UserError
-from gpuready.findings import Finding, Place, Report, failed, passed, skipped, warned
+from gpuready.findings import Finding, Place, failed, passed, skipped, warned
 from gpuready.project import Project
+from gpuready.report.terminal import render
 
 __all__ = [
     "Facts", "Finding", "Place", "Report", "UserError", "check", "failed", "passed", "preflight",
     "skipped", "warned",
 ]  # fmt: skip
+
+
+class Report(findings.Report):
+    """`print` shows the table."""
+
+    @property
+    def ready(self) -> bool:
+        return self.verdict == "ready"
+
+    def exit_unless_ready(self) -> None:
+        """For the top of a training script: show the report and exit with its code."""
+        if not self.ready:
+            print(self, file=sys.stderr)
+            raise SystemExit(self.exit_code)
+
+    def __str__(self) -> str:
+        return render(self)
 
 
 def preflight(
@@ -45,6 +65,5 @@ def preflight(
         strict=strict,
         prefer_own_python=True,
     )
-    return run_preflight(
-        Facts(Project.find(os.fspath(config) if config else None), options), checks
-    )
+    project = Project.find(os.fspath(config) if config else None)
+    return Report(**vars(run_preflight(Facts(project, options), checks)))

@@ -19,11 +19,10 @@ from gpuready.engine.build import build
 from gpuready.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK
 from gpuready.launcher import short_path
 from gpuready.machine.target import choose_target, read_setup_record
+from gpuready.output import exit_code_of, show_report
 from gpuready.project import Project
 from gpuready.repair.setup import set_up
 from gpuready.report.terminal import table, wrap
-from gpuready.sessions import report_file
-from gpuready.tasks.common import exit_code_of, show_report
 from gpuready.tuning.export import export
 from gpuready.tuning.train import identity, run_folder, train
 
@@ -166,7 +165,7 @@ class Chain:
     def _regress(self, backend: str) -> Outcome:
         if backend == "cuda" and self.device == "cpu" and self._has_gpu():
             return Outcome("skipped", "the device is cpu")
-        file = report_file(self.project, backend)
+        file = run_nox.report_file(self.project, backend)
         file.unlink(missing_ok=True)
         arguments = ["--config", str(self.project.recipe_path)]
         arguments += ["--python", self.python] if self.python else []

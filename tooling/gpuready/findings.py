@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -88,21 +87,6 @@ class Report:
     # Lines shown above the table, and further fields of the JSON object.
     notes: tuple[str, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def ready(self) -> bool:
-        return self.verdict == "ready"
-
-    def exit_unless_ready(self) -> None:
-        """For the top of a training script: show the report and exit with its code."""
-        if not self.ready:
-            print(self, file=sys.stderr)
-            raise SystemExit(self.exit_code)
-
-    def __str__(self) -> str:
-        from gpuready.report.terminal import render
-
-        return render(self)
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gpuready import process
 from gpuready.errors import UserError
+from gpuready.project import Project
 
 TRAINING_SESSION = "train"
 _NOX = (sys.executable, "-m", "nox", "--noxfile", Path(__file__).with_name("packaged_noxfile.py"))
@@ -25,3 +26,8 @@ def make_training_environment(folder: Path) -> None:
 
 def run_session(name: str, envdir: Path, arguments: list[str]) -> process.Finished:
     return process.run([*_NOX, "--envdir", envdir, "--session", name, "--", *arguments], show=True)
+
+
+def report_file(project: Project, backend: str) -> Path:
+    """nox turns every failure into exit code 1, so the whole report is left here."""
+    return project.state("regression") / f"{backend}.json"

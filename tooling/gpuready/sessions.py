@@ -13,9 +13,10 @@ from invoke.parser.parser import Parser
 
 from gpuready.errors import EXIT_INTERRUPTED, UserError
 from gpuready.files import atomic_write
+from gpuready.output import exit_code_of, show_report
 from gpuready.project import Project
+from gpuready.run_nox import report_file
 from gpuready.tasks import collection
-from gpuready.tasks.common import exit_code_of, show_report
 
 if TYPE_CHECKING:
     from gpuready.findings import Report
@@ -35,11 +36,6 @@ def cpu_regression(session: nox.Session) -> None:
 def cuda_regression(session: nox.Session) -> None:
     """Is the engine right, and still fast, on the GPU? Skipped where there is none."""
     _run(session, "cuda")
-
-
-def report_file(project: Project, backend: str) -> Path:
-    """nox turns every failure into exit code 1, so the whole report is left here."""
-    return project.state("regression") / f"{backend}.json"
 
 
 def _run(session: nox.Session, backend: str) -> None:

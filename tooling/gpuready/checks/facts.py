@@ -20,15 +20,16 @@ from gpuready.machine.target import Target, choose_target
 from gpuready.process import Command
 from gpuready.project import Project
 from gpuready.workers import client
+from gpuready.workers.protocol import Message
 
 if TYPE_CHECKING:
     from gpuready.data.scan import Scans
+    from gpuready.job.cluster import Cluster
     from gpuready.machine.environment import Environment
     from gpuready.machine.torch_build import TorchBuild
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
     from gpuready.recipe.schema import Recipe
-    from gpuready.tuning.cluster import Cluster
 
 # A first import of torch from a cold network disk can take minutes.
 WORKER_TIMEOUT = 300
@@ -51,6 +52,7 @@ class Facts:
     def __init__(self, project: Project, options: Options, driver: Driver | None = None):
         """`driver` describes a machine to judge in place of this one."""
         self._given_driver = driver
+        self._asked: Future[Driver] | None = None
         self.project = project
         self.options = options
         self.on_gpu = options.device == "cuda"
@@ -63,20 +65,16 @@ class Facts:
         return Host() if self._given_driver else read_host()
 
     @cached_property
-    def _asking_driver(self) -> Future[Driver]:
-        pool = ThreadPoolExecutor(1)
-        answer = pool.submit(read_driver)
-        pool.shutdown(wait=False)
-        return answer
-
-    def start_asking_driver(self) -> None:
-        """Let the driver wake its GPUs while we read the environment."""
-        if self.on_gpu and not self._given_driver:
-            self._asking_driver  # noqa: B018
-
-    @property
     def driver(self) -> Driver:
-        return self._given_driver or self._asking_driver.result()
+        return self._given_driver or (self._asked.result() if self._asked else read_driver())
+
+    def start_asking(self) -> None:
+        """Let the driver wake its GPUs while we do other things."""
+        only = self.options.only
+        if self.on_gpu and (not only or {"gpu", "driver", "torch"} & {*only}):
+            pool = ThreadPoolExecutor(1)
+            self._asked = pool.submit(read_driver)
+            pool.shutdown(wait=False)
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
@@ -176,6 +174,11 @@ class Facts:
             return self.tokenizer if self.tokenizer.fingerprint else None
         except UserError:
             return None
+
+    def training_job(self) -> Message:
+        from gpuready.job.request import training_job
+
+        return training_job(self.recipe, self.model, self.gpus, self.tokenizer, self.scans)
 
     # Remedies
 

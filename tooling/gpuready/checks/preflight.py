@@ -112,8 +112,6 @@ def gather(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> list[Findin
         if is_misspelt(code):
             raise UserError(f"--ignore does not know {code!r}", suggest(code, CODES))
     selected = with_prerequisites(checks, wanted)
-    if gpu.present in selected:
-        facts.start_asking_driver()
     findings = run_checks(selected, facts, _ignored(facts))
     # A check that ran only as a prerequisite is shown only if it is in the way.
     return [f for f in findings if f.id in wanted or f.status in ("fail", "error")]

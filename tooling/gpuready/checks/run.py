@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuready import __version__, workers
+from gpuready.catalog.cards import CARDS
 from gpuready.checks.facts import WORKER_TIMEOUT, Facts
 from gpuready.checks.framework import check
 from gpuready.checks.stack import install_tested_set
 from gpuready.console import say, size
 from gpuready.files import atomic_write, fingerprint, hash_file
 from gpuready.findings import Finding, failed, passed, skipped, warned
-from gpuready.machine.cards import CARDS
 from gpuready.workers import client
 from gpuready.workers.protocol import Message
 
 if TYPE_CHECKING:
+    from gpuready.job.fit import Estimate
     from gpuready.recipe.schema import Recipe
-    from gpuready.tuning.fit import Estimate
 
 _NEAR = 0.9
 _RENTED = (
@@ -79,8 +79,8 @@ def _longest_row(facts: Facts) -> int:
 
 @check("run.memory", needs=["stack.works", "model.targets"], after=["config.gpu", "model.context"])
 def memory(facts: Facts) -> Finding:
-    from gpuready.tuning import fit
-    from gpuready.tuning.job import model_job
+    from gpuready.job import fit
+    from gpuready.job.request import model_job
 
     gpus, length = facts.planned_gpus, _longest_row(facts)
     gpus = gpus[: facts.options.cluster.processes if facts.options.cluster else 1]
@@ -90,7 +90,7 @@ def memory(facts: Facts) -> Finding:
 
     def trace(recipes: list[Recipe], budget: float) -> tuple[list[Estimate], str | None]:
         request = {
-            "jobs": [model_job(facts, r, gpus) for r in recipes],
+            "jobs": [model_job(r, facts.model, gpus) for r in recipes],
             "length": length,
             "budget": budget,
         }
@@ -166,10 +166,10 @@ def _cards_that_fit(estimate: Estimate) -> str:
     ],
 )
 def rehearsal(facts: Facts) -> Finding:
+    from gpuready.job.request import one_gpu
     from gpuready.model.layers import targeted
-    from gpuready.tuning.job import one_gpu, training_job
 
-    job, lora = training_job(facts), facts.recipe.lora
+    job, lora = facts.training_job(), facts.recipe.lora
     # A target may name layers that the miniature lacks, so only the kinds of layer are kept.
     matched = [
         name for names in targeted(lora, facts.model.weights.shapes).values() for name in names

@@ -22,7 +22,7 @@ _FIRST_TO_TRY_NEIGHBOURS = (0, 50)  # older bitsandbytes needs a binary for the 
 
 
 def _tested_pins(facts: Facts) -> dict[str, str] | None:
-    from gpuready.repair.catalog import tested_stack
+    from gpuready.catalog.builds import tested_stack
 
     return tested_stack(facts.torch.version, facts.interpreter.version)
 

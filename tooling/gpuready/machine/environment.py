@@ -102,10 +102,9 @@ class Environment:
             self._inspect(package, file, size)
             for package in owners + self.nvidia_wheels
             for file, size in package.files.items()
-            if (file.endswith(".py") or (".so" in file and _LIBRARY.search(file)))
-            and not _OPTIONAL.search(file)
+            if file.endswith(".py") or (".so" in file and _LIBRARY.search(file))
         )
-        return [damage for damage in found if damage]
+        return [damage for damage in found if damage and not _OPTIONAL.search(damage.file)]
 
     def _inspect(self, package: Package, file: str, recorded: int | None) -> Damage | None:
         path = f"{package.site}/{file}"

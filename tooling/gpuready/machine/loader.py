@@ -76,13 +76,16 @@ def trace_torch(
         cwd=cwd,
         timeout=_TIMEOUT,
     )
-    return None if done.timed_out else _parse(done)
+    return None if done.timed_out else _parse(done, wheel_libraries)
 
 
-def _parse(done: process.Finished) -> Trace:
+def _parse(done: process.Finished, wheel_libraries: Mapping[str, Path]) -> Trace:
     loaded = {}
     for name, path in re.findall(r"^\t(?:(\S+) => )?(/.*) \(0x", done.stdout, re.MULTILINE):
-        loaded[name or os.path.basename(path)] = Path(os.path.normpath(path))
+        # A preloaded file has no name here, and matters only if it stands in for one of torch's.
+        soname = name or next(filter(os.path.basename(path).startswith, wheel_libraries), None)
+        if soname:
+            loaded[soname] = Path(os.path.normpath(path))
     missing = dict.fromkeys(re.findall(r"^\t(\S+) => not found", done.stdout, re.MULTILINE))
     complaints = _COMPLAINT.findall(done.stdout + done.stderr)
     if done.returncode < 0:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuready.catalog.builds import Build
 from gpuready.console import say
 from gpuready.errors import UserError
 from gpuready.findings import Finding
 from gpuready.machine.environment import Environment
 from gpuready.machine.interpreter import Interpreter
-from gpuready.repair.catalog import Build
 from gpuready.repair.choice import Machine
 from gpuready.repair.plan import Plan
 from gpuready.repair.staging import Staged, Stager

@@ -8,13 +8,13 @@ from typing import Any
 
 from packaging.version import Version
 
+from gpuready.catalog.cards import find_card, imagine_driver
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import MACHINE_FAMILIES, first_fault
 from gpuready.console import say, size
 from gpuready.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK, UserError
 from gpuready.findings import Finding
 from gpuready.launcher import short_path
-from gpuready.machine.cards import find_card, imagine_driver
 from gpuready.machine.driver import Driver, read_driver
 from gpuready.process import quote
 from gpuready.project import Project

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from gpuready.catalog.builds import Build
 from gpuready.launcher import short_path
-from gpuready.repair.catalog import Build
 from gpuready.repair.sources import PYTORCH_INDEX
 
 _UV = """\

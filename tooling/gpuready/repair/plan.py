@@ -8,14 +8,14 @@ from typing import Literal
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from gpuready.catalog import builds as catalog
+from gpuready.catalog.builds import Build
 from gpuready.findings import Finding
 from gpuready.machine.companions import COMPANIONS
 from gpuready.machine.gpu import dotted
 from gpuready.machine.packages import satisfies
 from gpuready.machine.stack import STACK
 from gpuready.machine.torch_build import TorchBuild
-from gpuready.repair import catalog
-from gpuready.repair.catalog import Build
 from gpuready.repair.choice import Machine, matching, obstacle, rank, why_not
 
 WRONG_BUILD = ("torch.missing", "torch.cpu-build", "torch.driver-too-old", "torch.arch")

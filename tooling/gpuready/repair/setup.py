@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuready import run_nox
+from gpuready.catalog import builds as catalog
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import first_fault
 from gpuready.console import say
@@ -20,7 +21,6 @@ from gpuready.machine import stack
 from gpuready.machine.interpreter import read_interpreter
 from gpuready.machine.target import SETUP_RECORD, named_python
 from gpuready.project import Project
-from gpuready.repair import catalog
 from gpuready.repair.apply import apply_plan, is_protected
 from gpuready.repair.choice import Machine
 from gpuready.repair.fix_torch import known_good_torch

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpuready.repair.catalog import Build
+from gpuready.catalog.builds import Build
 from gpuready.repair.pip import Pip
 
 INDEX_VARIABLE = "GPUREADY_TORCH_INDEX"

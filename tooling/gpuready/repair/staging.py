@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpuready.catalog.builds import Build
 from gpuready.console import plural, say, size
 from gpuready.errors import UserError
 from gpuready.machine.environment import Environment
 from gpuready.machine.packages import Package, Packages
 from gpuready.machine.torch_build import read_torch_build
-from gpuready.repair.catalog import Build
 from gpuready.repair.choice import Machine, gpu_obstacle
 from gpuready.repair.pip import Pip, PipFailed
 from gpuready.repair.plan import Plan

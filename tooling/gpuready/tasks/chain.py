@@ -7,7 +7,8 @@ import sys
 
 from invoke.context import Context
 
-from gpuready.tasks.common import choice, show_result, task
+from gpuready.output import show_result
+from gpuready.tasks.common import choice, task
 
 
 @task(

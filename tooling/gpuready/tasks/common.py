@@ -1,14 +1,11 @@
-"""What all tasks share: flags, errors, exit codes and output."""
+"""What all tasks share: declaring one, and reading its flags."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import json as json_module
-import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from invoke.context import Context
 from invoke.exceptions import Exit
@@ -16,10 +13,8 @@ from invoke.parser.argument import Argument
 from invoke.tasks import Task
 
 from gpuready import console
-from gpuready.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, UserError
-
-if TYPE_CHECKING:
-    from gpuready.findings import Report
+from gpuready.errors import UserError
+from gpuready.output import exit_code_of
 
 _SHARED_HELP = {
     "config": "The recipe (default: training/config.yaml).",
@@ -76,25 +71,6 @@ def task(
     return decorate
 
 
-def exit_code_of(action: Callable[[], int | None], json: bool | None = False) -> int:
-    """Run an action, turning what can go wrong into one message and an exit code."""
-    try:
-        return action() or 0
-    except KeyboardInterrupt:
-        console.say("\nInterrupted.")
-        return EXIT_INTERRUPTED
-    except BrokenPipeError:
-        return EXIT_BLOCKED
-    except OSError as error:
-        problem = UserError.from_os_error(error)
-    except UserError as error:
-        problem = error
-    console.say(str(problem))
-    if json:
-        print_json({"error": problem.message, "fix": problem.fix, "exit_code": problem.exit_code})
-    return problem.exit_code
-
-
 def choice(flag: str, value: str, allowed: Collection[str]) -> str:
     if value not in allowed:
         raise UserError(f"--{flag} cannot be {value!r}", f"use one of: {', '.join(allowed)}")
@@ -118,36 +94,3 @@ def column_mapping(columns: str | None) -> dict[str, str]:
             f"--columns cannot be {columns!r}", "write it as prompt=NAME,completion=NAME"
         )
     return {part.strip().lower(): name for part, _, name in pairs}
-
-
-def print_json(fields: Mapping[str, Any]) -> None:
-    print(json_module.dumps(fields, indent=2, default=str))
-
-
-def show_result(text: str, fields: Mapping[str, Any], *, json: bool) -> None:
-    """Print a command's result: as text, or as JSON with the text on stderr."""
-    print(console.printable(text), file=sys.stderr if json else sys.stdout, flush=True)
-    if json:
-        print_json(fields)
-
-
-def show_report(
-    report: Report, *, json: bool = False, markdown: bool = False, junit: str | None = None
-) -> int:
-    """Print a report in the form asked for, and return its exit code."""
-    if json:
-        print_json(report.to_json())
-    elif markdown:
-        from gpuready.report.markdown import render as render_markdown
-
-        print(render_markdown(report))
-    else:
-        from gpuready.report.terminal import render
-
-        print(render(report, colour=console.wants_colour(sys.stdout)), flush=True)
-    if junit:
-        from gpuready.files import atomic_write
-        from gpuready.report.junit import render as render_junit
-
-        atomic_write(Path(junit), render_junit(report))
-    return report.exit_code

@@ -9,7 +9,8 @@ from invoke.context import Context
 
 from gpuready import console
 from gpuready.errors import EXIT_BLOCKED, EXIT_OK, UserError
-from gpuready.tasks.common import column_mapping, print_json, show_result, task, whole_number
+from gpuready.output import print_json, show_result
+from gpuready.tasks.common import column_mapping, task, whole_number
 
 
 @task(

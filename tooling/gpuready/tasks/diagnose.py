@@ -5,8 +5,9 @@ from __future__ import annotations
 from invoke.context import Context
 
 from gpuready.errors import UserError
+from gpuready.output import show_report, show_result
 from gpuready.tasks import torchrun
-from gpuready.tasks.common import choice, comma_list, show_report, show_result, task
+from gpuready.tasks.common import choice, comma_list, task
 
 _DEVICE = "What the run will use: cuda (default) or cpu."
 
@@ -45,9 +46,8 @@ def preflight(
 ) -> int:
     """Will this run work here? Exits 0 if so, 2 if the GPU is unusable, else 1."""
     cluster = torchrun.read_cluster(locals())
+    from gpuready.catalog.cards import find_card
     from gpuready.checks.facts import Facts, Options
-    from gpuready.checks.preflight import run_preflight
-    from gpuready.machine.cards import find_card
     from gpuready.project import Project
 
     options = Options(
@@ -60,8 +60,11 @@ def preflight(
         ignore=comma_list(ignore),
         strict=strict,
     )
-    report = run_preflight(Facts(Project.find(config), options))
-    return show_report(report, json=json, markdown=markdown, junit=junit)
+    facts = Facts(Project.find(config), options)
+    facts.start_asking()
+    from gpuready.checks.preflight import run_preflight  # while the answers come
+
+    return show_report(run_preflight(facts), json=json, markdown=markdown, junit=junit)
 
 
 @task(device=_DEVICE)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from invoke.context import Context
 
 from gpuready.errors import UserError
-from gpuready.tasks.common import choice, show_result, task
+from gpuready.output import show_result
+from gpuready.tasks.common import choice, task
 
 
 @task(

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from invoke.context import Context
 
-from gpuready.tasks.common import column_mapping, show_result, task
+from gpuready.output import show_result
+from gpuready.tasks.common import column_mapping, task
 
 
 @task(

@@ -9,7 +9,7 @@ from gpuready.errors import UserError
 from gpuready.tasks.common import whole_number
 
 if TYPE_CHECKING:
-    from gpuready.tuning.cluster import Cluster
+    from gpuready.job.cluster import Cluster
 
 _PASSED_ON = {
     "node_rank": "torchrun: this machine's number, from 0.",
@@ -30,7 +30,7 @@ HELP = {
 def read_cluster(flags: Mapping[str, Any]) -> Cluster | None:
     if not any(flags[name] for name in HELP):
         return None
-    from gpuready.tuning.cluster import Cluster
+    from gpuready.job.cluster import Cluster
 
     nodes = whole_number("nnodes", flags["nnodes"] or "1")
     if whole_number("node-rank", flags["node_rank"] or "0", minimum=0) >= nodes:

@@ -7,8 +7,9 @@ from pathlib import Path
 from invoke.context import Context
 
 from gpuready import console
+from gpuready.output import show_report, show_result
 from gpuready.tasks import torchrun
-from gpuready.tasks.common import choice, comma_list, show_report, show_result, task, whole_number
+from gpuready.tasks.common import choice, comma_list, task, whole_number
 
 
 @task(

@@ -14,11 +14,11 @@ from gpuready.checks.facts import Facts
 from gpuready.console import plural, say
 from gpuready.errors import UserError
 from gpuready.files import atomic_write, hash_file, locked
+from gpuready.job.request import one_gpu
 from gpuready.launcher import short_path
 from gpuready.machine.gpu import dotted
 from gpuready.machine.stack import STACK
 from gpuready.process import Command
-from gpuready.tuning.job import one_gpu, training_job
 from gpuready.tuning.plot import loss_plot
 from gpuready.tuning.run_folder import RunFolder
 from gpuready.workers import client
@@ -88,7 +88,7 @@ def train(facts: Facts, *, max_steps: int | None = None, resume: bool = False) -
             say("That run has already finished.")
             return Trained(done, _export_command(facts, folder))
         facts.model.download()
-        job = training_job(facts) | {
+        job = facts.training_job() | {
             "output": folder.path,
             "max_steps": max_steps,
             "resume_step": step,

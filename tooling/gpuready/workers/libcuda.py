@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import uuid
+import struct
 from pathlib import Path
 
 from gpuready.workers.protocol import Message
@@ -48,7 +48,9 @@ def _describe(cuda: ctypes.CDLL, index: int) -> Message:
     return {
         "index": index,
         "name": name.value.decode(errors="replace"),
-        "uuid": f"GPU-{uuid.UUID(bytes=identity.raw)}",
+        "uuid": "-".join(
+            ["GPU", *(part.hex() for part in struct.unpack("4s2s2s2s6s", identity.raw))]
+        ),
         "capability": [major.value, minor.value],
         "total": total.value,
     }

@@ -1,0 +1,1 @@
+"""Tables of what exists: torch builds, tested stacks, GPUs and drivers."""

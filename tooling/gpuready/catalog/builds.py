@@ -1,0 +1,90 @@
+"""builds.yaml as typed values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from packaging.version import Version
+
+from gpuready.machine.architectures import Architecture
+from gpuready.machine.gpu import Pair, pair
+from gpuready.machine.torch_build import TorchBuild, label_cuda
+
+_NO_CUDA = {"plain": "cpu", "cuda": {}}
+
+
+@dataclass(frozen=True)
+class Build:
+    """A torch that can be downloaded. For one outside the table, little more than its name."""
+
+    torch: TorchBuild
+    plain: bool = True  # also published without its label
+    pythons: tuple[Pair, Pair] = ((3, 0), (3, 99))
+    glibc: Pair = (0, 0)
+    companions: dict[str, str | None] = field(default_factory=dict)  # None: there is no such build
+
+    def __str__(self) -> str:
+        return str(self.torch)
+
+    @property
+    def version(self) -> Version:
+        return Version(self.torch.version.public)
+
+    @classmethod
+    def unlisted(cls, version: Version) -> Build:
+        return cls(TorchBuild(version, label_cuda(version)))
+
+
+@cache
+def _table() -> dict[str, Any]:
+    table: dict[str, Any] = yaml.safe_load(Path(__file__).with_name("builds.yaml").read_text())
+    return table
+
+
+@cache
+def builds(system: str, arch: str) -> tuple[Build, ...]:
+    return tuple(
+        build
+        for release in _table()["releases"]
+        for build in _expand(
+            release, release.get(arch, _NO_CUDA) if system == "Linux" else _NO_CUDA
+        )
+    )
+
+
+def default_cpu_build() -> Version:
+    return Version(_table()["cpu_torch"])
+
+
+def tested_stack(torch: Version, python: tuple[int, ...]) -> dict[str, str] | None:
+    for stack in _table()["stacks"]:
+        if torch.release >= pair(stack["torch"]) and python >= pair(stack["python"]):
+            return dict(stack["pins"])
+    return None
+
+
+def _expand(release: dict[str, Any], platform: dict[str, Any]) -> Iterator[Build]:
+    oldest, newest = map(pair, release["python"])
+    for number, torchvision in release["versions"].items():
+        for label, capabilities in {"cpu": "", **platform["cuda"]}.items():
+            version = Version(f"{number}+{label}")
+            architectures = tuple(map(Architecture.parse, capabilities.split()))
+            yield Build(
+                TorchBuild(version, label_cuda(version), architectures),
+                plain=label == platform["plain"],
+                pythons=(oldest, newest),
+                glibc=pair(release.get("newer_glibc", {}).get(label, release.get("glibc", "2.28"))),
+                companions={"torchvision": torchvision, "torchaudio": _torchaudio(number, label)},
+            )
+
+
+def _torchaudio(torch: str, label: str) -> str | None:
+    last = _table()["last_torchaudio"]
+    if Version(torch) < Version(last["version"]):
+        return torch
+    return str(last["version"]) if label in last["variants"] else None

@@ -1,0 +1,72 @@
+"""Common GPUs and drivers, for answering about a machine that is not this one."""
+
+from __future__ import annotations
+
+import re
+
+from gpuready.errors import UserError
+from gpuready.machine.driver import Driver
+from gpuready.machine.gpu import Answer, Gpu, Pair, dotted
+from gpuready.spelling import suggest
+
+# Name, capability and the nominal GB. The first of a name's sizes is meant when none is given.
+_CARDS: tuple[tuple[str, Pair, int], ...] = (
+    ("K80", (3, 7), 12), ("M60", (5, 2), 8), ("P100", (6, 0), 16), ("P40", (6, 1), 24),
+    ("GTX 1080", (6, 1), 8), ("GTX 1080 Ti", (6, 1), 11), ("V100", (7, 0), 16),
+    ("V100", (7, 0), 32),
+    ("T4", (7, 5), 16), ("RTX 2080 Ti", (7, 5), 11), ("A30", (8, 0), 24), ("A100", (8, 0), 40),
+    ("A100", (8, 0), 80), ("A800", (8, 0), 80), ("RTX 3060", (8, 6), 12), ("RTX 3070", (8, 6), 8),
+    ("RTX 3080", (8, 6), 10), ("RTX 3090", (8, 6), 24), ("RTX A4000", (8, 6), 16),
+    ("RTX A5000", (8, 6), 24), ("RTX A6000", (8, 6), 48), ("A10", (8, 6), 24), ("A10G", (8, 6), 24),
+    ("A40", (8, 6), 48), ("RTX 4060", (8, 9), 8), ("RTX 4070", (8, 9), 12),
+    ("RTX 4080", (8, 9), 16),
+    ("RTX 4090", (8, 9), 24), ("RTX 6000 Ada", (8, 9), 48), ("L4", (8, 9), 24), ("L40", (8, 9), 48),
+    ("L40S", (8, 9), 48), ("H100", (9, 0), 80), ("H800", (9, 0), 80), ("H200", (9, 0), 141),
+    ("GH200", (9, 0), 96), ("B200", (10, 0), 180), ("RTX 5070", (12, 0), 12),
+    ("RTX 5080", (12, 0), 16), ("RTX 5090", (12, 0), 32), ("RTX PRO 6000", (12, 0), 96),
+)  # fmt: skip
+# The driver branch with which each CUDA version shipped.
+_BRANCHES: dict[int, Pair] = {
+    0: (10, 2), 450: (11, 0), 470: (11, 4), 510: (11, 6), 520: (11, 8), 525: (12, 0), 530: (12, 1),
+    535: (12, 2), 545: (12, 3), 550: (12, 4), 555: (12, 5), 560: (12, 6), 570: (12, 8),
+    575: (12, 9), 580: (13, 0), 590: (13, 1), 595: (13, 2), 610: (13, 3),
+}  # fmt: skip
+# ECC and the driver's reserve take up to this much of a card's nominal memory.
+_USABLE = 0.935
+
+CARDS = tuple(
+    Gpu(0, f"{name} {gb}GB", capability=capability, total=int(gb * _USABLE * 2**30), used=0)
+    for name, capability, gb in _CARDS
+)
+
+
+def oldest_driver(cuda_major: int) -> int | None:
+    return min(
+        (branch for branch, cuda in _BRANCHES.items() if cuda[0] == cuda_major), default=None
+    )
+
+
+def find_card(name: str) -> Gpu:
+    """From a name as people or nvidia-smi write it: 4090, A100 80GB, NVIDIA A100-SXM4-80GB."""
+    asked = _words(name)
+    matches = [card for card in CARDS if _words(card.name.rpartition(" ")[0]) <= asked]
+    if not matches:
+        raise UserError(f"--for-gpu does not know {name!r}", suggest(name, (c.name for c in CARDS)))
+    return max(matches, key=lambda card: len(_words(card.name) & asked))
+
+
+def _words(name: str) -> set[str]:
+    spaced = re.sub(r"(rtx|gtx)(?=\d)", r"\1 ", re.sub(r"(\d)\s*gi?b\b", r"\1gb", name.lower()))
+    return set(re.findall(r"[a-z0-9]+", spaced)) - {"rtx", "gtx"}
+
+
+def imagine_driver(gpus: tuple[Gpu, ...], version: str) -> Driver:
+    if not re.fullmatch(r"\d{3}(\.\d+)*", version):
+        raise UserError(
+            f"--for-driver cannot be {version!r}", "use a version such as 550 or 550.54.14"
+        )
+    cuda = _BRANCHES[max(branch for branch in _BRANCHES if branch <= int(version[:3]))]
+    return Driver(
+        Answer("NVML", "ok", version=version, gpus=gpus),
+        Answer("libcuda", "ok", version=dotted(cuda), gpus=gpus),
+    )
