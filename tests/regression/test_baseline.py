@@ -8,7 +8,8 @@ from gpuready import process
 from gpuready.errors import UserError
 from gpuready.project import Project
 from gpuready.regression import baseline
-from gpuready.regression.speed import estimate, race
+from gpuready.regression.fixtures import open_fixture
+from gpuready.regression.speed import Change, estimate, race
 
 
 def answers(true_ratio, noise, stalls=0.0, drift=0.0, trials=100):
@@ -48,6 +49,17 @@ def test_too_few_pairs_settle_nothing():
 def test_the_interval_is_the_sign_tests():
     change = estimate(range(1, 21))  # P(2 or fewer heads in 20) is 0.0002, and 3 or fewer 0.0013
     assert (change.low, change.ratio, change.high) == (3, 10.5, 18)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "status"),
+    [(0.98, 1.02, "pass"), (0.9, 1.02, "pass"), (0.98, 1.1, "skip"), (1.06, 1.1, "fail")],
+)
+def test_only_a_slowdown_that_is_ruled_out_passes(project, cpu, monkeypatch, low, high, status):
+    changes = {"decode": Change(1, 1, 1), "prefill": Change(low, low, high)}
+    monkeypatch.setattr(baseline, "race", lambda *_: changes)
+    kept = baseline.Baseline(cpu.path, "itself")
+    assert baseline.judge(cpu, kept, open_fixture(project, "tiny")).status == status
 
 
 def test_against_builds_the_committed_sources_not_the_working_tree(tmp_path, monkeypatch):

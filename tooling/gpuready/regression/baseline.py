@@ -16,7 +16,7 @@ from gpuready.files import atomic_write, replacing
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.project import Project
 from gpuready.regression.fixtures import Fixture
-from gpuready.regression.speed import Change, race
+from gpuready.regression.speed import MARGIN, Change, race
 from gpuready.telemetry.record import Run
 
 _TINY_SECONDS, _REAL_SECONDS = 8, 45  # after which no further round begins
@@ -82,10 +82,9 @@ def judge(new: Engine, baseline: Baseline, fixture: Fixture) -> Finding:
 
     changes = _race(old, new, fixture)
     detail = f"against {baseline.name}: " + "; ".join(f"{k} {v}" for k, v in changes.items())
-    answers = {change.answer for change in changes.values()}
-    if "slower" in answers:
+    if any(change.answer == "slower" for change in changes.values()):
         return failed("engine.slower", detail, _ACCEPT)
-    if "inconclusive" in answers:
+    if any(change.high > MARGIN for change in changes.values()):  # it may yet be slower
         return skipped(detail, "run it again while the machine is quiet")
     if changed:
         return warned("engine.less-work", f"{detail}; {counts}", "keep it with --save-baseline")

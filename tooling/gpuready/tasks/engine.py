@@ -11,16 +11,9 @@ from invoke.context import Context
 from gpuready import console
 from gpuready.errors import UserError
 from gpuready.launcher import short_path
+from gpuready.output import print_json, show_report, show_result
 from gpuready.project import Project
-from gpuready.tasks.common import (
-    choice,
-    comma_list,
-    print_json,
-    show_report,
-    show_result,
-    task,
-    whole_number,
-)
+from gpuready.tasks.common import choice, comma_list, task, whole_number
 
 if TYPE_CHECKING:
     from gpuready.engine.runner import Engine, Option
