@@ -84,7 +84,8 @@ def show(name, runs):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--large", type=int, default=1_000_000, help="rows in the second run")
+    arguments = parser.parse_args()
     project = Project.find()
     model = open_model(project, MODEL)
     model.download()
@@ -99,15 +100,15 @@ def main():
         }
         (folder / "recipe.yaml").write_text(json.dumps(recipe))
         write_chats(folder / "train.jsonl", 100_000, tokenizer)
-        pairs = [(run(ours, folder), run(theirs, folder)) for _ in range(rounds)]
+        pairs = [(run(ours, folder), run(theirs, folder)) for _ in range(arguments.rounds)]
         wall, cpu, memory = show("gpuready, 100,000 chats", [pair[0] for pair in pairs])
         their_wall, their_cpu, _ = show("datasets, 100,000 chats", [pair[1] for pair in pairs])
-        write_chats(folder / "train.jsonl", 1_000_000, tokenizer)
-        _, big_cpu, big_memory = show("gpuready, 1,000,000 chats", [run(ours, folder)])
+        write_chats(folder / "train.jsonl", arguments.large, tokenizer)
+        _, big_cpu, big_memory = show(f"gpuready, {arguments.large:,} chats", [run(ours, folder)])
     print(
         f"Faster by {their_cpu / cpu:.1f} times in CPU time, {their_wall / wall:.1f} in wall time"
     )
-    print(f"Ten times the rows take {big_cpu / cpu:.1f} times as long")
+    print(f"{arguments.large / 100_000:g} times the rows take {big_cpu / cpu:.1f} times as long")
     return int(their_cpu / cpu < 3 or memory >= 250 or big_memory >= 500)
 
 

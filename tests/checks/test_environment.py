@@ -18,6 +18,7 @@ from standins.wheels import (
 )
 
 KNOWN_GOOD = "2.5.1+cu121"
+CUDNN = wheel("nvidia-cudnn-cu12", "9.1", {"nvidia/cudnn/lib/libcudnn_ops.so.9": "its own"})
 
 
 @pytest.fixture
@@ -190,14 +191,17 @@ def test_a_torch_that_preloads_its_own_nvjitlink_is_not_shadowed(preflight, on_p
 
 def test_a_cudnn_part_on_the_path_may_clash(preflight, on_path):
     on_path("libcudnn_ops.so.9", "char other[9999] = {1};")
-    cudnn = wheel(
-        "nvidia-cudnn-cu12",
-        "9.1",
-        {"nvidia/cudnn/lib/libcudnn_ops.so.9": library("libcudnn_ops.so.9")},
-    )
-    assert preflight(*torch_wheels(KNOWN_GOOD, requires=[cudnn.name]), cudnn).raised == {
+    assert preflight(*torch_wheels(KNOWN_GOOD, requires=[CUDNN.name]), CUDNN).raised == {
         "torch.shadowed": "warn"
     }
+
+
+def test_a_cudnn_part_that_does_clash_is_the_cause(preflight, on_path, monkeypatch):
+    on_path("libcudnn_ops.so.9", "char other[9999] = {1};")
+    monkeypatch.setenv("STANDIN_KERNEL", "CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH")
+    assert preflight(
+        *torch_wheels(KNOWN_GOOD, requires=[CUDNN.name]), CUDNN, quick=False
+    ).raised == {"torch.shadowed": "fail"}
 
 
 def test_a_build_that_keeps_cuda_outside_the_wheel(preflight, on_path):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpuready.catalog.cards import find_card
-from gpuready.checks import run
+from gpuready.checks import memory, rehearsal
 from gpuready.checks.facts import Facts, Options
 from gpuready.project import Project
 from standins.project import turns
@@ -19,22 +19,22 @@ def judge(check, project, **options):
 
 
 def test_a_pass_is_remembered_until_the_recipe_or_data_change(tuning, monkeypatch):
-    assert judge(run.rehearsal, tuning)[0].status == "pass"
-    monkeypatch.setattr(run.client, "call", lambda *_, **__: 1 / 0)
-    assert judge(run.rehearsal, tuning)[0].status == "pass"
+    assert judge(rehearsal.runs, tuning)[0].status == "pass"
+    monkeypatch.setattr(rehearsal.client, "call", lambda *_, **__: 1 / 0)
+    assert judge(rehearsal.runs, tuning)[0].status == "pass"
     for change in (
         lambda: monkeypatch.setenv("CUDA_HOME", "x"),
         lambda: tuning.put(1, turns("a", "b")),
     ):
         change()
         with pytest.raises(ZeroDivisionError):
-            judge(run.rehearsal, tuning)
+            judge(rehearsal.runs, tuning)
         monkeypatch.delenv("CUDA_HOME", raising=False)
 
 
 def test_the_rehearsal_catches_what_no_file_shows(tuning):
     tuning.edit("config.json", hidden_act="no-such-activation")
-    finding, _ = judge(run.rehearsal, tuning)
+    finding, _ = judge(rehearsal.runs, tuning)
     assert (finding.code, "no-such-activation" in finding.detail) == ("run.rehearsal-failed", True)
 
 
@@ -43,7 +43,7 @@ def test_the_change_that_is_advised_makes_it_fit(tuning):
     tuning.put(1, turns("a", "red " * 200))
     tuning.set(training={"per_device_train_batch_size": 64, "gradient_checkpointing": False})
     card = replace(find_card("RTX 4090"), total=6 << 30)
-    finding, facts = judge(run.memory, tuning, for_gpu=card)
+    finding, facts = judge(memory.fits, tuning, for_gpu=card)
     assert (finding.code, finding.status, "RTX 4090" in finding.detail) == (
         "run.out-of-memory",
         "fail",
@@ -53,7 +53,7 @@ def test_the_change_that_is_advised_makes_it_fit(tuning):
     assert facts.extra["memory"]["logits"] >= 64 * 128 * 150_000 * 6
     lines = finding.fix.removeprefix("set ").partition(", which")[0].split(" and ")
     tuning.set(training=dict(line.removeprefix("training.").split(": ") for line in lines))
-    finding, facts = judge(run.memory, tuning, for_gpu=card)
+    finding, facts = judge(memory.fits, tuning, for_gpu=card)
     training = facts.recipe.training
     assert (
         finding.status,

@@ -83,6 +83,7 @@ class Chain:
         # Every step gets this one interpreter, once `setup` has settled it.
         self.python = python or (record["python"] if record.get("adopted") else None)
         self.train = train
+        self.facts: Facts  # from the preflight
         self.tuned: Path | None = None
         self.next_command: str | None = None
 

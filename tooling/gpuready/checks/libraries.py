@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from gpuready.checks.facts import Facts
@@ -52,15 +53,28 @@ def libraries(facts: Facts) -> Finding:
     if trace is None:
         return passed("torch loads") if facts.kernels_ran else skipped("the loader cannot be asked")
     intruders = _from_library_path(environment, trace)
-    if not trace.problem and (intruders or environment.unmet):
-        # Binding every symbol is slow, so it waits for a reason to doubt them.
-        trace = _bind(environment) or trace
-    if trace.problem:
-        return _explain(facts, trace, intruders)
+    # Binding every symbol is slow, so it waits for a reason to doubt them.
+    bound = (
+        _bind(environment) if trace.problems or intruders or environment.unmet else None
+    ) or trace
+    if bound.problems and (cause := _explain(facts, bound, intruders)):
+        return cause
+    repair = facts.command("fix-torch")
+    if trace.problems:
+        return failed("torch.damaged", f"torch cannot load: {trace.problems[0]}", repair)
     doubt = _doubt(facts, intruders)
+    if bound.problems:  # a build may leave a symbol to a library that is loaded before it
+        doubt = warned("torch.damaged", f"torch may not load: {bound.problems[0]}", repair)
     if doubt and not facts.kernels_ran:
-        return doubt
+        proven = (
+            not facts.options.quick and "cudnn" in doubt.detail and "cudnn" in _last_words(facts)
+        )
+        return replace(doubt, status="fail") if proven else doubt
     return passed(f"the loader finds all {len(trace.loaded)} libraries")
+
+
+def _last_words(facts: Facts) -> str:
+    return f"{facts.launch.messages} {facts.launch.finished.stderr}".lower()
 
 
 def _bind(environment: Environment, without: tuple[str, ...] = ()) -> Trace | None:
@@ -80,7 +94,7 @@ def _from_library_path(environment: Environment, trace: Trace) -> dict[Path, lis
     return {path: entries for path, entries in offers.items() if entries}
 
 
-def _explain(facts: Facts, trace: Trace, intruders: dict[Path, list[str]]) -> Finding:
+def _explain(facts: Facts, trace: Trace, intruders: dict[Path, list[str]]) -> Finding | None:
     environment, repair = facts.environment, facts.command("fix-torch")
     # A loader that met an unreadable file lists nothing, so every entry is then a suspect.
     entries = [e for variable in library_path.VARIABLES for e in library_path.entries(variable)]
@@ -88,15 +102,16 @@ def _explain(facts: Facts, trace: Trace, intruders: dict[Path, list[str]]) -> Fi
         e for e in entries if not trace.loaded or any(e in each for each in intruders.values())
     ]
     for suspects in dict.fromkeys([*((entry,) for entry in offering), tuple(offering)]):
-        if suspects and (mended := _bind(environment, suspects)) and not mended.problem:
+        mended = _bind(environment, suspects) if suspects else None
+        if mended and {*mended.problems} < {*trace.problems}:
             return _shadowed(trace, mended, suspects)
     for demand, found in environment.unmet:
         if found:
             detail = (
                 f"torch needs {demand.name}{demand.specifier}, and {found.version} is installed"
             )
-            return failed("torch.mixed-cuda", f"{detail}: {trace.problem}", repair)
-    return failed("torch.damaged", f"torch cannot load: {trace.problem}", repair)
+            return failed("torch.mixed-cuda", f"{detail}: {trace.problems[0]}", repair)
+    return None
 
 
 def _shadowed(trace: Trace, mended: Trace, suspects: tuple[str, ...]) -> Finding:
@@ -112,7 +127,8 @@ def _shadowed(trace: Trace, mended: Trace, suspects: tuple[str, ...]) -> Finding
     # A folder that also holds the driver cannot leave the path, so the right one goes before it.
     if swapped and any(Path(entry, "libcuda.so.1").exists() for entry in suspects):
         fix = library_path.preferring(sorted({str(path.parent) for path in swapped.values()}))
-    return failed("torch.shadowed", f"{detail}: {trace.problem}", fix)
+    problem = next(problem for problem in trace.problems if problem not in mended.problems)
+    return failed("torch.shadowed", f"{detail}: {problem}", fix)
 
 
 def _doubt(facts: Facts, intruders: dict[Path, list[str]]) -> Finding | None:

@@ -13,10 +13,11 @@ from gpuready.checks import (
     gpu,
     host,
     libraries,
+    memory,
     model,
     proof,
     python,
-    run,
+    rehearsal,
     safety,
     stack,
     torch,
@@ -73,8 +74,8 @@ RECIPE_CHECKS: tuple[Check[Facts], ...] = (
     safety.probes,
     corpus.threshold,
     corpus.agreement,
-    run.rehearsal,
-    run.memory,
+    rehearsal.runs,
+    memory.fits,
 )
 MACHINE_FAMILIES = ("python", "gpu", "driver", "torch")
 

@@ -2,31 +2,54 @@
 
 A byte-level tokenizer never lets a token cross a special token, or run from a word into the space
 after it. So a text's tokens are those of its pieces, and most pieces have been seen before. Any
-other tokenizer gets each text as a single piece.
+other tokenizer gets each text whole.
 """
 
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
-import itertools
 import json
+import os
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpuready.model.tokenizer import Tokenizer
 
 _WORD = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+")
+_SPACE_AFTER_WHITESPACE = re.compile(r" (?<=\s )")
 _SPACE_INSIDE_TOKEN = re.compile(r"[^ĠĉĊčċČÂł\n]Ġ")  # as bytes are spelt in such a vocabulary
-_MOST_REMEMBERED_CHARACTERS = 2_000_000
+_MOST_REMEMBERED_CHARACTERS = 3_000_000
+_PARALLELISM = "TOKENIZERS_PARALLELISM"
 _ID_BYTES = array("I").itemsize
 
 
 class Encoded(NamedTuple):
     ids: array[int]
     boundaries: list[int]  # for each character position asked about, the token that holds it
+
+
+class _Known(dict[str, bytes]):
+    """Each piece's ids, as bytes, found when it is first asked for."""
+
+    def __init__(self, backend: Any):
+        self._encode = backend.encode_batch_fast
+        self._characters = 0
+
+    def __missing__(self, piece: str) -> bytes:
+        (encoding,) = self._encode([piece], add_special_tokens=False)
+        self._characters += len(piece)
+        self[piece] = ids = array("I", encoding.ids).tobytes()
+        return ids
+
+    def trim(self) -> None:
+        """Forget the latest first: a common piece is met early, and a late one is likely rare."""
+        if self._characters > _MOST_REMEMBERED_CHARACTERS:
+            while self._characters > 0.75 * _MOST_REMEMBERED_CHARACTERS:
+                self._characters -= len(self.popitem()[0])
 
 
 class PieceEncoder:
@@ -36,55 +59,71 @@ class PieceEncoder:
         special = sorted((token.content for token in added if token.special), key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
         self._by_word = _splits_at_words(self._backend)
-        self._known: dict[str, bytes] = {}
-        self._remembered = 0
-        self._token_ends = functools.lru_cache(maxsize=4096 if self._by_word else 1)(
-            self._find_token_ends
-        )
+        self._known = _Known(self._backend)
+        self._token_ends = functools.lru_cache(maxsize=16384)(self._find_token_ends)
 
     def encode(self, texts: Sequence[str], positions: Sequence[Sequence[int]]) -> list[Encoded]:
-        split = [self._split(text) for text in texts]
-        self._learn(split)
-        encoded = list(map(self._assemble, split, positions))
-        # The rule above is checked against the tokenizer itself in every batch.
-        if self._by_word and texts and encoded[0].ids.tolist() != self._whole(texts[0]).ids:
-            self._by_word = False
-            return self.encode(texts, positions)
-        return encoded
+        """`positions` holds, for each text, places in it in rising order."""
+        if self._by_word and texts:
+            self._known.trim()
+            with _single_threaded():
+                encoded = list(map(self._piecewise, texts, positions))
+            # The rule above is checked against the tokenizer itself in every batch.
+            self._by_word = encoded[0].ids.tolist() == self._whole(texts[:1])[0].ids
+            if self._by_word:
+                return encoded
+        return [
+            Encoded(array("I", whole.ids), [bisect.bisect_right(ends, place) for place in places])
+            for whole, places in zip(self._whole(texts), positions, strict=True)
+            for ends in [_ends(whole)]
+        ]
 
-    def _whole(self, text: str) -> Any:
-        return self._backend.encode(text, add_special_tokens=False)
-
-    def _split(self, text: str) -> list[str]:
-        if not self._by_word:
-            return [text]
-        pieces: list[str] = []
-        for number, part in enumerate(self._special.split(text)):
-            pieces += [part] if number % 2 else _WORD.findall(part)
-        return pieces
-
-    def _learn(self, split: list[list[str]]) -> None:
-        if self._remembered > _MOST_REMEMBERED_CHARACTERS:
-            self._known, self._remembered = {}, 0
-        new = list(set().union(*split).difference(self._known))
-        self._remembered += sum(map(len, new))
-        encodings = self._backend.encode_batch_fast(new, add_special_tokens=False)
-        self._known.update(zip(new, (array("I", e.ids).tobytes() for e in encodings), strict=True))
-
-    def _assemble(self, pieces: list[str], positions: Sequence[int]) -> Encoded:
-        parts = list(map(self._known.__getitem__, pieces))
-        starts = [0, *itertools.accumulate(map(len, pieces))]
-        boundaries = []
-        for position in positions:
-            index = bisect.bisect_right(starts, position) - 1
-            count = sum(map(len, parts[:index])) // _ID_BYTES
-            if inside := position - starts[index]:
-                count += bisect.bisect_right(self._token_ends(pieces[index]), inside)
-            boundaries.append(count)
-        return Encoded(array("I", b"".join(parts)), boundaries)
+    def _whole(self, texts: Sequence[str]) -> Any:
+        return self._backend.encode_batch(texts, add_special_tokens=False)
 
     def _find_token_ends(self, piece: str) -> list[int]:
-        return [end for _, end in self._whole(piece).offsets]
+        return _ends(self._whole([piece])[0])
+
+    def _piecewise(self, text: str, positions: Sequence[int]) -> Encoded:
+        look_up, pending = self._known.__getitem__, list(reversed(positions))
+        ids, boundaries, start = array("I"), [], 0
+        for part in self._special.split(text):
+            words = _words(part) if " " in part else [part]
+            while pending and pending[-1] < start + len(part):
+                boundaries.append(len(ids) + self._tokens_before(words, pending.pop() - start))
+            ids.frombytes(b"".join(map(look_up, words)))
+            start += len(part)
+        return Encoded(ids, boundaries + [len(ids)] * len(pending))
+
+    def _tokens_before(self, words: list[str], position: int) -> int:
+        count = 0
+        for word in words:
+            if position < len(word):
+                return count + (position and bisect.bisect_right(self._token_ends(word), position))
+            count += len(self._known[word]) // _ID_BYTES
+            position -= len(word)
+        return count
+
+
+@contextlib.contextmanager
+def _single_threaded() -> Iterator[None]:
+    """Handing one word to the library's threads costs more than tokenizing it."""
+    before = os.environ.get(_PARALLELISM, "true")
+    os.environ[_PARALLELISM] = "false"
+    try:
+        yield
+    finally:
+        os.environ[_PARALLELISM] = before
+
+
+def _words(text: str) -> list[str]:
+    if "\0" in text or _SPACE_AFTER_WHITESPACE.search(text):
+        return _WORD.findall(text)
+    return text.replace(" ", "\0 ").split("\0")  # the same, several times faster
+
+
+def _ends(encoding: Any) -> list[int]:
+    return [end for _, end in encoding.offsets]
 
 
 def _splits_at_words(backend: Any) -> bool:

@@ -132,6 +132,7 @@ class _Scanner:
                 self._summary.records += 1
                 self._note("data.syntax", error.line or 1, error.reason)
             self._encode_batch()
+        self._summary.largest_id = _largest_id(self._folder / "ids")
         for tally in self._summary.problems.values():
             tally.lines.sort()
         (self._folder / "identities").write_bytes(self._identities.tobytes())
@@ -189,7 +190,12 @@ class _Scanner:
             ids, trained = ids[: self._limit], trained[: self._limit]
         if learnt := trained.count(1, 1):  # nothing predicts the first token
             summary.trained_tokens += learnt
-            summary.largest_id = max(summary.largest_id, *ids)
             self._tokens.add(ids, trained)
         else:
             summary.untrained += 1
+
+
+def _largest_id(path: Path) -> int:
+    with path.open("rb") as file:
+        blocks = iter(lambda: file.read(1 << 22), b"")
+        return max((int(np.frombuffer(block, np.uint32).max()) for block in blocks), default=0)

@@ -17,22 +17,16 @@ from gpuready.machine import elf, library_path
 from gpuready.machine.interpreter import Interpreter
 
 _TIMEOUT = 30
+_NOT_FOUND = re.compile(r"^\t(\S+) => not found", re.MULTILINE)
 _COMPLAINT = re.compile(
-    r"undefined symbol: \S+|version `[^']+' not found|error while loading shared libraries: .+"
+    r"undefined symbol: \w+|version `[^']+' not found|error while loading shared libraries: .+"
 )
 
 
 @dataclass(frozen=True)
 class Trace:
     loaded: dict[str, Path]
-    missing: tuple[str, ...]
-    complaints: tuple[str, ...]
-
-    @property
-    def problem(self) -> str | None:
-        if self.missing:
-            return f"{self.missing[0]} is not found"
-        return self.complaints[0].rstrip(",") if self.complaints else None
+    problems: tuple[str, ...]
 
 
 def trace_torch(
@@ -86,8 +80,8 @@ def _parse(done: process.Finished, wheel_libraries: Mapping[str, Path]) -> Trace
         soname = name or next(filter(os.path.basename(path).startswith, wheel_libraries), None)
         if soname:
             loaded[soname] = Path(os.path.normpath(path))
-    missing = dict.fromkeys(re.findall(r"^\t(\S+) => not found", done.stdout, re.MULTILINE))
-    complaints = _COMPLAINT.findall(done.stdout + done.stderr)
+    problems = [f"{name} is not found" for name in _NOT_FOUND.findall(done.stdout)]
+    problems += _COMPLAINT.findall(done.stdout + done.stderr)
     if done.returncode < 0:
-        complaints.append(f"the loader {done.ending}")
-    return Trace(loaded, tuple(missing), tuple(complaints))
+        problems.append(f"the loader {done.ending}")
+    return Trace(loaded, tuple(problems))

@@ -144,9 +144,7 @@ class _Repair:
         self._confirm()
         self.python = str(facts.interpreter.executable)
         with transaction.locked():
-            if dict(self.facts(quick=True).environment.packages) != dict(
-                facts.environment.packages
-            ):
+            if self.facts(quick=True).environment.packages != facts.environment.packages:
                 raise UserError(
                     "the environment changed while the plan waited", "run the command again"
                 )
