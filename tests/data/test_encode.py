@@ -24,6 +24,7 @@ FRAGMENTS = [
     "\t",
     "\u00a0",
     "\x1f",
+    "\0",
     "red",
     "'s",
     "12",
@@ -147,10 +148,12 @@ def test_piecewise_tokens_equal_whole_text_tokens(real_folder, variant):
         tokenizer.backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     texts = ["".join(chance.choices(FRAGMENTS, k=25)) for _ in range(500)]
     encoder = PieceEncoder(tokenizer)
-    encoded = encoder.encode(texts, [[0, len(text)] for text in texts])
+    places = [[0, chance.randrange(len(text)), len(text)] for text in texts]
+    encoded = encoder.encode(texts, places)
     assert [list(item.ids) for item in encoded] == list(map(tokenizer.encode, texts))
-    assert all(item.boundaries == [0, len(item.ids)] for item in encoded)
     assert encoder._by_word == (variant != "prefix space")
+    encoder._by_word = False
+    assert encoder.encode(texts, places) == encoded
 
 
 @pytest.mark.parametrize("completions_only", [True, False])

@@ -27,6 +27,10 @@ class _Program(Program):
         print(f"{_USAGE}\n")
         self.list_tasks()
 
+    def print_task_help(self, name: str) -> None:
+        print(f"Usage: gpuready {name} [--flags]\n\n{self.collection[name].__doc__}\n")
+        self.print_columns(self.parser.contexts[name].help_tuples())
+
     def parse_tasks(self) -> None:
         try:
             super().parse_tasks()

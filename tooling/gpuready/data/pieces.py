@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 
 from gpuready.model.tokenizer import Tokenizer
 
-_WORD = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+")
 _SPACE_AFTER_WHITESPACE = re.compile(r" (?<=\s )")
 _SPACE_INSIDE_TOKEN = re.compile(r"[^ĠĉĊčċČÂł\n]Ġ")  # as bytes are spelt in such a vocabulary
 _MOST_REMEMBERED_CHARACTERS = 3_000_000
@@ -117,9 +116,11 @@ def _single_threaded() -> Iterator[None]:
 
 
 def _words(text: str) -> list[str]:
-    if "\0" in text or _SPACE_AFTER_WHITESPACE.search(text):
-        return _WORD.findall(text)
-    return text.replace(" ", "\0 ").split("\0")  # the same, several times faster
+    """Cut before each space that follows anything but whitespace. `re.split` is far slower."""
+    if "\0" in text or "\1" in text:
+        return [text]
+    hidden = _SPACE_AFTER_WHITESPACE.sub("\1", text)
+    return hidden.replace(" ", "\0 ").replace("\1", " ").split("\0")
 
 
 def _ends(encoding: Any) -> list[int]:

@@ -116,6 +116,8 @@ def _optimizer_bytes(name: str) -> int:
 
 
 def predict(job: Message, length: int) -> dict[str, int]:
+    # The same size, and the only half precision in which experts can be traced.
+    job = job | {key: "bfloat16" for key in ("precision", "compute_4bit") if job[key] == "float16"}
     training, model = job["recipe"]["training"], _build(job)
     with FakeTensorMode(allow_non_fake_inputs=True):
         _make_fake(model)
