@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -72,3 +73,17 @@ def test_the_lines_for_an_existing_tasks_file_keep_its_tasks(gpuready, tmp_path)
     (tmp_path / "tasks.py").write_text(USERS_TASKS + lines)
     assert invoke("build").stdout == "mine\n"
     assert "Fabric Manager" in invoke("explain", "driver.fabric").stdout
+
+
+@pytest.mark.parametrize(
+    "script", ["preflight_train", "prepare_dataset", "release_threshold", "train_qlora"]
+)
+def test_the_scripts_are_the_tasks(small_project, script):
+    path = Path(__file__).parent.parent / f"training/{script}.py"
+    small_project.set(lora={"rank": 8})
+    done = subprocess.run(
+        [sys.executable, path, "--config", small_project.recipe, "--json"],
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode in (1, 2), "unknown key lora.rank" in done.stdout) == (True, True)

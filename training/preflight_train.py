@@ -1,6 +1,6 @@
 """`invoke preflight`, preferring the interpreter that runs this if it has torch."""
 
-from gpuready.cli import run_script
+from run_task import run_task
 
 if __name__ == "__main__":
-    run_script("preflight")
+    run_task("preflight", uses_torch=True)

@@ -1,6 +1,6 @@
 """`invoke prepare` as a script."""
 
-from gpuready.cli import run_script
+from run_task import run_task
 
 if __name__ == "__main__":
-    run_script("prepare")
+    run_task("prepare")

@@ -1,6 +1,6 @@
 """`invoke threshold` as a script: the shortfall of the corpus in each category."""
 
-from gpuready.cli import run_script
+from run_task import run_task
 
 if __name__ == "__main__":
-    run_script("threshold")
+    run_task("threshold")

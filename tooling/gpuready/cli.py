@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import re
-import sys
 
 from invoke.collection import Collection
 from invoke.exceptions import ParseError
@@ -56,13 +54,3 @@ def _explain(error: ParseError, tasks: Collection) -> UserError:
 def main(argv: list[str] | None = None) -> None:
     name = "gpuready"
     _Program(__version__, collection(), name=name, binary=name, binary_names=[name]).run(argv)
-
-
-def run_script(task: str) -> None:
-    """Be one task. Someone who runs `python script.py` means that Python, if it has torch."""
-    arguments = sys.argv[1:]
-    takes_python = any(flag.name == "python" for flag in collection()[task].get_arguments())
-    named = any(argument.partition("=")[0] == "--python" for argument in arguments)
-    if takes_python and not named and importlib.util.find_spec("torch"):
-        arguments += ["--python", sys.executable]
-    main([sys.argv[0], task, *arguments])

@@ -58,7 +58,7 @@ class Project:
         if (recipe := self.recipe) is None:
             raise UserError(
                 f"there is no {DEFAULT_RECIPE} in {self.root}",
-                "run this in your project's folder, or name the recipe with --config",
+                f"go to your project, name its recipe with --config, or run `{command('init')}`",
             )
         return recipe
 

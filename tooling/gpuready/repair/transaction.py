@@ -10,6 +10,7 @@ import contextlib
 import errno
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -67,9 +68,9 @@ class Transaction:
 
     def begin(self) -> Path:
         """A work folder on the environment's own disk, so that installing is only renaming."""
-        work = self._current / "work"
-        work.mkdir(parents=True)
-        return work
+        (self._current / "work").mkdir(parents=True, exist_ok=True)
+        # A name of its own, since the pip of a killed run may still be writing to the last one.
+        return Path(tempfile.mkdtemp(dir=self._current / "work"))
 
     def swap(
         self, outgoing: Iterable[Path], staged_root: Path, before: str | None, after: str | None
