@@ -70,7 +70,8 @@ def conclude(
 
 
 def _ready_summary(title: str, facts: Facts, findings: Sequence[Finding]) -> str:
-    summary = f"nothing failed on {facts.options.device}"
+    partial = facts.options.for_gpu or (title == "preflight" and facts.options.only)
+    summary = "nothing failed" if partial else f"nothing failed on {facts.options.device}"
     if ignored := sorted(
         {finding.code for finding in findings if finding.ignored and finding.code}
     ):

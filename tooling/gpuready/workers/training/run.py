@@ -142,7 +142,8 @@ def train(job: Message) -> Message:
 
 def handle(job: Message) -> Message:
     transformers.logging.set_verbosity_error()
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    for library in ("bitsandbytes", "kernels"):  # they complain of being offline
+        logging.getLogger(library).setLevel(logging.ERROR)
     warnings.simplefilter("ignore", FutureWarning)  # about our calls, which a user cannot change
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
