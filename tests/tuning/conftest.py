@@ -57,9 +57,8 @@ class Tuning(Project):
     def run(self, task, *flags, code=0, proofs=False):
         return self.finish(self.start(task, *flags, proofs=proofs), code)
 
-    def interrupt(self, process, step, number):
+    def wait_for_step(self, process, step):
         next(line for line in process.stderr if line.startswith(f"step {step}/"))
-        process.send_signal(number)
 
 
 @pytest.fixture(scope="session")

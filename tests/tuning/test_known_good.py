@@ -1,9 +1,11 @@
 """The stacks listed for torch 2.5.1, really installed: about 5 GB each."""
 
+import os
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from packaging.version import Version
@@ -25,7 +27,7 @@ def known_good_python(request, tmp_path):
     pins = [
         f"{package}=={pin}" for package, pin in stack_for(Version("2.5.1"), request.param).items()
     ]
-    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet"]
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
     subprocess.run([*pip, "torch==2.5.1", "setuptools", *pins], check=True)
     yield python
     shutil.rmtree(tmp_path / "env")
@@ -40,7 +42,9 @@ def test_it_passes_the_preflight_trains_and_resumes(known_good_python, tuning_at
     assert whole.run("export", "--adapter", expected["adapter"])["error_share"] < 1e-4
 
     process = broken.start("train", "--max-steps", "40")
-    broken.interrupt(process, 6, signal.SIGKILL)
-    process.communicate()
+    broken.wait_for_step(process, 6)
+    for worker in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split():
+        os.kill(int(worker), signal.SIGKILL)
+    broken.finish(process, code=1)
     assert not (broken.output / "adapter").exists()
     assert broken.run("train", "--resume")["eval_loss_after"] == expected["eval_loss_after"]

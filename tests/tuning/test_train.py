@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import subprocess
 from xml.etree import ElementTree
 
@@ -54,7 +53,8 @@ def test_training_lowers_the_loss_and_leaves_no_pickle(trained):
 
 def test_a_stopped_run_resumes_to_the_same_loss(trained, tuning):
     process = tuning.start("train", "--max-steps", STEPS)
-    tuning.interrupt(process, 6, signal.SIGTERM)
+    tuning.wait_for_step(process, 6)
+    process.terminate()
     stopped = tuning.finish(process, code=143)
     assert (tuning.output / f"checkpoint-{stopped['steps']}").exists()
     assert not (tuning.output / "adapter").exists()
@@ -65,6 +65,16 @@ def test_a_stopped_run_resumes_to_the_same_loss(trained, tuning):
     resumed = tuning.run("train", "--resume")
     for key in ("steps", "eval_loss_before", "eval_loss_after", "losses"):
         assert resumed[key] == trained.summary[key]
+
+
+def test_the_trainer_saves_and_stops_when_gpuready_is_killed(tuning):
+    tuning.set(training={"save_steps": 5000})
+    process = tuning.start("train", "--max-steps", "2000")
+    tuning.wait_for_step(process, 2)
+    process.kill()
+    process.communicate()  # the trainer holds the pipes until it ends
+    assert len(list(tuning.output.glob("checkpoint-*"))) == 1
+    assert not (tuning.output / "adapter").exists()
 
 
 def test_a_nan_loss_stops_the_run_and_the_earlier_run_is_kept(trained, tuning):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import resource
 import shutil
 import signal
@@ -13,6 +12,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import transformers
 from tqdm import tqdm
@@ -25,15 +25,15 @@ class _SaveOnSignal(transformers.TrainerCallback):  # type: ignore[misc]
     """Finish the step, save and stop, when told to or when whoever started us has gone."""
 
     def __init__(self, supervisor: int):
-        self._supervisor = supervisor
+        self._supervisor = psutil.Process(supervisor)
         self._asked = self.stopped = False
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_asked", True))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         try:
-            os.kill(self._supervisor, 0)
-        except ProcessLookupError:
+            self._asked |= self._supervisor.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
             self._asked = True
         # Every rank must stop at the same step, or the others would wait for it for ever.
         if (
