@@ -141,7 +141,9 @@ class Chain:
         return Outcome("passed", f"ready on {self.device}")
 
     def _train(self) -> Outcome:
-        same_run = run_folder(self.facts).read("run").get("identity") == identity(self.facts)
+        earlier = run_folder(self.facts).read("run")
+        # A trial cut short by --max-steps is not the run that the recipe asks for.
+        same_run = earlier.get("identity") == identity(self.facts) and not earlier["max_steps"]
         result = train(self.facts, resume=same_run and not self.force)
         say(result.describe())
         self.next_command = result.next_command
