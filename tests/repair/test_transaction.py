@@ -56,12 +56,9 @@ def stopping_at(count, error, action):
         return call
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "replace", guarded(os.replace))
         for name in ("replace", "rename", "unlink", "rmdir"):
-            patch.setattr(
-                Path if name != "replace" else os,
-                name,
-                guarded(getattr(Path if name != "replace" else os, name)),
-            )
+            patch.setattr(Path, name, guarded(getattr(Path, name)))
         try:
             action()
         except type(error):
