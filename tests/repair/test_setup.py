@@ -36,6 +36,16 @@ def test_each_variant_is_installed_once(setup, machine, index, tmp_path):
     assert str(choose_target(Project(tmp_path)).python) == on_gpu["python"]
 
 
+def test_the_virtualenv_keeps_its_name_in_a_long_path(setup, index, tmp_path_factory, monkeypatch):
+    """nox names a session's folder by a hash when its parent's path has 82 to 90 characters."""
+    base = tmp_path_factory.mktemp("p")
+    root = base / ("x" * max(1, 86 - len(f"{base}//.nox/cpu")))
+    root.mkdir()
+    monkeypatch.chdir(root)
+    index.publish(*torch_wheels("2.13.0+cpu"))
+    assert setup("--device", "cpu").json["python"] == str(root / ".nox/cpu/train/bin/python")
+
+
 def test_a_cpu_machine_takes_any_cpu_build_before_a_cuda_one(setup, index):
     index.publish(*torch_wheels("2.13.0+cu130", plain=True), *torch_wheels("2.9.1+cpu"))
     assert setup("--device", "cpu").json["torch"] == "2.9.1+cpu"

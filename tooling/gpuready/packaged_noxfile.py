@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import nox
+from nox.virtualenv import VirtualEnv
 
 from gpuready import sessions
 from gpuready.run_nox import TRAINING_SESSION
@@ -10,7 +11,8 @@ from gpuready.run_nox import TRAINING_SESSION
 sessions.register()
 
 
-@nox.session(name=TRAINING_SESSION, venv_backend="virtualenv", default=False)
+@nox.session(name=TRAINING_SESSION, venv_backend="none", default=False)
 def training_environment(session: nox.Session) -> None:
     """An empty virtualenv. `setup` fills it in one transaction, which `session.install` is not."""
-    session.log(f"made {session.virtualenv.location}")
+    # Not the session's own virtualenv, which nox renames to a hash when its path is long.
+    VirtualEnv(session.posargs[0], venv_backend="virtualenv", reuse_existing=False).create()

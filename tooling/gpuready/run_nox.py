@@ -15,7 +15,7 @@ _NOX = (sys.executable, "-m", "nox", "--noxfile", Path(__file__).with_name("pack
 
 def make_training_environment(folder: Path) -> None:
     done = process.run(
-        [*_NOX, "--envdir", folder, "--reuse-venv", "never", "--session", TRAINING_SESSION]
+        [*_NOX, "--envdir", folder.parent, "--session", TRAINING_SESSION, "--", folder]
     )
     if not done.ok:
         raise UserError(

@@ -87,10 +87,11 @@ def _own_environment(project: Project, device: str, wishes: Wishes, force: bool)
     facts = Facts(project, Options(python=sys.executable, device=device, quick=True))
     plan = _possible(make_plan(_NO_TORCH, survey_machine(facts), Installed(), wishes))
     assert plan.build is not None
-    folder = project.root / ".nox" / (plan.build.torch.version.local or "default")
-    python = folder / run_nox.TRAINING_SESSION / "bin/python"
+    variant = plan.build.torch.version.local or "default"
+    folder = project.root / ".nox" / variant / run_nox.TRAINING_SESSION
+    python = folder / "bin/python"
     if force or not _runs(python):
-        say(f"Making a virtualenv in {short_path(python.parent.parent)}...")
+        say(f"Making a virtualenv in {short_path(folder)}...")
         run_nox.make_training_environment(folder)
     return python
 
