@@ -28,6 +28,7 @@ FRAGMENTS = [
     "red",
     "'s",
     "12",
+    "7",
     "!",
     ".",
     "é",
@@ -130,16 +131,29 @@ def test_tokens_and_labels_match_transformers(real_folder, torch_python):
     )
 
 
-@pytest.mark.parametrize("variant", ["as shipped", "punctuation takes newlines", "prefix space"])
-def test_piecewise_tokens_equal_whole_text_tokens(real_folder, variant):
+@pytest.mark.parametrize(
+    ("variant", "by_word"),
+    [
+        ("as shipped", True),
+        ("punctuation takes newlines", True),
+        ("a token of two digits", True),
+        ("prefix space", False),
+        ("whitespace keeps its last space", False),
+    ],
+)
+def test_piecewise_tokens_equal_whole_text_tokens(real_folder, variant, by_word):
     from tokenizers import Regex, pre_tokenizers
 
     tokenizer, chance = Tokenizer(real_folder), random.Random(0)
     if variant == "prefix space":
         tokenizer.backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    elif variant == "a token of two digits":
+        tokenizer.backend.add_tokens(["27"])
     elif variant != "as shipped":
         words = Regex(
             r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+            if variant == "punctuation takes newlines"
+            else r" ?\S+|\s+"
         )
         steps = [
             pre_tokenizers.Split(words, "isolated"),
@@ -151,7 +165,7 @@ def test_piecewise_tokens_equal_whole_text_tokens(real_folder, variant):
     places = [[0, chance.randrange(len(text)), len(text)] for text in texts]
     encoded = encoder.encode(texts, places)
     assert [list(item.ids) for item in encoded] == list(map(tokenizer.encode, texts))
-    assert encoder._by_word == (variant != "prefix space")
+    assert encoder._by_word == by_word
     encoder._by_word = False
     assert encoder.encode(texts, places) == encoded
 
