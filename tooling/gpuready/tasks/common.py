@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
+from inspect import Parameter
 from typing import Any
 
 from invoke.context import Context
@@ -47,7 +48,8 @@ def task(
     """Make an Invoke task of a function that returns an exit code or raises UserError.
 
     The other keywords are each flag's help. Give a numeric flag a string default and read it with
-    `whole_number`, since Invoke answers a bad int with a traceback.
+    `whole_number`, since Invoke answers a bad int with a traceback. A flag that has help and no
+    parameter reaches the function through its `**`.
     """
 
     def decorate(body: Body) -> Task[Body]:
@@ -58,11 +60,17 @@ def task(
             elif code := exit_code_of(lambda: body(context, *args, **flags), flags.get("json")):
                 raise Exit(code=code)
 
-        names = inspect.signature(body).parameters
+        # Invoke makes a flag of each parameter in the signature.
+        signature = inspect.signature(body)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        gathered = [flag for flag in help if flag not in signature.parameters]
+        more = [Parameter(flag, Parameter.KEYWORD_ONLY, default=None) for flag in gathered]
+        vars(guarded)["__signature__"] = signature.replace(parameters=own + more)
+        shared = {flag: text for flag, text in _SHARED_HELP.items() if flag in signature.parameters}
         return _Task(
             guarded,
             name=name,
-            help={flag: text for flag, text in _SHARED_HELP.items() if flag in names} | help,
+            help=shared | help,
             positional=list(positional),
             iterable=list(repeatable),
             auto_shortflags=False,

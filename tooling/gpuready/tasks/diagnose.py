@@ -31,21 +31,12 @@ def preflight(
     ignore: str | None = None,
     strict: bool = False,
     for_gpu: str | None = None,
-    nproc_per_node: str | None = None,
-    nnodes: str | None = None,
-    node_rank: str | None = None,
-    master_addr: str | None = None,
-    master_port: str | None = None,
-    rdzv_backend: str | None = None,
-    rdzv_endpoint: str | None = None,
-    rdzv_id: str | None = None,
-    join_timeout: str | None = None,
     json: bool = False,
     markdown: bool = False,
     junit: str | None = None,
+    **cluster: str | None,
 ) -> int:
     """Will this run work here? Exits 0 if so, 2 if the GPU is unusable, else 1."""
-    cluster = torchrun.read_cluster(locals())
     from gpuready.catalog.cards import find_card
     from gpuready.checks.facts import Facts, Options
     from gpuready.project import Project
@@ -54,7 +45,7 @@ def preflight(
         python=python,
         device="cpu" if for_gpu else choice("device", device, ("cuda", "cpu")),
         for_gpu=find_card(for_gpu) if for_gpu else None,
-        cluster=cluster,
+        cluster=torchrun.read_cluster(cluster),
         quick=quick,
         only=comma_list(only),
         ignore=comma_list(ignore),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gpuready.errors import UserError
 from gpuready.tasks.common import whole_number
@@ -27,20 +27,19 @@ HELP = {
 }
 
 
-def read_cluster(flags: Mapping[str, Any]) -> Cluster | None:
-    if not any(flags[name] for name in HELP):
+def read_cluster(flags: Mapping[str, str | None]) -> Cluster | None:
+    if not (given := {name: value for name, value in flags.items() if value}):
         return None
     from gpuready.job.cluster import Cluster
 
-    nodes = whole_number("nnodes", flags["nnodes"] or "1")
-    if whole_number("node-rank", flags["node_rank"] or "0", minimum=0) >= nodes:
+    nodes = whole_number("nnodes", given.get("nnodes", "1"))
+    if (rank := whole_number("node-rank", given.get("node_rank", "0"), minimum=0)) >= nodes:
         raise UserError(
-            f"--node-rank {flags['node_rank']} is not below --nnodes {nodes}",
-            "count the nodes from 0",
+            f"--node-rank {rank} is not below --nnodes {nodes}", "count the nodes from 0"
         )
     return Cluster(
         nodes=nodes,
-        processes=whole_number("nproc-per-node", flags["nproc_per_node"] or "1"),
-        join_timeout=whole_number("join-timeout", flags["join_timeout"] or "300"),
-        options={name.replace("_", "-"): flags[name] for name in _PASSED_ON if flags[name]},
+        processes=whole_number("nproc-per-node", given.get("nproc_per_node", "1")),
+        join_timeout=whole_number("join-timeout", given.get("join_timeout", "300")),
+        options={name.replace("_", "-"): given[name] for name in _PASSED_ON if name in given},
     )

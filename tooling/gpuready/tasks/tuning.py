@@ -27,19 +27,10 @@ def train(
     max_steps: str | None = None,
     resume: bool = False,
     ignore: str | None = None,
-    nproc_per_node: str | None = None,
-    nnodes: str | None = None,
-    node_rank: str | None = None,
-    master_addr: str | None = None,
-    master_port: str | None = None,
-    rdzv_backend: str | None = None,
-    rdzv_endpoint: str | None = None,
-    rdzv_id: str | None = None,
-    join_timeout: str | None = None,
     json: bool = False,
+    **cluster: str | None,
 ) -> int:
     """Fine-tune with LoRA or QLoRA, after a passing preflight."""
-    cluster = torchrun.read_cluster(locals())
     from gpuready.checks.facts import Facts, Options
     from gpuready.checks.preflight import run_preflight
     from gpuready.project import Project
@@ -47,12 +38,15 @@ def train(
     from gpuready.tuning import train as training
 
     steps = whole_number("max-steps", max_steps) if max_steps else None
-    device = choice("device", device, ("cuda", "cpu"))
+    options = Options(
+        python=python,
+        device=choice("device", device, ("cuda", "cpu")),
+        ignore=comma_list(ignore),
+        cluster=torchrun.read_cluster(cluster),
+    )
     project = Project.find(config)
     project.require_recipe()
-    facts = Facts(
-        project, Options(python=python, device=device, ignore=comma_list(ignore), cluster=cluster)
-    )
+    facts = Facts(project, options)
     report = run_preflight(facts)
     if report.exit_code:
         return show_report(report, json=json)
