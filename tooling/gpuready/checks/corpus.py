@@ -62,7 +62,6 @@ def agreement(facts: Facts) -> Iterator[Finding]:
     from gpuready.data.guard import GuardFailed, disagreements, read_examples
     from gpuready.data.origins import places
     from gpuready.data.record import BadFile
-    from gpuready.data.scan import MOST_LINES
 
     safety = facts.recipe.safety
     if facts.recipe.corpus is None or safety is None:
@@ -76,7 +75,7 @@ def agreement(facts: Facts) -> Iterator[Finding]:
             cases = disagreements(facts.project, facts.any_python, safety, read_examples(scan.path))
             lines = [case.place.line or 0 for case in cases]
             wrong += len(lines)
-            where += places(facts.project, scan.path, lines[:MOST_LINES]) if lines else []
+            where += places(facts.project, scan.path, scan.sha256, lines)
     except (BadFile, GuardFailed) as error:
         yield failed("corpus.below-threshold", error.message, error.fix)
         return

@@ -21,9 +21,8 @@ _Report = Callable[[str, str, str | None, Iterable[Place]], Finding]
 
 def _places(facts: Facts, scan: Scan, lines: Iterable[int]) -> list[Place]:
     from gpuready.data.origins import places
-    from gpuready.data.scan import MOST_LINES
 
-    return places(facts.project, scan.path, [int(line) for line in lines][:MOST_LINES])
+    return places(facts.project, scan.path, scan.sha256, lines)
 
 
 def _tallied(facts: Facts, code: str, report: _Report, fix: str) -> list[Finding]:
@@ -82,7 +81,7 @@ def fresh(facts: Facts) -> Finding:
     if (manifest := read_manifest(outputs)) is None:
         return not_applicable("the files were not made by prepare")
     again = manifest.flags.arguments(project)
-    if outputs.hashes() != manifest.outputs:
+    if facts.scans.hashes != manifest.outputs:
         fix = (
             "carry your edits into the sources and run"
             f" `{project.command('prepare', *again, '--force')}`"
@@ -241,7 +240,7 @@ def duplicates(facts: Facts) -> Finding:
         lines, digests, _ = scan.identities().T
         repeats = np.delete(lines, np.unique(digests, return_index=True)[1])
         count += len(repeats)
-        where += _places(facts, scan, repeats) if len(repeats) else []
+        where += _places(facts, scan, repeats)
     if count:
         fix = f"remove them, as `{facts.project.command('prepare')}` does"
         return warned(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import msgspec
 from gpuready.checks.facts import Facts
 from gpuready.console import plural, say, size
 from gpuready.errors import UserError
-from gpuready.files import fingerprint, hash_file
+from gpuready.files import fingerprint
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine.stack import STACK
 from gpuready.workers import client
@@ -68,8 +69,6 @@ def _judge(facts: Facts, cause: Finding | None) -> tuple[list[Finding], Finding]
 
 
 def _own_report(facts: Facts, cause: Finding | None) -> Message:
-    from gpuready.data.manifest import Outputs
-
     packages, recipe = facts.environment.packages, facts.recipe_if_any
     compared = {
         "device": facts.options.device,
@@ -83,10 +82,8 @@ def _own_report(facts: Facts, cause: Finding | None) -> Message:
             if section in ("model", "quantization", "lora", "training"):
                 compared |= {f"{section}.{key}": str(value) for key, value in settings.items()}
         del compared["training.output_dir"]
-        outputs = Outputs.of(facts.project, recipe.data)
-        compared["data"] = fingerprint(
-            [hash_file(p) for p in (outputs.train, outputs.eval) if p.is_file()]
-        )[:8]
+        with contextlib.suppress(FileNotFoundError):  # which is then this node's cause
+            compared["data"] = fingerprint(facts.scans.hashes)[:8]
     problem = f"[{cause.code or cause.id}] {cause.detail}" if cause else None
     return {"host": socket.gethostname(), "cause": problem, "facts": compared}
 

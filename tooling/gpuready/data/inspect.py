@@ -14,6 +14,7 @@ from gpuready.data.origins import places
 from gpuready.data.readers import read_records
 from gpuready.data.record import BadFile, BadRow
 from gpuready.errors import UserError
+from gpuready.files import hash_file
 from gpuready.launcher import short_path
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.project import Project
@@ -79,7 +80,7 @@ def inspect_row(
     ]
     tokens = list(zip(kinds, example.ids, strict=True))
     return Inspection(
-        " from ".join(map(str, places(project, path, [line]))),
+        " from ".join(map(str, places(project, path, hash_file(path), [line]))),
         example.ids[:limit].tolist(),
         [token if kind == "trained" else IGNORED_LABEL for kind, token in tokens[:limit]],
         [

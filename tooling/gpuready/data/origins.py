@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from gpuready.data.manifest import Outputs, read_manifest
-from gpuready.files import hash_file
+from gpuready.data.scan import MOST_LINES
 from gpuready.findings import Place
 from gpuready.project import Project
 
 
-def places(project: Project, path: Path, lines: Sequence[int]) -> list[Place]:
-    """Each line, followed by its source where `prepare` wrote this very file."""
-    sources = _sources(project, path, set(lines))
-    return [place for line in lines for place in (Place.of(path, line), sources.get(line)) if place]
+def places(project: Project, path: Path, sha256: str, lines: Iterable[int]) -> list[Place]:
+    """The first few lines, each followed by its source where `prepare` wrote this very file."""
+    first = [int(line) for line in itertools.islice(lines, MOST_LINES)]
+    sources = _sources(project, path, sha256, set(first)) if first else {}
+    pairs = ((Place.of(path, line), sources.get(line)) for line in first)
+    return [place for pair in pairs for place in pair if place]
 
 
-def _sources(project: Project, path: Path, lines: set[int]) -> dict[int, Place]:
+def _sources(project: Project, path: Path, sha256: str, lines: set[int]) -> dict[int, Place]:
     outputs = Outputs.of(project, project.require_recipe().data)
     split, manifest = "train" if path == outputs.train else "eval", read_manifest(outputs)
-    if (
-        not manifest
-        or not outputs.origins.exists()
-        or manifest.outputs.get(split) != hash_file(path)
-    ):
+    if not manifest or not outputs.origins.exists() or manifest.outputs.get(split) != sha256:
         return {}
     found = {}
     with outputs.origins.open("rb") as file:

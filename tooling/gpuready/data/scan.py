@@ -59,6 +59,7 @@ class Summary(msgspec.Struct, kw_only=True):
 @dataclass(frozen=True)
 class Scan:
     path: Path
+    sha256: str  # of that file, as it was read
     folder: Path  # named for all that went into it
     summary: Summary
 
@@ -76,6 +77,11 @@ class Scans:
     def both(self) -> list[Scan]:
         return [self.train, self.eval] if self.eval else [self.train]
 
+    @property
+    def hashes(self) -> dict[str, str | None]:
+        """As the manifest records them."""
+        return {"train": self.train.sha256, "eval": self.eval.sha256 if self.eval else None}
+
 
 def scan_recipe(project: Project, tokenizer: Tokenizer | None) -> Scans:
     """Without a tokenizer, only the rows' form is examined."""
@@ -87,7 +93,8 @@ def scan_recipe(project: Project, tokenizer: Tokenizer | None) -> Scans:
 def scan_file(project: Project, path: Path, tokenizer: Tokenizer | None) -> Scan:
     recipe = project.require_recipe()
     settings = (recipe.model.max_seq_length, recipe.training.train_on_completions_only)
-    key = fingerprint(__version__, hash_file(path), tokenizer and (tokenizer.fingerprint, settings))
+    sha256 = hash_file(path)
+    key = fingerprint(__version__, sha256, tokenizer and (tokenizer.fingerprint, settings))
     folder = project.state("tokens") / key
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
@@ -99,9 +106,8 @@ def scan_file(project: Project, path: Path, tokenizer: Tokenizer | None) -> Scan
         for old in sorted(folder.parent.glob("[!.]*"), key=os.path.getmtime)[:-_SCANS_KEPT]:
             shutil.rmtree(old, ignore_errors=True)
     os.utime(folder)
-    return Scan(
-        path, folder, msgspec.json.decode((folder / "summary.json").read_bytes(), type=Summary)
-    )
+    summary = msgspec.json.decode((folder / "summary.json").read_bytes(), type=Summary)
+    return Scan(path, sha256, folder, summary)
 
 
 class _Scanner:
