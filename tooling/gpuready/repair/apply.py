@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuready.catalog.builds import Build
 from gpuready.console import say
 from gpuready.errors import UserError
 from gpuready.findings import Finding
 from gpuready.machine.environment import Environment
 from gpuready.machine.interpreter import Interpreter
 from gpuready.repair.choice import Machine
-from gpuready.repair.plan import Plan
+from gpuready.repair.plan import Plan, Wishes, with_build
 from gpuready.repair.staging import Staged, Stager
+from gpuready.repair.survey import survey_environment
 from gpuready.repair.transaction import Transaction
 
 _TRUE = ("1", "true", "yes", "on")
@@ -37,29 +37,37 @@ def apply_plan(
     plan: Plan,
     environment: Environment,
     machine: Machine,
+    wishes: Wishes,
     *,
-    replan: Callable[[Build], Plan],
     verify: Callable[[], Finding | None],
     keep_for_undo: bool,
 ) -> Applied:
-    """The caller holds the transaction's lock."""
-    transaction = Transaction(environment.interpreter)
+    """`environment` is what the plan was made for. A substitute for its torch is planned anew."""
+    transaction, installed = Transaction(environment.interpreter), survey_environment(environment)
     before = str(environment.torch) if environment.torch else None
-    try:
-        staged = Stager(environment, machine, transaction.begin()).stage(plan, replan)
-        say("Installing...")
-        outgoing = list(_outgoing_files(staged, environment))
-        transaction.swap(outgoing, staged.root, before, str(staged.plan.build))
-        say("Verifying...")
-        failure = verify()
-    except BaseException:
-        transaction.roll_back()
-        raise
-    if failure:
-        say("Putting the old files back...")
-        transaction.roll_back()
-    else:
-        transaction.commit(keep_for_undo=keep_for_undo)
+    with transaction.locked():
+        transaction.recover()
+        if Environment(environment.interpreter).packages != environment.packages:
+            raise UserError(
+                "the environment changed while the plan waited", "run the command again"
+            )
+        try:
+            staged = Stager(environment, machine, transaction.begin()).stage(
+                plan, replan=lambda build: with_build(plan, build, machine, installed, wishes)
+            )
+            say("Installing...")
+            outgoing = list(_outgoing_files(staged, environment))
+            transaction.swap(outgoing, staged.root, before, str(staged.plan.build))
+            say("Verifying...")
+            failure = verify()
+        except BaseException:
+            transaction.roll_back()
+            raise
+        if failure:
+            say("Putting the old files back...")
+            transaction.roll_back()
+        else:
+            transaction.commit(keep_for_undo=keep_for_undo)
     return Applied(staged, failure)
 
 

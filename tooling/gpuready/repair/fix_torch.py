@@ -21,7 +21,7 @@ from gpuready.project import Project
 from gpuready.repair.apply import Applied, apply_plan, is_protected
 from gpuready.repair.describe import describe_plan
 from gpuready.repair.lockfiles import lock_warnings
-from gpuready.repair.plan import Plan, Wishes, make_plan, with_build
+from gpuready.repair.plan import Plan, Wishes, beyond_wheels, make_plan
 from gpuready.repair.survey import survey_environment, survey_machine
 from gpuready.repair.transaction import Transaction
 
@@ -106,22 +106,18 @@ class _Repair:
         if isinstance(facts.target_or_error, UserError):
             fault = first_fault(facts)
             if fault and fault.family in ("gpu", "driver"):
-                return _cannot(
-                    Plan("cannot", f"no torch wheel can mend this: {fault.detail}", fault.fix)
-                )
+                return _cannot(beyond_wheels(fault))
             error = facts.target_or_error
             return replace(
                 _cannot(Plan("cannot", error.message, error.fix)), exit_code=EXIT_BLOCKED
             )
         say(facts.target_or_error.describe())
         transaction = Transaction(facts.interpreter)
-        if transaction.unfinished and self.request.dry_run and facts.interpreter.half_changed:
+        if self.request.dry_run and facts.interpreter.half_changed:
             reason = "a repair was interrupted; its old files will be put back before planning"
             return Outcome("reinstall", reason, f"Plan: {reason}.")
-        if transaction.unfinished and not self.request.dry_run:
-            with transaction.locked():
-                if transaction.recover():
-                    say("An earlier repair was interrupted; its old files are back.")
+        if not self.request.dry_run and transaction.settle():
+            say("An earlier repair was interrupted; its old files are back.")
         facts = self.facts(quick=self.request.dry_run or not self.launch_kernels)
         return self._plan_and_apply(facts, transaction)
 
@@ -143,20 +139,9 @@ class _Repair:
         say(description)
         self._confirm()
         self.python = str(facts.interpreter.executable)
-        with transaction.locked():
-            if self.facts(quick=True).environment.packages != facts.environment.packages:
-                raise UserError(
-                    "the environment changed while the plan waited", "run the command again"
-                )
-            transaction.recover()
-            applied = apply_plan(
-                plan,
-                facts.environment,
-                machine,
-                replan=lambda build: with_build(plan, build, machine, installed, self.wishes),
-                verify=self._verify,
-                keep_for_undo=True,
-            )
+        applied = apply_plan(
+            plan, facts.environment, machine, self.wishes, verify=self._verify, keep_for_undo=True
+        )
         return self._conclude(applied, facts, transaction)
 
     def _with_lock_warnings(self, plan: Plan, facts: Facts) -> Plan:

@@ -75,12 +75,16 @@ class Plan:
         return [*torch, *companions, *self.requirements, *self.refresh]
 
 
+def beyond_wheels(fault: Finding) -> Plan:
+    return Plan("cannot", f"no torch wheel can mend this: {fault.detail}", fault.fix)
+
+
 def make_plan(
     fault: Finding | None, machine: Machine, installed: Installed, wishes: Wishes
 ) -> Plan:
     """`fault` is the preflight's root cause, if it found one."""
     if fault and fault.code not in WRONG_BUILD + WRONG_PARTS:
-        return Plan("cannot", f"no torch wheel can mend this: {fault.detail}", fault.fix)
+        return beyond_wheels(fault)
     torch = installed.torch
     keep = torch is not None and (fault is None or fault.code in WRONG_PARTS)
     if torch and keep and (not wishes.torch or _is_asked_for(torch, wishes.torch, machine)):

@@ -24,7 +24,7 @@ from gpuready.project import Project
 from gpuready.repair.apply import apply_plan, is_protected
 from gpuready.repair.choice import Machine
 from gpuready.repair.fix_torch import known_good_torch
-from gpuready.repair.plan import Installed, Plan, Wishes, make_plan, with_build
+from gpuready.repair.plan import Installed, Plan, Wishes, make_plan
 from gpuready.repair.survey import survey_environment, survey_machine
 from gpuready.repair.transaction import Transaction
 
@@ -125,10 +125,7 @@ class _Completion:
         return Facts(self._project, options)
 
     def run(self) -> SetUp:
-        transaction = Transaction(read_interpreter(self._python))
-        if transaction.unfinished:
-            with transaction.locked():
-                transaction.recover()
+        Transaction(read_interpreter(self._python)).settle()
         facts = self._facts(_STATIC)
         machine, installed = survey_machine(facts), survey_environment(facts.environment)
         if (plan := self._plan(facts, machine, installed)) is None:
@@ -143,15 +140,9 @@ class _Completion:
             raise UserError(f"the system's package manager owns {self._python}", fix)
         for note in plan.notes:
             say(note)
-        with transaction.locked():
-            applied = apply_plan(
-                plan,
-                facts.environment,
-                machine,
-                replan=lambda build: with_build(plan, build, machine, installed, self._wishes),
-                verify=self._verify,
-                keep_for_undo=False,
-            )
+        applied = apply_plan(
+            plan, facts.environment, machine, self._wishes, verify=self._verify, keep_for_undo=False
+        )
         if fault := applied.failure:
             detail = (
                 f"the packages did not work once installed, so they were taken out: {fault.detail}"

@@ -53,9 +53,12 @@ class Transaction:
         with lock:
             yield
 
-    @property
-    def unfinished(self) -> bool:
-        return self._current.exists()
+    def settle(self) -> bool:
+        """`recover`, taking the lock only if there is something to recover."""
+        if not self._current.exists():
+            return False
+        with self.locked():
+            return self.recover()
 
     def recover(self) -> bool:
         """Settle what a killed run left behind. True if that meant putting files back."""
