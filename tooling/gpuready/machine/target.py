@@ -71,8 +71,7 @@ def read_setup_record(project: Project) -> dict[str, Any]:
 
 def named_python(project: Project) -> str | None:
     """`env.python`: a path from the project's root, or else a program on PATH."""
-    recipe = project.loaded.recipe if project.loaded else None
-    if recipe is None or (named := recipe.env.python) is None:
+    if project.loaded is None or (named := project.loaded.env.python) is None:
         return None
     path = project.resolve(named)
     return str(path) if os.sep in named or path.exists() else named

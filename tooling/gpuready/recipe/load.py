@@ -17,7 +17,7 @@ from gpuready.codes import CODES, is_misspelt
 from gpuready.errors import UserError
 from gpuready.findings import Finding, Place, failed
 from gpuready.recipe import document
-from gpuready.recipe.schema import Recipe
+from gpuready.recipe.schema import Env, Recipe
 from gpuready.recipe.wording import expectation, section_of, sections_with_key
 from gpuready.spelling import closest, suggest
 
@@ -30,6 +30,7 @@ class Loaded:
     recipe: Recipe | None  # None whenever there are problems
     problems: tuple[Finding, ...]
     lines: dict[str, int]
+    env: Env  # its valid keys, so that a mistake elsewhere cannot change which Python is judged
 
     def place(self, key: str) -> list[Place]:
         """Where a dotted key is written, or else its section."""
@@ -49,7 +50,9 @@ def load(path: Path) -> Loaded:
     reader = _Reader(path)
     recipe = reader.read()
     problems = sorted(reader.problems, key=lambda problem: problem.where[0].line or 0)
-    return Loaded(path, None if problems else recipe, tuple(problems), reader.lines)
+    keys = (key for key in Env.__struct_fields__ if f"env.{key}" in reader.values)
+    env = Env(**{key: reader.values[f"env.{key}"] for key in keys})
+    return Loaded(path, None if problems else recipe, tuple(problems), reader.lines, env)
 
 
 def _place(path: Path, lines: dict[str, int], key: str) -> list[Place]:
