@@ -2,6 +2,10 @@
 
 import pytest
 
+from gpuready.checks.driver import diagnose
+from gpuready.machine.driver import Driver
+from gpuready.machine.gpu import Answer
+from gpuready.machine.host import Host
 from standins.machine import ABSENT, CRASH, HANG
 from standins.wheels import torch_wheels
 
@@ -73,6 +77,11 @@ def test_only_the_root_cause_fails_and_torch_is_not_blamed(
     assert result.json["verdict"] == ("no-gpu" if code == "gpu.none" else "gpu-unusable")
     assert remedy in result.check(code)["fix"]
     assert "fix-torch" not in result.out
+
+
+def test_a_driver_that_starts_and_offers_no_gpu_is_not_well():
+    driver = Driver(Answer("NVML", "ok"), Answer("libcuda", "ok", version="12.4"))
+    assert diagnose(driver, Host(in_container=True)).code == "driver.container"
 
 
 @pytest.mark.parametrize("source", ["nvml", "libcuda", "nvidia-smi"])

@@ -38,6 +38,8 @@ def diagnose(driver: Driver, host: Host) -> Finding:
             return failed("driver.unresponsive", detail, _REPLACE)
     if nvml.error == _NVML_MISMATCH:
         return _mismatch(host)
+    if cuda.state == "ok" and not cuda.gpus and driver.mask is None:
+        return _no_device(driver, host)
     if cuda.state == "ok" or (nvml.state != "error" and mask_hides_all(driver)):
         return _working(driver, host)
     if nvml.state == "error" and cuda.error not in _NAMES_ITS_CAUSE:
@@ -152,7 +154,7 @@ def _no_device(driver: Driver, host: Host) -> Finding:
     if any(gpu.mig for gpu in driver.nvml.gpus):
         fix = "create an instance with `nvidia-smi mig`, or have MIG turned off"
         return failed("gpu.unhealthy", "the GPU is in MIG mode, with no instance for us", fix)
-    detail = "the driver is there, but offers CUDA no GPU (CUDA error 100)"
+    detail = "the driver is there, but offers CUDA no GPU"
     if host.in_container:
         return failed("driver.container", detail, _RECREATE)
     return failed("driver.not-loaded", detail, _on_host(host, "sudo dmesg | grep NVRM"))
