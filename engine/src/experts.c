@@ -135,22 +135,27 @@ int experts_next(ExpertCache *cache, const Expert **ready) {
     return count;
 }
 
+/* Rounded up, so that a matrix of any type may follow. */
+static size_t padded_bytes(const Model *model, const Matrix *matrix) {
+    return CEIL_DIV(model->backend->matrix_bytes(matrix), CACHE_LINE) * CACHE_LINE;
+}
+
 size_t experts_slot_bytes(const Model *model) {
     size_t bytes = 0;
     for (int layer = 0; layer < model->config.layers; layer++)
         for (int part = 0; part < FFN_PARTS; part++) {
             Matrix matrix = matrix_like(model->layers[layer].experts[part]);
-            bytes += model->backend->matrix_bytes(&matrix);
+            bytes += padded_bytes(model, &matrix);
         }
     return bytes;
 }
 
-static void reserve_slot(const Model *model, int layer, Slot *slot) {
-    Backend *backend = model->backend;
+static void place_slot(const Model *model, int layer, Slot *slot, char **memory) {
     for (int part = 0; part < FFN_PARTS; part++) {
         Matrix *matrix = &slot->ffn[part];
         *matrix = matrix_like(model->layers[layer].experts[part]);
-        matrix->data = backend->reserve(backend, backend->matrix_bytes(matrix));
+        matrix->data = *memory;
+        *memory += padded_bytes(model, matrix);
     }
 }
 
@@ -162,11 +167,14 @@ ExpertCache *experts_open(const Model *model, int slots_per_layer) {
     cache->slots = NEW(Slot, (size_t)(config->layers * slots_per_layer));
     cache->queue = NEW(Expert, (size_t)config->experts);
     cache->after = NEW(int, (size_t)config->experts);
+    /* In one piece: a GPU's driver rounds each up to its pages, which could double the budget. */
+    char *memory = model->backend->reserve(model->backend,
+                                           (size_t)slots_per_layer * experts_slot_bytes(model));
     bool resident = slots_per_layer == config->experts;
     for (int layer = 0; layer < config->layers; layer++)
         for (int i = 0; i < slots_per_layer; i++) {
             Slot *slot = layer_slots(cache, layer) + i;
-            reserve_slot(model, layer, slot);
+            place_slot(model, layer, slot, &memory);
             slot->expert = resident ? i : NONE;
             if (resident) read_expert(model, layer, (Expert){i, slot->ffn});
         }

@@ -195,13 +195,12 @@ static void reserve_attention(Session *s, int context, int batch) {
         s->caches[i] = s->backend->reserve(s->backend, s->backend->cache_bytes(shape));
 }
 
-Session *session_open(const Model *model, ExpertCache *experts, int context, Profile *profile) {
+Session *session_open(const Model *model, int context, Profile *profile) {
     const Config *config = &model->config;
     int batch = MIN(context, MAX_BATCH), pairs = batch * config->experts_used;
     int logit_rows = MIN(context, MAX_LOGIT_ROWS);
     Session *s = NEW(Session, 1);
-    *s = (Session){
-        .model = model, .backend = model->backend, .experts = experts, .profile = profile};
+    *s = (Session){.model = model, .backend = model->backend, .profile = profile};
     reserve_attention(s, context, batch);
     s->ids = reserve_cells(s, batch, 1);
     s->residual = reserve_cells(s, batch, config->dim);
@@ -209,7 +208,7 @@ Session *session_open(const Model *model, ExpertCache *experts, int context, Pro
     s->hidden = reserve_cells(s, MAX(batch, pairs), config->hidden);
     s->logits = reserve_cells(s, logit_rows, config->vocab);
     s->host_logits = NEW(float, (size_t)logit_rows * (size_t)config->vocab);
-    if (experts) {
+    if (config->experts) {
         s->routing = routing_new(config, batch);
         s->products = NEW(Product, (size_t)config->experts);
         s->scores = reserve_cells(s, batch, config->experts);
@@ -219,6 +218,8 @@ Session *session_open(const Model *model, ExpertCache *experts, int context, Pro
     }
     return s;
 }
+
+void session_use_experts(Session *s, ExpertCache *experts) { s->experts = experts; }
 
 void session_close(Session *s) {
     routing_free(&s->routing);

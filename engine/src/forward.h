@@ -27,8 +27,9 @@ void profile_charge(Profile *profile, Activity activity);
 
 typedef struct Session Session;
 
-/* `experts` is NULL for a dense model. The work is recorded in `profile`. */
-Session *session_open(const Model *model, ExpertCache *experts, int context, Profile *profile);
+/* The work is recorded in `profile`. A routed model then needs session_use_experts(). */
+Session *session_open(const Model *model, int context, Profile *profile);
+void session_use_experts(Session *session, ExpertCache *experts);
 void session_close(Session *session);
 
 /* Runs at most MAX_BATCH tokens, the first at `position`. What lay there or later is forgotten. */

@@ -131,10 +131,12 @@ static void run_model(const Options *options) {
     run.logits = logits_open(options->logits, config.vocab);
 
     Model *model = model_load(gguf, &config, backend);
+    run.model = model;
+    run.session = session_open(model, run.context, &run.profile);
+    /* Last, because the experts can make do with what the KV cache leaves. */
     int slots = choose_expert_slots(model, options);
     ExpertCache *experts = slots ? experts_open(model, slots) : NULL;
-    run.model = model;
-    run.session = session_open(model, experts, run.context, &run.profile);
+    session_use_experts(run.session, experts);
     report_start(MODE_NAMES[options->mode], model, slots, seconds_now() - start);
 
     const char *reason = "done";

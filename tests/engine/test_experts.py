@@ -4,6 +4,7 @@ import pytest
 from engine.support import logits_of, rewrite
 from gpuready.engine.bench import random_ids
 from gpuready.engine.convert import convert
+from gpuready.engine.runner import EngineFailed
 from gpuready.engine.tiny import ROUTED, write_tiny
 
 IDS = random_ids(60, ROUTED["vocab_size"])
@@ -26,6 +27,32 @@ def test_nor_does_it_on_the_emulated_gpu(emulated, tiny):
         for n in (EXPERTS, 1)
     )
     assert np.array_equal(full, small)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """51 MB of experts, in matrices that are just too large for two to share a page of a GPU."""
+    folder = tmp_path_factory.mktemp("wide")
+    write_tiny(folder, ROUTED | {"intermediate_size": 2080, "max_position_embeddings": 1 << 16})
+    convert(folder, folder / "m.gguf", "f32")
+    return folder / "m.gguf"
+
+
+@pytest.mark.parametrize(("tokens", "slots"), [(1, 4), (14_000, 1)])
+def test_the_default_cache_fits_in_what_the_gpu_has_left(
+    cpu, emulated, wide, monkeypatch, tokens, slots
+):
+    monkeypatch.setenv("GPUREADY_EMULATED_MB", "40")
+    first = cpu.run("generate", wide, [5], {"tokens": 1}).run.tokens
+    run = emulated.run("generate", wide, [5], {"tokens": tokens, "stop": first}).checked().run
+    assert (run.tokens, run.expert_slots) == (first, slots)
+
+
+def test_a_gpu_that_is_too_small_says_what_to_shrink(emulated, wide, monkeypatch):
+    monkeypatch.setenv("GPUREADY_EMULATED_MB", "40")
+    with pytest.raises(EngineFailed, match=r"cannot reserve 51\.1 MB") as caught:
+        emulated.run("teacher", wide, [5], {"expert_slots": EXPERTS}).checked()
+    assert (caught.value.exit_code, "--expert-mb" in caught.value.fix) == (2, True)
 
 
 def test_the_counts_add_up_and_fall_as_the_cache_grows(cpu, tiny):

@@ -31,7 +31,12 @@ Cuda &cuda(Backend *backend) { return *static_cast<Cuda *>(backend); }
 
 const char *remedy(cudaError_t error) {
     switch (error) {
-    case cudaErrorMemoryAllocation: return "free the GPU, or use a smaller model or --expert-mb";
+    case cudaErrorMemoryAllocation:
+        return "free the GPU, or use a smaller quantization, --tokens or --expert-mb";
+    case cudaErrorIllegalAddress:
+    case cudaErrorMisalignedAddress:
+    case cudaErrorLaunchFailure:
+        return "NVIDIA's compute-sanitizer names the faulty kernel, and --backend cpu avoids it";
     case cudaErrorNoKernelImageForDevice:
         return "rebuild for this GPU with `gpuready build --backend cuda`";
     default: return "`gpuready preflight` finds the cause, and --backend cpu needs no GPU";
@@ -60,7 +65,9 @@ void finish(Backend *backend) { CHECK(cudaStreamSynchronize(cuda(backend).comput
 
 void *reserve(Backend *backend, size_t bytes) {
     void *memory;
-    CHECK(cudaMalloc(&memory, bytes));
+    char what[64];
+    snprintf(what, sizeof what, "cannot reserve %.1f MB more on the GPU", (double)bytes / 1e6);
+    check(cudaMalloc(&memory, bytes), what);
     cuda(backend).reserved.push_back(memory);
     return memory;
 }

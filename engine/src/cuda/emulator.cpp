@@ -18,7 +18,9 @@ namespace {
 
 /* ---- Device memory. */
 
-constexpr size_t CAPACITY = size_t(4) << 30, GUARD = 256, HUGE_PAGE = 2 << 20;
+const char *const MEGABYTES = getenv("GPUREADY_EMULATED_MB"); /* so that tests can run short */
+const size_t CAPACITY = (MEGABYTES ? strtoull(MEGABYTES, nullptr, 10) : 4000) * 1000000;
+constexpr size_t GUARD = 256, HUGE_PAGE = 2 << 20;
 constexpr int POISON = 0xff; /* NaN as a float, a half or a bfloat */
 
 std::recursive_mutex device_lock;
@@ -144,6 +146,7 @@ const char *const ERRORS[][2] = {
     {"cudaErrorMemoryAllocation", "emulated: out of device memory"},
     {"cudaErrorNoKernelImageForDevice", "emulated: no kernel image"},
     {"cudaErrorIllegalAddress", "emulated: a kernel got host memory or wrote out of bounds"},
+    {"cudaErrorMisalignedAddress", "emulated: a misaligned address"},
     {"cudaErrorLaunchFailure", "emulated: threads diverged at a barrier or shuffle"},
 };
 
@@ -197,6 +200,8 @@ cudaError_t cudaMalloc(void **memory, size_t bytes) {
     std::lock_guard<std::recursive_mutex> held(device_lock);
     if (!device) device = map_device();
     size_t span = (bytes / GUARD + 3) * GUARD; /* a guard on each side */
+    /* As a driver does, give anything large whole pages. */
+    if (span > HUGE_PAGE / 2) span = (span + HUGE_PAGE - 1) & -HUGE_PAGE;
     if (!device || span > CAPACITY - used) return cudaErrorMemoryAllocation;
     char *start = device + std::exchange(used, used + span);
     Access access;

@@ -29,6 +29,7 @@ enum cudaError_t {
     cudaErrorMemoryAllocation,
     cudaErrorNoKernelImageForDevice,
     cudaErrorIllegalAddress,
+    cudaErrorMisalignedAddress,
     cudaErrorLaunchFailure,
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
