@@ -6,8 +6,6 @@
 BACKEND ?= cpu
 CUDA_ARCH ?= 80
 NVCC ?= nvcc
-CFLAGS ?= -O2
-CXXFLAGS ?= -O2
 
 ifeq ($(BUILD),)
 $(error set BUILD to a folder for the objects, as in: make BUILD=../.gpuready/engine)
@@ -18,7 +16,7 @@ endif
 
 WARNINGS := -Wall -Wextra -Wshadow -Werror
 # Without contraction, a result cannot depend on where the compiler chose to fuse.
-COMMON := $(WARNINGS) -pthread -ffp-contract=off -fno-math-errno -MMD -MP
+COMMON := -O2 $(WARNINGS) -pthread -ffp-contract=off -fno-math-errno -MMD -MP
 ifneq ($(SANITIZE),)
 COMMON += -g -fsanitize=$(SANITIZE) -fno-sanitize-recover=all
 LDFLAGS += -fsanitize=$(SANITIZE)
@@ -43,7 +41,10 @@ OBJECTS += $(OUT)/device.o $(OUT)/emulator.o
 LINK = $(CXX) -pthread $(LDFLAGS)
 else ifeq ($(BACKEND),cuda)
 OBJECTS += $(OUT)/gpu.o
-LINK = "$(NVCC)" -Xcompiler -pthread -Wno-deprecated-gpu-targets $(NVCC_FLAGS)
+# nvcc ignores CXX, and wants the compiler alone, without a wrapper or flags.
+HOST_CXX := $(if $(filter default,$(origin CXX)),,$(lastword $(filter-out -%,$(CXX))))
+RUN_NVCC = "$(NVCC)" $(HOST_CXX:%=-ccbin %) -Wno-deprecated-gpu-targets $(NVCC_FLAGS)
+LINK = $(RUN_NVCC) -Xcompiler -pthread
 endif
 
 .DEFAULT_GOAL := all
@@ -80,7 +81,7 @@ $(OUT)/emulator.o $(OUT)/device.o:
 # Machine code only: PTX from a toolkit newer than the driver would fail to load.
 $(OUT)/gpu.o: src/cuda/backend.cu $(wildcard src/*.h src/cuda/*.cuh) Makefile
 	@mkdir -p $(@D)
-	"$(NVCC)" -std=c++17 -O3 -Werror all-warnings -Wno-deprecated-gpu-targets $(NVCC_FLAGS) \
+	$(RUN_NVCC) -std=c++17 -O3 -Werror all-warnings \
 	    $(foreach flag,$(filter-out -Wshadow,$(WARNINGS)),-Xcompiler $(flag)) \
 	    $(foreach arch,$(CUDA_ARCH),-gencode arch=compute_$(arch),code=sm_$(arch)) -c $< -o $@
 

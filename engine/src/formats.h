@@ -7,7 +7,7 @@
 #include <string.h>
 
 #ifdef __CUDACC__
-#define ANYWHERE __host__ __device__ static inline
+#define ANYWHERE __host__ __device__ inline /* if static, Clang as the host calls some unused */
 #else
 #define ANYWHERE static inline
 #endif

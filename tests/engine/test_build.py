@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -56,6 +57,21 @@ def test_a_failed_build_shows_the_error_and_is_not_remembered(tmp_path, sources)
             build(Project(tmp_path), sources=sources)
 
 
+def test_a_compiler_that_nvcc_refuses_is_not_blamed_on_the_source(tmp_path, sources):
+    (sources / "main.c").write_text("#error -- unsupported GNU version! gcc versions later than")
+    with pytest.raises(CompileError) as caught:
+        build(Project(tmp_path), sources=sources)
+    assert "CXX=" in caught.value.fix
+
+
+def test_a_forced_build_never_takes_the_program_from_another_process(tmp_path, sources):
+    path = build(Project(tmp_path), sources=sources).path
+    (object_file := path.with_name("old.o")).touch()
+    (sources / "Makefile").write_text("all:\n\ttest -x ../out/cpu/gpuready-engine\n")
+    assert build(Project(tmp_path), sources=sources, force=True).rebuilt
+    assert not object_file.exists()
+
+
 def test_a_missing_compiler_is_one_message(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc")
     with pytest.raises(MissingTool, match="needs no-such-cc") as caught:
@@ -95,8 +111,13 @@ def test_which_toolkits_suit_a_machine(found, driver, gpus, objection):
     assert answer is None if objection is None else objection in answer
 
 
-def test_targets_are_the_nearest_that_each_gpu_runs():
-    assert CUDA_13.targets([(12, 1), (8, 7), (8, 6)]) == (86, 120)
+def test_targets_are_each_gpus_own_or_else_its_familys():
+    assert CUDA_13.targets([(12, 1), (8, 6), (8, 6)]) == (86, 120)
+
+
+def test_a_jetsons_target_is_never_chosen_for_a_card():
+    assert Toolkit(Path("nvcc"), (11, 5), (80, 86, 87)).targets([(8, 9)]) == (80,)
+    assert Toolkit(Path("nvcc"), (12, 8), (100, 101, 120)).targets([(10, 3)]) == (100,)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +148,36 @@ def test_an_unsuitable_nvcc_on_the_path_gives_way_to_one_that_suits(tmp_path, mo
     monkeypatch.setenv("PATH", str(tmp_path / "first/bin"))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "second"))
     assert choose_toolkit(Project(tmp_path), (12, 2), [(8, 6)]).version == (12, 4)
+
+    monkeypatch.setenv("CUDACXX", "nvcc")
+    with pytest.raises(NoToolkit, match=r"is CUDA 13\.0.*only CUDACXX=nvcc was tried"):
+        choose_toolkit(Project(tmp_path), (12, 2), [(8, 6)])
+
+
+def commands(folder, backend, **variables):
+    """What make would run."""
+    command = ["make", "-n", "-C", source_folder(), f"BUILD={folder}", f"BACKEND={backend}"]
+    return process.run(command, env=variables).stdout.splitlines()
+
+
+def test_flags_of_the_users_own_leave_the_optimiser_on(tmp_path):
+    lines = commands(tmp_path, "emulated", CFLAGS="-pipe", CXXFLAGS="-pipe")
+    assert {" -O2 " in line for line in lines if "-pipe" in line} == {True}
+
+
+@pytest.mark.parametrize(("cxx", "words"), [(None, set()), ("ccache g++-9 -m64", {"g++-9"})])
+def test_nvcc_gets_the_compiler_named_in_cxx(tmp_path, cxx, words):
+    lines = [line for line in commands(tmp_path, "cuda", CXX=cxx) if line.startswith('"nvcc"')]
+    assert [set(re.findall(r"-ccbin (\S+)", line)) for line in lines] == [words] * 3
+
+
+@needs_nvcc
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("clang++"), reason="Clang is not installed")
+def test_nvcc_builds_with_clang_as_its_host(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    monkeypatch.setenv("NVCC_FLAGS", "-allow-unsupported-compiler")
+    assert b"clang version" in build(Project(tmp_path), "cuda").path.read_bytes()
 
 
 @needs_nvcc

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from gpuready.console import say
 from gpuready.engine.toolkit import Toolkit, choose_toolkit
 from gpuready.errors import UserError
 from gpuready.files import atomic_write, fingerprint, hash_file, locked
+from gpuready.launcher import short_path
 from gpuready.machine.driver import Driver, read_driver
 from gpuready.machine.gpu import Pair
 from gpuready.project import Project
@@ -41,6 +43,10 @@ class Build:
     backend: str
     rebuilt: bool
     architectures: tuple[int, ...] = ()
+
+    def describe(self) -> str:
+        state = "Built" if self.rebuilt else "Unchanged, so not built again:"
+        return f"{state} {short_path(self.path)}"
 
 
 def source_folder() -> Path:
@@ -89,7 +95,9 @@ def build(
         if not force and whole and stamp.read_text() == key:
             return Build(out / PROGRAM, backend, False, targets)
         say(f"Building the {backend} engine...")
-        shutil.rmtree(out.parent if force else out, ignore_errors=True)
+        # The programs stay until they are replaced: another process may be about to run one.
+        for stale in (stamp, *(out.parent if force else out).rglob("*.o")):
+            stale.unlink(missing_ok=True)
         _mirror(sources, files, folder / "sources")
         _make(folder / "sources", backend, environment)
         atomic_write(stamp, key)
@@ -151,6 +159,12 @@ def _make(folder: Path, backend: str, environment: dict[str, str | None]) -> Non
         errors = [line for line in lines if "error" in line or "undefined" in line]
         raise CompileError(
             f"the {backend} engine does not compile:\n" + "\n".join(errors[:5] or lines[-5:]),
-            "correct the source; for a warning that only your compiler gives, "
-            "set CFLAGS='-O2 -Wno-error'",
+            _remedy(backend, finished.stderr),
         )
+
+
+def _remedy(backend: str, errors: str) -> str:
+    if re.search(r"unsupported (GNU|clang) version", errors):
+        return "install a C++ compiler that this nvcc accepts, and name it, as in CXX=g++-12"
+    also = {"cuda": " NVCC_FLAGS=-w", "emulated": " CXXFLAGS=-w"}.get(backend, "")
+    return f"correct the source; for a warning that only your compiler gives, set CFLAGS=-w{also}"

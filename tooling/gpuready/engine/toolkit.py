@@ -33,9 +33,9 @@ class Toolkit:
     architectures: tuple[int, ...]  # as nvcc writes them: 86 is capability 8.6
 
     def arch_for(self, capability: Pair) -> int | None:
-        """Machine code also runs on later GPUs of the same major version."""
+        """Code for X.0 runs on every later X.y. A nearer target may be a Jetson's, as 87 is."""
         major, minor = capability
-        return max((a for a in self.architectures if 0 <= a - major * 10 <= minor), default=None)
+        return next((a for a in (major * 10 + minor, major * 10) if a in self.architectures), None)
 
     def targets(self, gpus: Sequence[Pair]) -> tuple[int, ...]:
         return tuple(sorted({self.arch_for(gpu) or 0 for gpu in gpus})) or (_ARCH_WITHOUT_GPU,)
@@ -59,10 +59,10 @@ def choose_toolkit(project: Project, driver_cuda: Pair | None, gpus: Sequence[Pa
         if (objection := toolkit.objection(driver_cuda, gpus)) is None:
             return toolkit
         objections.setdefault(toolkit.version, objection)
-    raise NoToolkit(
-        "; ".join(objections.values()) or "there is no nvcc, the CUDA compiler",
-        install_command(project, driver_cuda, gpus),
-    )
+    problem = "; ".join(objections.values()) or "there is no nvcc, the CUDA compiler"
+    if named := os.environ.get("CUDACXX"):
+        problem += f" (only CUDACXX={named} was tried; unset it to look further)"
+    raise NoToolkit(problem, install_command(project, driver_cuda, gpus))
 
 
 def install_command(
@@ -89,7 +89,7 @@ def _own_prefix(project: Project) -> Path:
 
 def _candidates(project: Project) -> Iterator[Path]:
     if named := os.environ.get("CUDACXX"):
-        yield Path(named).absolute()
+        yield Path(shutil.which(named) or named).absolute()
         return
     if on_path := shutil.which("nvcc"):
         yield Path(on_path).absolute()
