@@ -3,10 +3,14 @@
 import pytest
 
 from engine.support import needs_nvcc
+from gpuready.engine.runner import Result
 from gpuready.engine.tiny import DENSE, write_tiny
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import Answer, Gpu
-from gpuready.regression import cuda, regress
+from gpuready.machine.host import Host
+from gpuready.process import Finished
+from gpuready.regression import cuda, fixtures, regress
+from gpuready.telemetry.record import Run
 from gpuready.telemetry.thresholds import Thresholds
 
 NEEDS_A_DEVICE = ("cuda.init", "cuda.resident", "cuda.agreement")
@@ -48,6 +52,9 @@ def test_without_nvcc_it_names_the_command_that_installs_one(project, machine, m
     report = regress(project, backend="cuda")
     assert (report.verdict, by_id(report.checks)["cuda.emulated"].status) == ("skipped", "pass")
     assert "pip install" in report.next_command
+    assert all(words in report.summary for words in ("no nvcc", "CUDACXX", "no NVIDIA GPU"))
+    required = regress(project, backend="cuda", require_gpu=True)
+    assert (required.verdict, required.exit_code, required.cause) == ("failed", 2, "cuda.no-gpu")
 
 
 @needs_nvcc
@@ -66,7 +73,9 @@ def device_checks(project, model):
     return [check.judge(facts) for check in (cuda.init, cuda.resident, cuda.agreement)], facts
 
 
-def test_the_checks_of_a_device_pass_a_sound_one(project, tmp_path):
+def test_the_checks_of_a_device_pass_a_sound_one(project, tmp_path, monkeypatch):
+    # Room for the engine's copy of the weights, but not for PyTorch's, which nothing here needs.
+    monkeypatch.setattr(fixtures, "read_host", lambda: Host(memory=(2 << 30) + 500_000))
     findings, facts = device_checks(project, str(write_tiny(tmp_path / "tuned", DENSE)))
     assert [finding.status for finding in findings] == ["pass"] * 3
     assert {name: len(made) for name, made in facts.comparisons.items()} == {"tiny": 5, "tuned": 1}
@@ -77,3 +86,21 @@ def test_agreement_is_skipped_if_the_named_model_went_untested(project, tmp_path
     findings, _ = device_checks(project, str(write_tiny(tmp_path, DENSE | {"hidden_act": "gelu"})))
     assert findings[-1].status == "skip"
     assert "hidden_act" in findings[-1].detail
+
+
+def test_a_model_too_large_for_the_gpu_is_no_fault_of_the_engine(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda.Fixture, "quants", ("q8_0",))
+    monkeypatch.setenv("GPUREADY_EMULATED_MB", "16")
+    folder = write_tiny(tmp_path, DENSE | {"intermediate_size": 25_600})
+    findings, _ = device_checks(project, str(folder))
+    assert [finding.status for finding in findings] == ["pass", "pass", "skip"]
+    assert "does not fit in the GPU's free memory" in findings[-1].detail
+
+
+def test_a_kernel_that_crashes_is_not_blamed_on_the_driver(project, machine):
+    machine((8, 0))
+    facts = cuda.CudaFacts(project, Thresholds())
+    finished = Finished(2, "", "gpuready-engine: misaligned address; try compute-sanitizer")
+    facts.probe = Result(finished, Run(engine="gpuready", backend="cuda", device="Stand-in"))
+    finding = cuda.init.judge(facts)
+    assert (finding.code, finding.fix) == ("engine.crashed", "try compute-sanitizer")

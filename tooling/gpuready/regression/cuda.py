@@ -30,6 +30,7 @@ from gpuready.regression.subject import TIMEOUT
 from gpuready.telemetry.thresholds import Thresholds
 
 _EMULATED_QUANTS = ("f32", "q4_0")  # the second holds Q8_0 too; the kernel check has every type
+_USE_A_GPU = "run this on a machine with an NVIDIA GPU"
 
 
 @dataclass
@@ -78,11 +79,13 @@ class CudaFacts:
     def probe(self) -> Result:
         return self.device.run("replay", self.tiny.model, self.tiny.ids, {"prompt_length": 16})
 
-    def missing(self, code: str, error: UserError) -> Finding:
-        """What is absent skips a check, unless there is a GPU that ought to be tested."""
-        if self.no_gpu and not self.require_gpu:
-            return skipped(error.message, error.fix)
-        return failed(code, error.message, error.fix)
+    def missing(self, tool: UserError | None = None) -> Finding:
+        """For an absent tool or GPU: a skip, unless there is a GPU that ought to be tested."""
+        detail = ", and ".join(filter(None, (tool.message if tool else None, self.no_gpu)))
+        if self.no_gpu and self.require_gpu:
+            return failed("cuda.no-gpu", detail, _USE_A_GPU)
+        fix = tool.fix if tool else _USE_A_GPU
+        return skipped(detail, fix) if self.no_gpu else failed("cuda.no-toolkit", detail, fix)
 
 
 @engine_check("cuda.toolkit")
@@ -91,7 +94,7 @@ def toolkit(facts: CudaFacts) -> Finding:
     try:
         found = choose_toolkit(facts.project, driver, capabilities(facts.driver))
     except NoToolkit as error:
-        return facts.missing("cuda.no-toolkit", error)
+        return facts.missing(error)
     suits = f", which suits this GPU and its CUDA {dotted(driver)} driver" if driver else ""
     return passed(f"{short_path(found.nvcc)} is CUDA {dotted(found.version)}{suits}")
 
@@ -101,7 +104,7 @@ def compiles(facts: CudaFacts) -> Finding:
     try:
         targets = facts.device_build.architectures
     except MissingTool as error:
-        return facts.missing("cuda.no-toolkit", error)
+        return facts.missing(error)
     except CompileError as error:
         return failed("cuda.compile-failed", error.message, error.fix)
     return passed(f"compiles and links for {', '.join(f'sm_{target}' for target in targets)}")
@@ -112,7 +115,7 @@ def emulated(facts: CudaFacts) -> Finding:
     try:
         built = facts.build("emulated")
     except MissingTool as error:
-        return facts.missing("cuda.no-toolkit", error)
+        return facts.missing(error)
     except CompileError as error:
         return failed("cuda.compile-failed", error.message, error.fix)
     finding = _judge_backend(facts, built, [(facts.tiny, _EMULATED_QUANTS)])
@@ -123,9 +126,8 @@ def emulated(facts: CudaFacts) -> Finding:
 def init(facts: CudaFacts) -> Finding:
     finished, run = facts.probe.finished, facts.probe.run
     if finished.returncode == EXIT_GPU and facts.no_gpu:
-        fix = "run this on a machine with an NVIDIA GPU"
-        return facts.missing("cuda.no-gpu", UserError(facts.no_gpu, fix))
-    if finished.returncode == EXIT_GPU:
+        return facts.missing()
+    if finished.returncode == EXIT_GPU and not run.device:  # with one, it started and then crashed
         detail = EngineFailed.of(finished).message
         return failed("cuda.init-failed", detail, facts.project.command("preflight"))
     facts.probe.checked()
@@ -158,17 +160,20 @@ def _judge_residency(result: Result) -> Finding:
 
 @engine_check("cuda.agreement", needs=["cuda.resident"], after=["cuda.emulated"])
 def agreement(facts: CudaFacts) -> Finding:
-    work, left_out = [(facts.tiny, facts.tiny.quants)], None
-    if facts.model:
-        try:
-            fixture = open_fixture(facts.project, facts.model)
-            work.append((fixture, fixture.quants))
-        except CannotJudge as reason:
-            left_out = reason
+    work = [(facts.tiny, facts.tiny.quants)]
+    if not facts.model:
+        return _judge_backend(facts, facts.device_build, work)
+    try:
+        fixture = open_fixture(facts.project, facts.model, oracle=False)
+        return _judge_backend(facts, facts.device_build, [*work, (fixture, fixture.quants)])
+    except CannotJudge as reason:
+        left_out = str(reason)
+    except EngineFailed as error:
+        if "cudaErrorMemoryAllocation" not in error.message:
+            raise
+        left_out = f"{facts.model} does not fit in the GPU's free memory"
     finding = _judge_backend(facts, facts.device_build, work)
-    if left_out and finding.status == "pass":
-        return skipped(f"the tiny model agrees, but {left_out}")
-    return finding
+    return finding if finding.blocks() else skipped(f"the tiny model agrees, but {left_out}")
 
 
 @engine_check("engine.baseline", needs=["cuda.resident"], after=["cuda.agreement"])

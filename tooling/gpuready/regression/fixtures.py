@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from gguf import GGML_QUANT_SIZES
 
 from gpuready import workers
 from gpuready.console import say, size
@@ -16,7 +17,7 @@ from gpuready.engine.bench import random_ids
 from gpuready.engine.checkpoint import Floats
 from gpuready.engine.convert import QUANTS
 from gpuready.engine.models import TINY, Source, default_quant, open_source
-from gpuready.files import fingerprint, hash_file, replacing
+from gpuready.files import fingerprint, hash_file, locked, replacing
 from gpuready.machine.host import read_host
 from gpuready.machine.interpreter import Interpreter
 from gpuready.project import Project
@@ -31,8 +32,8 @@ _TEXT = (
     " the morning she wrote the wind, the weather and the name of every ship in the log, as her"
     " father had done before her, and then she slept until noon while the gulls argued on the roof."
 )
-# float32 weights, a second copy of some while they load, and room for everything else.
-_BYTES_PER_PARAMETER, _SPARE_BYTES = 7, 2 << 30
+_ORACLE_BYTES_PER_PARAMETER = 7  # float32 weights, and a second copy of some while they load
+_SPARE_BYTES = 2 << 30
 _REFERENCE_TIMEOUT = 3600
 
 
@@ -84,12 +85,13 @@ class Fixture:
         key = fingerprint(self.source.identity, self.ids, packages, worker)
         folder = self.source.project.state("references", fingerprint(self.source.name))
         paths = {quant: folder / f"{quant}-{key}.npy" for quant in self.quants}
-        if missing := {quant: path for quant, path in paths.items() if not path.exists()}:
-            say(f"Computing PyTorch's logits for {self.name}...")
-            for outdated in set(folder.glob("*.npy")) - set(folder.glob(f"*-{key}.npy")):
-                outdated.unlink(missing_ok=True)
-            self._compute(interpreter.executable, missing)
-        return {quant: np.load(path) for quant, path in paths.items()}
+        with locked(folder / "lock", f"computing PyTorch's logits for {self.name}"):
+            if missing := {quant: path for quant, path in paths.items() if not path.exists()}:
+                say(f"Computing PyTorch's logits for {self.name}...")
+                for outdated in set(folder.glob("*.npy")) - set(folder.glob(f"*-{key}.npy")):
+                    outdated.unlink()
+                self._compute(interpreter.executable, missing)
+            return {quant: np.load(path) for quant, path in paths.items()}
 
     def _compute(self, python: Path, paths: dict[str, Path]) -> None:
         self.source.files.download()
@@ -102,16 +104,20 @@ class Fixture:
             client.call(python, "reference", {"jobs": jobs}, timeout=_REFERENCE_TIMEOUT).result()
 
 
-def open_fixture(project: Project, name: str) -> Fixture:
+def open_fixture(project: Project, name: str, *, oracle: bool = True) -> Fixture:
+    """With no `oracle` to run, only the engine's own copy of the weights must fit in memory."""
+    quant = "q8_0" if name == TINY else default_quant(project)
+    block, block_bytes = GGML_QUANT_SIZES[QUANTS[quant]]
+    each = _ORACLE_BYTES_PER_PARAMETER if oracle else block_bytes / block
     try:
         source = open_source(project, name)
-        needed = source.files.weights.parameters * _BYTES_PER_PARAMETER + _SPARE_BYTES
+        needed = int(source.files.weights.parameters * each) + _SPARE_BYTES
         if name != TINY and (memory := read_host().memory) and needed > memory:
             raise CannotJudge(
                 f"{name} is too large to compare here: that takes about {size(needed)} of memory,"
                 f" and this machine has {size(memory)}"
             )
-        fixture = Fixture(source, "q8_0" if name == TINY else default_quant(project))
+        fixture = Fixture(source, quant)
         fixture.model  # noqa: B018 (converting can also find something unsupported)
     except Unsupported as error:
         raise CannotJudge(f"{name}: {error.message}") from error
