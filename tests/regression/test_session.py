@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
 import pytest
@@ -30,6 +31,23 @@ def test_the_task_passes_a_sound_engine_and_writes_every_form(project, torch_pyt
     assert (suite.get("tests"), suite.get("skipped"), suite.get("failures")) == ("8", "1", "0")
     page = (tmp_path / "r.html").read_text()
     assert all(part in page for part in ("dense matmul", "KL divergence by", "Decode speed by"))
+
+
+def test_a_run_that_ends_in_an_error_leaves_no_earlier_result(project, tmp_path):
+    for file in (junit := tmp_path / "r.xml", page := tmp_path / "r.html"):
+        file.write_text("passed")
+    arguments = ["regress", "--junit", str(junit), "--html", str(page)]
+    assert "needs absent" in gpuready(project, *arguments, env={"CC": "absent"}).stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_two_runs_at_once_share_one_computation_by_pytorch(project, torch_python, tmp_path):
+    folder = write_tiny(tmp_path, DENSE)
+    arguments = ["regress", "--python", str(torch_python), "--model", str(folder)]
+    with ThreadPoolExecutor() as pool:
+        runs = list(pool.map(lambda _: gpuready(project, *arguments), "ab"))
+    assert [run.returncode for run in runs] == [0, 0]
+    assert sum(f"Computing PyTorch's logits for {folder.name}" in run.stderr for run in runs) == 1
 
 
 def test_a_second_run_asks_pytorch_nothing(project, torch_python, monkeypatch):

@@ -90,6 +90,8 @@ def regress(
 ) -> Report:
     """Judge our engine on the tiny model and on `model` (by default the recipe's `engine.model`),
     or judge the other `engine`. The report is also written to an HTML `page`."""
+    page = page or project.state("regression") / f"{backend}.html"
+    page.unlink(missing_ok=True)  # or an error below would leave an earlier "passed" on show
     if engine and (backend == "cuda" or save_baseline or against):
         raise UserError(
             "another engine gets only the CPU checks, with no baseline",
@@ -131,7 +133,6 @@ def regress(
         outcome.notes.append(
             f"Baseline: {'saved' if sound else 'not saved: this build is unproven'}"
         )
-    page = page or project.state("regression") / f"{backend}.html"
     report = _report(outcome, backend, page)
     atomic_write(page, html.render(report))
     return report

@@ -10,7 +10,6 @@ from invoke.context import Context
 
 from gpuready import console
 from gpuready.errors import UserError
-from gpuready.launcher import short_path
 from gpuready.output import print_json, show_report, show_result
 from gpuready.project import Project
 from gpuready.tasks.common import choice, comma_list, task, whole_number
@@ -48,9 +47,8 @@ def build(
         raise UserError("--arch is only for the CUDA back end", "add --backend cuda")
     choice("backend", backend, builder.BACKENDS)
     built = builder.build(Project.find(config), backend, force=force, arch=comma_list(arch))
-    state = "Built" if built.rebuilt else "Unchanged, so not built again:"
     fields = {"path": built.path, "rebuilt": built.rebuilt, "architectures": built.architectures}
-    show_result(f"{state} {short_path(built.path)}", fields, json=json)
+    show_result(built.describe(), fields, json=json)
 
 
 @task(
@@ -167,6 +165,8 @@ def regress(
     """Build the engine and judge it: right answers, sound telemetry, and speed."""
     from gpuready import regression
 
+    if junit:  # or a run that ends in an error would leave an earlier result for CI to publish
+        Path(junit).unlink(missing_ok=True)
     report = regression.regress(
         Project.find(config),
         backend=choice("backend", backend, ("cpu", "cuda")),
