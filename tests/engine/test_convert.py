@@ -149,3 +149,9 @@ def test_a_folder_is_converted_once_and_again_when_it_changes(tmp_path):
     change_weights(folder, lambda tensors: {name: -t for name, t in tensors.items()})
     assert open_source(project, "tuned").gguf("q8_0") != first
     assert not first.exists()
+
+
+def test_a_file_that_is_still_being_written_does_not_make_a_new_model(project, tmp_path):
+    before = open_source(project, str(write_tiny(tmp_path, DENSE))).gguf("f32")
+    (tmp_path / ".config.json.123.partial").touch()
+    assert open_source(project, str(tmp_path)).gguf("f32") == before

@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import pytest
+import tokenizers
 
 from engine.support import gpuready, gpuready_json
 from gpuready.engine.generate import TextStream
@@ -32,6 +35,19 @@ def test_text_streams_in_whole_characters_and_hides_the_end_token(tiny):
     assert pieces == ["é", " ", "日", "本"]
 
 
+def test_a_prompt_that_ends_in_byte_tokens_does_not_garble_what_follows():
+    """SentencePiece models spell a rare character in bytes, and decode a run of those as one."""
+    decoder = tokenizers.decoders.ByteFallback()
+    tokenizer = SimpleNamespace(
+        stop_ids=(), decode=lambda ids: decoder.decode([f"<0x{byte:02X}>" for byte in ids])
+    )
+    stream = TextStream(tokenizer, list("日本".encode()), lambda _: None)
+    for byte in "語".encode():
+        stream.add(byte)
+    stream.flush()
+    assert stream.text == "語"
+
+
 def test_bench_times_128_and_64_tokens(project):
     result = gpuready_json(project, "bench", "--model", "tiny", "--threads", "1")
     (prefill,), (decode,) = result["run"]["prefills"], result["run"]["decodes"]
@@ -46,6 +62,7 @@ def test_bench_times_128_and_64_tokens(project):
         (["generate", "--prompt", "hi"], "--model"),
         ([*GENERATE, "hi", "--temperature", "warm"], "--temperature must be a number"),
         ([*GENERATE, "hi", "--quant", "q3"], "q8_0, q4_0"),
+        ([*GENERATE, "caf\udce9"], "not valid UTF-8"),
         ([*GENERATE, "hi " * 400], "longer than the model's context"),
         (["bench", "--model", "absent.gguf"], "there is no file"),
         (["bench", "--model", "./absent"], "neither a folder"),

@@ -13,6 +13,8 @@ from gpuready.telemetry.record import Run
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str, *, raw: bool) -> list[int]:
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise UserError("the prompt is not valid UTF-8", "convert it, as with `iconv -t UTF-8`")
     if raw:
         ids = tokenizer.encode(prompt, add_special_tokens=True)
     else:
@@ -33,7 +35,7 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, context: list[int], show: Callable[[str], None]):
         self._tokenizer, self._show = tokenizer, show
         # Decoders drop a space that starts the text, so they are shown what came before too.
-        self._before = context[-4:]
+        self._before = context
         self._pending: list[int] = []
         self.text = ""
 

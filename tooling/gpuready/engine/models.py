@@ -43,7 +43,8 @@ class Source:
     @cached_property
     def identity(self) -> str:
         """Changes whenever the model does."""
-        files = (file for file in self.files.folder.iterdir() if file.is_file())
+        # A hidden file may be one that another process is still writing.
+        files = (file for file in self.files.folder.glob("[!.]*") if file.is_file())
         return self.files.commit or fingerprint({file.name: _identify(file) for file in files})
 
     def gguf(self, quant: str, expert_quant: str | None = None) -> Path:
