@@ -57,7 +57,8 @@ def test_two_runs_agree_where_they_make_the_same_mistake():
 
 def test_runs_without_predictions_do_not_agree():
     unlisted = parse_run(samples.teacher({1: 7})[0])
-    for run in (parse_run(""), unlisted):
+    too_few = {"tf_match": (3, 3), "tf_mismatches": {}}
+    for run in (parse_run(""), unlisted, too_few):
         assert tf_agreement(run, run, [1] * 10)[0] == 0
 
 

@@ -69,6 +69,11 @@ def test_output_cut_off_anywhere_is_a_problem(ours):
             assert parse_any(whole[:length]).problems, whole[:length]
 
 
+def test_a_whole_run_does_not_hide_that_the_next_is_cut_off(ours):
+    assert not native.parse(ours + ours).problems
+    assert "cut off" in native.parse(ours + ours.splitlines(keepends=True)[0]).problems[0]
+
+
 def test_garbled_output_never_raises(ours):
     generator = random.Random(0)
     junk = ["", "\n", "0", "-", "nan", "9" * 400, "1e999", '"', "{", "[]", "null", "\x00", "\ufffd"]

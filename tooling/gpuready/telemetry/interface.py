@@ -59,7 +59,7 @@ def tf_agreement(
 ) -> tuple[float, list[int]]:
     """The share of positions where two teacher-forced runs agree, and those where they differ.
 
-    A run that gave no predictions, or left some mismatches unlisted, agrees nowhere.
+    A run that gave too few predictions, or left some mismatches unlisted, agrees nowhere.
     """
     first, second = _predictions(a, oracle), _predictions(b, oracle)
     differing = [i for i in range(len(oracle)) if not first or not second or first[i] != second[i]]
@@ -69,7 +69,9 @@ def tf_agreement(
 def _predictions(run: Mapping[str, Any], oracle: Sequence[int]) -> list[int] | None:
     wrong = run.get("tf_mismatches")
     right, total = run.get("tf_match") or (None, None)
-    if wrong is None or (total is not None and total - right != len(wrong)):
+    if wrong is None or (
+        total is not None and (total < len(oracle) or total - right != len(wrong))
+    ):
         return None
     return [wrong.get(position, token) for position, token in enumerate(oracle)]
 

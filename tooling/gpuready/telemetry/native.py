@@ -36,7 +36,8 @@ def parse(stdout: str, stderr: str = "") -> Run:
         try:
             event = _decode(line)
             if event["event"] == "start":
-                start = msgspec.convert({**event, "engine": NAME}, Run)
+                # A log may hold several runs, and the last one needs an end of its own.
+                start, end = msgspec.convert({**event, "engine": NAME}, Run), {}
             elif event["event"] == "token":
                 tokens.append(msgspec.convert(event.get("id"), int))
             elif event["event"] in stages:
