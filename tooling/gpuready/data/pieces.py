@@ -25,6 +25,7 @@ from gpuready.model.tokenizer import Tokenizer
 
 # Whitespace forms a token of its own, but for the last space before a word.
 _SPACE_WITHIN_WHITESPACE = re.compile(r" (?<=\s )(?![A-Za-z])")
+_LONE_NEWLINE_BEFORE_WORD = re.compile(r"\n(?<=\S\n)(?=[A-Za-z])")
 _BETWEEN_DIGITS = re.compile(r"(?<=[0-9])(?=[0-9])")
 _TWO_DIGITS = re.compile(r"[0-9][0-9]")
 _AWKWARD = (" ", "  ", "\n", "\t", "a", "'s", "12", ".")
@@ -135,10 +136,10 @@ def _single_threaded() -> Iterator[None]:
 
 
 def _words(text: str) -> list[str]:
-    """Cut before each space that begins a token. `re.split` is far slower."""
+    """Cut before each space or word that begins a token. `re.split` is far slower."""
     if "\0" in text or "\1" in text:
         return [text]
-    hidden = _SPACE_WITHIN_WHITESPACE.sub("\1", text)
+    hidden = _SPACE_WITHIN_WHITESPACE.sub("\1", _LONE_NEWLINE_BEFORE_WORD.sub("\n\0", text))
     return hidden.replace(" ", "\0 ").replace("\1", " ").split("\0")
 
 
