@@ -58,6 +58,11 @@ def _parse(arguments: list[str]) -> dict[str, Any]:
         (task,) = Parser(collection().to_contexts()).parse_argv(["regress", *arguments])
     except (ParseError, ValueError) as error:
         raise UserError(str(error), "see `invoke regress --help` for the flags") from error
+    if task.args["backend"].got_value:
+        raise UserError(
+            "the session's name chooses the back end, not --backend",
+            "run `nox -s cpu_regression` or `nox -s cuda_regression`",
+        )
     return dict(task.as_kwargs)
 
 
@@ -68,6 +73,8 @@ def _regress(backend: str, flags: dict[str, Any]) -> Report:
 
     project = Project.find(flags.pop("config"))
     as_json, junit, page = flags.pop("json"), flags.pop("junit"), flags.pop("html")
+    if junit:  # or a run that ends in an error would leave an earlier result for CI to publish
+        Path(junit).unlink(missing_ok=True)
     if backend == "cpu" and not flags["python"] and not flags["engine"]:
         try:
             choose_target(project)

@@ -106,7 +106,12 @@ def build(
 
 def _require(tool: str) -> str:
     """The tool's version, which is part of the cache key."""
-    command = shlex.split(tool)
+    try:
+        command = shlex.split(tool)
+    except ValueError as error:
+        raise UserError(
+            f"the compiler {tool} has an unclosed quote", "correct CC or CXX"
+        ) from error
     if not command or not shutil.which(command[0]):
         raise MissingTool(f"building the engine needs {tool}, which is missing", _INSTALL_TOOLS)
     return tool + process.run([*command, "--version"]).stdout
