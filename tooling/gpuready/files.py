@@ -25,16 +25,22 @@ def replacing_together(paths: Sequence[Path]) -> Iterator[list[Path]]:
         for partial in partials:
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
-        with _uninterrupted():
+        with uninterrupted():
             for partial, path in zip(partials, paths, strict=True):
                 partial.replace(path)
+    except OSError as error:  # name the file that the user asked for
+        meant = dict(zip(map(str, partials), map(str, paths), strict=True))
+        error.filename = meant.get(str(error.filename), error.filename)
+        raise
     finally:
         for partial in partials:
-            partial.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
 
 @contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
+    """Ctrl-C and SIGTERM wait until the block is over."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     try:
         yield

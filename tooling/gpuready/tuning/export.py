@@ -13,7 +13,7 @@ from gpuready.console import say, size
 from gpuready.engine.architectures import Unsupported
 from gpuready.engine.convert import convert
 from gpuready.errors import UserError
-from gpuready.files import nearest_existing
+from gpuready.files import locked, nearest_existing, uninterrupted
 from gpuready.launcher import short_path
 from gpuready.machine.host import read_host
 from gpuready.machine.target import choose_target
@@ -96,16 +96,29 @@ def export(
         if recipe and recipe.model.chat_template and name == recipe.model.base_model:
             _set_template(made, project.resolve(recipe.model.chat_template))
         gguf = _convert(made, quant, required=named_file is not None)
-        (made / _MARKER).write_text(
-            json.dumps(
-                {"version": EXPORT_VERSION, "base": name, "adapter": adapter and str(adapter)}
-            )
-        )
-        if folder.exists():
-            folder.rename(Path(scratch, "old"))
-        made.rename(folder)
+        record = {
+            "version": EXPORT_VERSION,
+            "base": name,
+            "adapter": adapter and str(adapter),
+            "files": sorted(file.name for file in made.iterdir()),
+        }
+        (made / _MARKER).write_text(json.dumps(record))
+        with locked(project.state("locks") / "export", "exporting"):
+            _put_in_place(made, folder, Path(scratch, "old"))
     path = folder / gguf if gguf else None
     return Exported(folder, path.replace(named_file) if path and named_file else path, error)
+
+
+def _put_in_place(made: Path, folder: Path, bin_for_old: Path) -> None:
+    """An earlier export is replaced whole, but what the user has put beside it stays."""
+    with uninterrupted():
+        if folder.exists():
+            ours = {_MARKER, *read_json(folder / _MARKER).get("files", ())}
+            for path in folder.iterdir():
+                if path.name not in ours and not (made / path.name).exists():
+                    path.rename(made / path.name)
+            folder.rename(bin_for_old)
+        made.rename(folder)
 
 
 def _base_of(adapter: Path) -> str | None:
