@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -5,6 +6,9 @@ from pathlib import Path
 import pytest
 
 from gpuready import __version__
+from gpuready.data.split import Splitter
+from gpuready.machine.target import read_setup_record, write_setup_record
+from gpuready.project import Project
 from gpuready.recipe.load import load
 from gpuready.tasks import collection
 from standins.project import chat, write_lines
@@ -87,3 +91,35 @@ def test_the_scripts_are_the_tasks(small_project, script):
         text=True,
     )
     assert (done.returncode in (1, 2), "unknown key lora.rank" in done.stdout) == (True, True)
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_leaves_nothing_half_written(gpuready, tmp_path, monkeypatch, number, code):
+    write_lines(tmp_path / "raw.jsonl", map(chat, range(5)))
+    monkeypatch.setattr(Splitter, "eval_rows", lambda _: signal.raise_signal(number))
+    assert gpuready("prepare", "--source", "raw.jsonl", "--out", "made").code == code
+    assert list((tmp_path / "made").iterdir()) == []
+
+
+def test_a_file_that_cannot_be_written_is_named_as_the_user_named_it(gpuready, tmp_path):
+    (tmp_path / "report.xml").mkdir()
+    result = gpuready("preflight", "--quick", "--only", "host", "--junit", "report.xml")
+    assert (result.code, result.err.startswith("error: report.xml: ")) == (1, True)
+
+
+def test_a_read_only_project_keeps_its_state_in_the_cache(small_project, tmp_path, monkeypatch):
+    project = Project.find()
+    write_setup_record(project, Path(sys.executable), adopted=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("os.access", lambda *_: False)  # root may write anywhere
+    assert read_setup_record(project)["adopted"] is False
+    write_setup_record(project, Path(sys.executable), adopted=True)
+    assert read_setup_record(project)["adopted"] is True
+    assert len(list(tmp_path.glob("cache/gpuready/*/setup.json"))) == 1
+
+
+def test_a_session_refuses_a_back_end_other_than_its_name(gpuready):
+    gpuready("init")
+    nox = [sys.executable, "-m", "nox", "-s", "cpu_regression", "--", "--backend", "cuda"]
+    done = subprocess.run(nox, capture_output=True, text=True)
+    assert (done.returncode, "chooses the back end" in done.stderr) == (1, True)

@@ -8,6 +8,7 @@ EXIT_OK = 0
 EXIT_BLOCKED = 1
 EXIT_GPU = 2
 EXIT_INTERRUPTED = 130
+EXIT_TERMINATED = 143
 
 _OS_REMEDIES = {
     errno.ENOSPC: "free some space on that disk, then run the command again",

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from gpuready.recipe.schema import Recipe
 
 DEFAULT_RECIPE = Path("training/config.yaml")
+STATE_FOLDER = ".gpuready"
 _ROOT_MARKERS = ("tasks.py", "pyproject.toml", ".git")
 
 
@@ -71,12 +72,18 @@ class Project:
         """Where a module that the recipe names is looked for."""
         return [self.recipe_path.parent, self.root] if self.recipe_path else [self.root]
 
+    @property
+    def state_folder(self) -> Path:
+        """For what can be made again, such as builds and caches. It may not exist yet."""
+        own = self.root / STATE_FOLDER
+        if os.access(nearest_existing(own), os.W_OK):
+            return own
+        cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        return Path(cache, "gpuready", fingerprint(self.root))
+
     def state(self, *parts: str) -> Path:
-        """A folder for what can be made again, such as builds and caches. Git ignores it."""
-        top = self.root / ".gpuready"
-        if not os.access(nearest_existing(top), os.W_OK):
-            cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-            top = Path(cache, "gpuready", fingerprint(self.root))
+        """A folder within `state_folder`, made if need be. Git ignores it."""
+        top = self.state_folder
         top.joinpath(*parts).mkdir(parents=True, exist_ok=True)
         if not (top / ".gitignore").exists():
             (top / ".gitignore").write_text("*\n")

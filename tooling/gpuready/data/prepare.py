@@ -76,7 +76,7 @@ def prepare(
     settings = Settings.of(data, flags)
     limit = data.max_rejected if max_rejected is None else max_rejected
     _check_sources(project, settings, outputs)
-    with locked(outputs.train.with_name(".lock"), "preparing the data"):
+    with locked(project.state("locks") / "prepare", "preparing the data"):
         files = input_files(settings.patterns, project.root, outputs)
         inputs = hash_inputs(files, project.root)
         previous, present = read_manifest(outputs), outputs.hashes()
@@ -148,6 +148,7 @@ class _Run(contextlib.ExitStack):
         self._root, self._settings, self._outputs = project.root, settings, outputs
         self._splitter = Splitter(settings.eval_split, settings.seed)
         self._first_rejection = ""
+        outputs.train.parent.mkdir(parents=True, exist_ok=True)
         self._rows, self._origins, self._rejected = (
             self.enter_context(tempfile.TemporaryFile(dir=outputs.train.parent))  # noqa: SIM115
             for _ in range(3)

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuready.errors import UserError
+from gpuready.files import atomic_write
 from gpuready.launcher import short_path
 from gpuready.machine.interpreter import Interpreter, PythonTooOld, read_interpreter
-from gpuready.project import Project
+from gpuready.project import STATE_FOLDER, Project
 
-SETUP_RECORD = Path(".gpuready/setup.json")
+_SETUP_RECORD, _RECORD_VERSION = "setup.json", 1
 
 
 class _Candidate(NamedTuple):
@@ -62,11 +63,18 @@ def choose_target(
 
 def read_setup_record(project: Project) -> dict[str, Any]:
     """What `setup` last made or adopted; empty if it has not run here."""
-    with contextlib.suppress(OSError, ValueError):
-        record = json.loads((project.root / SETUP_RECORD).read_text())
-        if isinstance(record, dict) and os.path.exists(record.get("python", "")):
-            return record
+    # A project that has become read-only still holds the record from before.
+    for folder in (project.state_folder, project.root / STATE_FOLDER):
+        with contextlib.suppress(OSError, ValueError):
+            record = json.loads((folder / _SETUP_RECORD).read_text())
+            if isinstance(record, dict) and os.path.exists(record.get("python", "")):
+                return record
     return {}
+
+
+def write_setup_record(project: Project, python: Path, *, adopted: bool) -> None:
+    record = {"version": _RECORD_VERSION, "python": str(python), "adopted": adopted}
+    atomic_write(project.state() / _SETUP_RECORD, json.dumps(record))
 
 
 def named_python(project: Project) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,12 +13,12 @@ from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import first_fault
 from gpuready.console import say
 from gpuready.errors import EXIT_BLOCKED, EXIT_GPU, UserError
-from gpuready.files import atomic_write, locked
+from gpuready.files import locked
 from gpuready.findings import Finding, failed
 from gpuready.launcher import short_path
 from gpuready.machine import stack
 from gpuready.machine.interpreter import read_interpreter
-from gpuready.machine.target import SETUP_RECORD, named_python
+from gpuready.machine.target import named_python, write_setup_record
 from gpuready.project import Project
 from gpuready.repair.apply import apply_plan, is_protected
 from gpuready.repair.choice import Machine
@@ -28,7 +27,6 @@ from gpuready.repair.plan import Installed, Plan, Wishes, make_plan
 from gpuready.repair.survey import survey_environment, survey_machine
 from gpuready.repair.transaction import Transaction
 
-_RECORD_VERSION = 1
 _WITHOUT_GPU = ("gpu.none", "gpu.other-vendor")
 _NO_TORCH = failed("torch.missing", "there is no torch yet", None)
 _STATIC = ("python", "torch")  # and with them the checks of the GPU that they rest on
@@ -73,12 +71,7 @@ def set_up(
     with locked(project.state("locks") / "setup", "setting up"):
         python = adopted or str(_own_environment(project, device, wishes, force))
         result = _Completion(project, python, device, wishes, adopted=bool(adopted)).run()
-        record = {
-            "version": _RECORD_VERSION,
-            "python": str(result.python),
-            "adopted": bool(adopted),
-        }
-        atomic_write(project.root / SETUP_RECORD, json.dumps(record))
+        write_setup_record(project, result.python, adopted=bool(adopted))
     return result
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
+import signal
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -14,7 +17,7 @@ from invoke.parser.argument import Argument
 from invoke.tasks import Task
 
 from gpuready import console
-from gpuready.errors import UserError
+from gpuready.errors import EXIT_TERMINATED, UserError
 from gpuready.output import exit_code_of
 
 _SHARED_HELP = {
@@ -57,7 +60,10 @@ def task(
         def guarded(context: Context, *args: Any, **flags: Any) -> None:
             if context.config.run.dry:
                 console.say(f"--dry: not running {name or body.__name__.replace('_', '-')}")
-            elif code := exit_code_of(lambda: body(context, *args, **flags), flags.get("json")):
+                return
+            with _tidy_termination():
+                code = exit_code_of(lambda: body(context, *args, **flags), flags.get("json"))
+            if code:
                 raise Exit(code=code)
 
         # Invoke makes a flag of each parameter in the signature.
@@ -77,6 +83,16 @@ def task(
         )
 
     return decorate
+
+
+@contextlib.contextmanager
+def _tidy_termination() -> Iterator[None]:
+    """By default SIGTERM skips every `finally`, leaving half-written files and children behind."""
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_TERMINATED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def choice(flag: str, value: str, allowed: Collection[str]) -> str:
