@@ -41,6 +41,10 @@ def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
     assert [statuses(again)[name] for name in ("setup", "prepare", "build")] == ["unchanged"] * 3
     assert "Rehearsing" not in again.err
 
+    (small_project.root / "raw.jsonl").unlink()  # as when only the prepared files are copied over
+    moved = gpuready("all", "--json")
+    assert (moved.code, statuses(moved)["prepare"]) == (0, "skipped")
+
     nox = [sys.executable, "-m", "nox", "-s", "cuda_regression", "--", "--require-gpu"]
     gpuready("init")
     required = subprocess.run(nox, capture_output=True, text=True)

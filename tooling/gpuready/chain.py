@@ -13,7 +13,7 @@ from gpuready import run_nox
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import first_fault, run_preflight
 from gpuready.console import say
-from gpuready.data.manifest import Flags, Outputs, read_manifest
+from gpuready.data.manifest import Flags, Outputs, Settings, input_files, read_manifest
 from gpuready.data.prepare import prepare
 from gpuready.engine.build import build
 from gpuready.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK
@@ -121,11 +121,16 @@ class Chain:
 
     def _prepare(self) -> Outcome:
         # An earlier `prepare --source` or `--include-synthetic` still stands.
-        manifest = read_manifest(Outputs.of(self.project, self.recipe.data))
+        manifest = read_manifest(outputs := Outputs.of(self.project, self.recipe.data))
         flags = manifest.flags if manifest else Flags()
         if not (flags.sources or self.recipe.data.sources):
             say("The recipe has no data.sources, so its files are used as they are.")
             return Outcome("skipped", "the recipe has no data.sources")
+        settings = Settings.of(self.recipe.data, flags)
+        same_settings = manifest and manifest.settings == settings
+        if same_settings and not input_files(settings.patterns, self.project.root, outputs):
+            say("The sources are not on this machine, so the prepared files are used as they are.")
+            return Outcome("skipped", "the sources are not on this machine")
         result = prepare(self.project, flags, again=self.force)
         say(result.describe())
         detail = f"{result.counts.train:,} train and {result.counts.eval:,} eval rows"
@@ -161,8 +166,7 @@ class Chain:
 
     def _build(self) -> Outcome:
         built = build(self.project, force=self.force)
-        state = "Built" if built.rebuilt else "Unchanged, so not built again:"
-        say(f"{state} {short_path(built.path)}")
+        say(built.describe())
         return Outcome("passed" if built.rebuilt else "unchanged", "the CPU engine")
 
     def _regress(self, backend: str) -> Outcome:
