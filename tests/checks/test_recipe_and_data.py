@@ -132,6 +132,11 @@ def test_the_recipe_can_supply_a_template(preflight, small_project):
         (lambda p: p.set(model={"max_seq_length": 513}), "model.context-exceeded"),
         (lambda p: p.edit("config.json", vocab_size=300), "model.vocab-mismatch"),
         (lambda p: p.edit("config.json", num_hidden_layers=3), "model.damaged"),
+        (lambda p: p.edit("config.json", tie_word_embeddings=False), "model.damaged"),
+        (
+            lambda p: p.edit("config.json", quantization_config={"quant_method": "awq"}),
+            "model.unavailable",
+        ),
         (lambda p: (p.model / "config.json").write_text("{"), "model.damaged"),
         (lambda p: (p.model / "tokenizer.json").write_text("{}"), "model.damaged"),
         (lambda p: (p.model / "model.safetensors").unlink(), "model.damaged"),
@@ -165,6 +170,17 @@ def test_lora_targets_match_as_in_peft(preflight, small_project, targets, fix):
     small_project.set(lora={"target_modules": targets})
     finding = preflight().check("model.targets")
     assert (fix in finding["fix"]) if fix else finding["status"] == "pass"
+
+
+def test_a_mistake_in_the_recipe_does_not_change_which_python_is_judged(
+    preflight, small_project, environment
+):
+    small_project.set(env={"python": str(environment.python)}, lora={"rank": 8})
+    report = preflight("python,config").json
+    assert (report["cause"], report["python"]["path"]) == (
+        "config.unknown-key",
+        str(environment.python),
+    )
 
 
 def test_quick_says_that_an_uncached_model_went_unchecked(preflight, small_project):

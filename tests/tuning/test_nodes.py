@@ -4,6 +4,12 @@ import socket
 
 import pytest
 
+from gpuready.checks.facts import Facts, Options
+from gpuready.errors import UserError
+from gpuready.job.cluster import Cluster
+from gpuready.project import Project
+from gpuready.tuning.train import train
+from gpuready.workers import client
 from standins.project import chat
 
 
@@ -56,3 +62,20 @@ def test_the_node_that_differs_is_named(nodes):
 def test_a_node_that_never_joins_is_a_message(nodes):
     (report,) = together(nodes[:1], "preflight", "--join-timeout", "3", code=1)
     assert (report["cause"], "within 3 s" in report["summary"]) == ("run.collective-failed", True)
+
+
+def test_a_rank_that_stops_alone_exits_with_a_failure_so_that_torchrun_ends_the_rest(
+    tuning, monkeypatch
+):
+    replies, call_ranks = [], client.call_ranks
+    monkeypatch.setattr(
+        client, "call_ranks", lambda *a, **k: replies.append(call_ranks(*a, **k)) or replies[-1]
+    )
+    weights = tuning.model / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\x00\x00\xc0\x7f")
+    cluster = Cluster(nodes=1, processes=2, join_timeout=60, options={})
+    options = Options(python=str(tuning.python), device="cpu", cluster=cluster)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with pytest.raises(UserError, match="the loss became nan"):
+        train(Facts(Project.find(tuning.recipe), options))
+    assert replies[0].finished.returncode == 1

@@ -1,6 +1,10 @@
 """The rehearsal and the memory prediction."""
 
+import json
+import subprocess
+from array import array
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +12,16 @@ from gpuready.catalog.cards import find_card
 from gpuready.checks import memory, rehearsal
 from gpuready.checks.facts import Facts, Options
 from gpuready.project import Project
+from gpuready.workers.token_store import TokenReader, TokenWriter
+from gpuready.workers.training.rehearse import _longest_rows
 from standins.project import turns
+
+MINIATURE = """
+import json, sys
+sys.path.append(sys.argv[1])
+from gpuready.workers.training import miniature
+miniature.save(json.loads(sys.argv[2]), sys.argv[3])
+"""
 
 
 def judge(check, project, **options):
@@ -36,6 +49,34 @@ def test_the_rehearsal_catches_what_no_file_shows(tuning):
     tuning.edit("config.json", hidden_act="no-such-activation")
     finding, _ = judge(rehearsal.runs, tuning)
     assert (finding.code, "no-such-activation" in finding.detail) == ("run.rehearsal-failed", True)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"), [({"intermediate_size": 96}, "gate_proj"), ({"mlp_bias": True}, "bias")]
+)
+def test_weights_that_do_not_fill_the_model_are_found_before_the_run(tuning, change, named):
+    tuning.edit("config.json", **change)
+    finding, _ = judge(rehearsal.runs, tuning)
+    assert (finding.code, named in finding.detail) == ("model.damaged", True)
+
+
+def test_a_wide_model_is_rehearsed_narrow_with_its_own_heads(tuning, tmp_path):
+    wide = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}
+    tuning.edit("config.json", num_hidden_layers=28, **wide)
+    job = {"model_folder": str(tuning.model), "recipe": {"model": {"trust_remote_code": False}}}
+    tooling = Project.find(__file__).root / "tooling"
+    subprocess.run([tuning.python, "-c", MINIATURE, tooling, json.dumps(job), tmp_path], check=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert [config[key] for key in ("num_hidden_layers", "head_dim", *wide)] == [2, 128, 256, 2, 1]
+
+
+def test_rows_too_long_for_a_cpu_are_cut_around_their_answer(tmp_path):
+    with TokenWriter(tmp_path) as writer:
+        writer.add(array("I", range(5000)), bytearray(4000) + b"\1" * 10 + bytearray(990))
+    for device, ends in (("cuda", [0, 4999]), ("cpu", [4010 - 2048, 4009])):
+        job = {"tokens": {"train": tmp_path}, "device": device}
+        ids = TokenReader(Path(_longest_rows(job, 1, 5000, tmp_path / device)))[0]["input_ids"]
+        assert [ids[0], ids[-1]] == ends
 
 
 def test_the_change_that_is_advised_makes_it_fit(tuning):

@@ -85,6 +85,11 @@ def test_a_nan_loss_stops_the_run_and_the_earlier_run_is_kept(trained, tuning):
     assert (tuning.output / "previous-1/adapter/adapter_model.safetensors").exists()
 
 
+def test_missing_weights_are_never_made_up(tuning):
+    tuning.edit("config.json", mlp_bias=True)
+    assert "lack model.layers.0.mlp.down_proj.bias" in tuning.run("train", code=1)["error"]
+
+
 def test_a_failed_preflight_stops_it(tuning):
     tuning.put(3, "{")
     assert tuning.run("train", code=1)["cause"] == "data.syntax"
@@ -136,6 +141,14 @@ def test_our_engine_generates_from_the_merged_model(trained, gpuready, monkeypat
 def test_export_overwrites_nothing_of_the_users(tuning):
     assert "did not write" in tuning.run("export", "--out", "training", code=1)["error"]
     assert "holds no adapter" in tuning.run("export", "--adapter", "model", code=1)["error"]
+
+
+def test_exporting_again_replaces_only_our_own_files(tuning):
+    folder = tuning.root / tuning.run("export", "--quant", "f32")["folder"]
+    (folder / "Modelfile").write_text("mine")
+    tuning.run("export", "--quant", "q8_0")
+    assert (folder / "Modelfile").read_text() == "mine"
+    assert [path.name for path in folder.glob("*.gguf")] == ["model-q8_0.gguf"]
 
 
 def test_a_merge_that_changes_the_logits_is_refused(tuning):

@@ -158,12 +158,13 @@ CODES = {
         "Use fp16 and `sdpa`, or a newer GPU.",
     ),
     "model.unavailable": Code(
-        "The base model does not exist, is gated or cannot be reached, or"
+        "The base model does not exist, is gated, cannot be reached or is already quantized, or"
         " this torch may not load it.",
-        "Correct the name, or accept the licence and run `hf auth login`.",
+        "Name the original model, or accept its licence and run `hf auth login`.",
     ),
     "model.damaged": Code(
-        "A file of the model is missing, unreadable, cut short or a Git LFS pointer.",
+        "A file of the model is missing, unreadable, cut short or a Git LFS pointer, or the weights"
+        " are not those that config.json describes.",
         "Download the model again.",
     ),
     "model.context-exceeded": Code(

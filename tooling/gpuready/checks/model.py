@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.console import plural, size
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine.target import Target
-from gpuready.model.errors import Damaged, ModelError, NotCached
+from gpuready.model.errors import ModelError, NotCached
 from gpuready.spelling import suggest
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -25,9 +24,11 @@ def _finding(facts: Facts, error: ModelError) -> Finding:
 
 @check("model.files", needs=["config.recipe"])
 def files(facts: Facts) -> Finding:
+    from gpuready.model.consistency import require_trainable
+
     try:
         model = facts.model
-        _compare_with_weights(model.config, model.weights.shapes)
+        require_trainable(model.config, model.weights.shapes)
     except ModelError as error:
         return _finding(facts, error)
     download = f", {size(model.bytes_to_download)} to download" if model.bytes_to_download else ""
@@ -42,21 +43,6 @@ def files(facts: Facts) -> Finding:
         detail = f"{model.name} has only pickled weights, which need torch 2.6; this is {torch}"
         return failed("model.unavailable", detail, facts.command("fix-torch", "--torch", ">=2.6"))
     return passed(f"{model.name}: pickled weights{download}")
-
-
-def _compare_with_weights(config: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> None:
-    """transformers fills in missing layers with random weights, and only logs it."""
-    from gpuready.model.layers import embedding_shape
-
-    if not config.get("model_type"):
-        raise Damaged("config.json names no model_type")
-    numbers = {int(match[1]) for name in shapes if (match := re.search(r"\.layers\.(\d+)\.", name))}
-    layers = config.get("num_hidden_layers")
-    if numbers and isinstance(layers, int) and layers > len(numbers):
-        raise Damaged(f"config.json describes {layers} layers, and the weights hold {len(numbers)}")
-    width, embedding = config.get("hidden_size"), embedding_shape(shapes)
-    if embedding and width and embedding[1] not in (width, config.get("word_embed_proj_dim")):
-        raise Damaged(f"config.json has hidden_size {width}, and the weights {embedding[1]}")
 
 
 @check("model.context", needs=["model.files"])

@@ -11,7 +11,18 @@ from gpuready.checks.stack import install_tested_set
 from gpuready.console import say
 from gpuready.findings import Finding, failed, passed
 from gpuready.workers import client
+from gpuready.workers.protocol import Message
 
+_INCOMPLETE = "IncompleteWeights: "
+# What the libraries say, where that does not name a key of the recipe.
+_REMEDIES = {
+    "ParamWrapper does not work with lora_dropout": (
+        "adapters on experts cannot have dropout: set lora.dropout to 0, or name only the"
+        " attention layers in lora.target_modules"
+    ),
+    "trust_remote_code": "read the model's own code, and then set model.trust_remote_code to true",
+    "does not recognize this architecture": "name another model, or upgrade transformers",
+}
 _SETTINGS_PREFIXES = ("CUDA", "LD_", "BNB_", "PYTORCH_", "TORCH_", "TRITON_", "ACCELERATE_", "CC")
 
 
@@ -32,11 +43,10 @@ def runs(facts: Facts) -> Finding:
     from gpuready.job.request import one_gpu
     from gpuready.model.layers import targeted
 
-    job, lora = facts.training_job(), facts.recipe.lora
+    lora, shapes = facts.recipe.lora, facts.model.weights.shapes
+    job: Message = facts.training_job() | {"shapes": shapes}
     # A target may name layers that the miniature lacks, so only the kinds of layer are kept.
-    matched = [
-        name for names in targeted(lora, facts.model.weights.shapes).values() for name in names
-    ]
+    matched = [name for names in targeted(lora, shapes).values() for name in names]
     if matched and "all-linear" not in lora.target_modules:
         job["recipe"]["lora"]["target_modules"] = sorted(
             {name.rpartition(".")[2] for name in matched}
@@ -61,9 +71,14 @@ def runs(facts: Facts) -> Finding:
         )
 
     messages, problem = remembered(facts, [job, facts.model.config, machine, settings], ask)
+    if problem and problem.startswith(_INCOMPLETE):
+        fix = "use the config.json that came with these weights, or download the model again"
+        where = facts.recipe_place("model.base_model")
+        return failed("model.damaged", problem.removeprefix(_INCOMPLETE), fix, where)
     if problem:
         stage = messages[-1]["stage"] if messages else "starting"
         fix = f"correct the setting that this names, or run `{install_tested_set(facts)}`"
+        fix = next((remedy for text, remedy in _REMEDIES.items() if text in problem), fix)
         return failed("run.rehearsal-failed", f"{stage} fails: {problem}", fix)
     return passed(
         f"a two-layer copy trains in {job['precision']} on the longest rows, saves and resumes"

@@ -13,11 +13,12 @@ from gpuready import __version__
 from gpuready.checks.facts import Facts
 from gpuready.console import plural, say
 from gpuready.errors import UserError
-from gpuready.files import atomic_write, hash_file, locked
+from gpuready.files import atomic_write, locked
 from gpuready.job.request import one_gpu
 from gpuready.launcher import short_path
 from gpuready.machine.gpu import dotted
 from gpuready.machine.stack import STACK
+from gpuready.model.errors import Damaged
 from gpuready.process import Command
 from gpuready.tuning.plot import loss_plot
 from gpuready.tuning.run_folder import RunFolder
@@ -68,7 +69,7 @@ def identity(facts: Facts) -> dict[str, Any]:
         for key, value in recipe[section].items()
         if key not in _FREE_TO_CHANGE
     }
-    settings["the data"] = [hash_file(scan.path) for scan in facts.scans.both]
+    settings["the data"] = [scan.sha256 for scan in facts.scans.both]
     settings["the tokenizer"] = facts.tokenizer.fingerprint
     settings["the number of processes"] = cluster.nodes * cluster.processes if cluster else 1
     same_as_stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(settings))
@@ -166,6 +167,8 @@ def _result(reply: client.Reply, again: Command) -> Message:
         if "out_of_memory" in message:
             fix = "halve training.per_device_train_batch_size, or turn on gradient_checkpointing"
             raise UserError(message["out_of_memory"], fix)
+        if "incomplete" in message:
+            raise Damaged(message["incomplete"])
     if not reply.messages:
         if reply.finished.forwarded:
             raise UserError("stopped before it could save", again, 128 + reply.finished.forwarded)
@@ -181,7 +184,7 @@ def _summary(facts: Facts, folder: RunFolder, job: Message, result: Message) -> 
         "precision": job["precision"],
         "recipe": job["recipe"],
         "model_commit": facts.model.commit,
-        "data": {scan.path.name: hash_file(scan.path) for scan in facts.scans.both},
+        "data": {scan.path.name: scan.sha256 for scan in facts.scans.both},
         "versions": {
             "gpuready": __version__,
             "python": dotted(facts.interpreter.version),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import peft
@@ -10,6 +12,10 @@ import torch
 import transformers
 
 from gpuready.workers.protocol import Message
+
+
+class IncompleteWeights(Exception):
+    """transformers would make up the rest at random, and only log it."""
 
 
 def dtype_of(name: str) -> Any:
@@ -41,15 +47,41 @@ def load_model(job: Message) -> Any:
             bnb_4bit_compute_dtype=dtype_of(job["compute_4bit"]),
         )
     device = "cpu" if job["device"] == "cpu" else int(os.environ.get("LOCAL_RANK", "0"))
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        job["model_folder"], config=read_config(job), device_map={"": device}, **options
+    options |= {"config": read_config(job), "device_map": {"": device}, "output_loading_info": True}
+    model, loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        job["model_folder"], **options
     )
+    if missing := sorted(loaded["missing_keys"]):
+        raise IncompleteWeights(f"the model's weights lack {', '.join(missing[:3])}")
     for module in model.modules():
         # On such a CPU, evaluating would repack the 4-bit weights into a form that cannot train.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     model.name_or_path = model.config.name_or_path = job["recipe"]["model"]["base_model"]
     return model
+
+
+def compare_with_weights(job: Message, stored: Mapping[str, Sequence[int]]) -> None:
+    """Raise unless tensors of these shapes can fill the model that config.json describes."""
+    trusted = job["recipe"]["model"]["trust_remote_code"]
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            read_config(job), trust_remote_code=trusted
+        )
+    wanted = {name: list(tensor.shape) for name, tensor in model.named_parameters()}
+    # transformers renames, joins and transposes some tensors as it loads, so only sizes are sure.
+    for name, shape in wanted.items():
+        if name in stored and math.prod(stored[name]) != math.prod(shape):
+            raise IncompleteWeights(
+                f"config.json makes {name} {shape}, and the weights hold {list(stored[name])}"
+            )
+    needed, held = (sum(map(math.prod, shapes.values())) for shapes in (wanted, stored))
+    if held < needed:
+        example = next(name for name in reversed(wanted) if name not in stored)
+        raise IncompleteWeights(
+            f"config.json describes {needed:,} parameters, and the weights hold {held:,};"
+            f" they have no {example}"
+        )
 
 
 def add_adapter(model: Any, job: Message) -> Any:

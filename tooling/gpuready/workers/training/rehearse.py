@@ -9,14 +9,12 @@ import tempfile
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from gpuready.workers.protocol import Message, explain
 from gpuready.workers.token_store import IGNORED_LABEL, TokenReader, TokenWriter
 
-_LAYERS = 2
-# These sizes cost most of the time and choose no kernels. Widths of heads and the like do.
-_AT_MOST = {"vocab_size": 1024, "intermediate_size": 256, "moe_intermediate_size": 128}
+# Attention's cost grows with the square of the length, and on a CPU length chooses no kernel.
+_LONGEST_ON_A_CPU = 2048
 
 
 def handle(job: Message) -> Iterator[Message]:
@@ -31,16 +29,19 @@ def handle(job: Message) -> Iterator[Message]:
 
 def _rehearse(job: Message, scratch: Path) -> Iterator[str]:
     yield "importing the trainer"
-    from gpuready.workers.training import run, trainer
+    from gpuready.workers.training import miniature, model, run, trainer
 
+    if job["shapes"]:
+        yield "reading the model's config"
+        model.compare_with_weights(job, job["shapes"])
     yield "building the model"
-    vocabulary = _save_miniature(job, scratch / "model")
+    vocabulary = miniature.save(job, scratch / "model")
     training = job["recipe"]["training"]
     training |= {"gradient_accumulation_steps": min(training["gradient_accumulation_steps"], 2)}
     training |= {"per_device_train_batch_size": min(training["per_device_train_batch_size"], 2)}
     training |= {"save_steps": 1, "save_total_limit": 2}
     rows = training["gradient_accumulation_steps"] * training["per_device_train_batch_size"]
-    longest = _longest_rows(Path(job["tokens"]["train"]), rows, vocabulary, scratch / "tokens")
+    longest = _longest_rows(job, rows, vocabulary, scratch / "tokens")
     job |= {
         "model_folder": str(scratch / "model"),
         "output": str(scratch / "output"),
@@ -61,36 +62,17 @@ def _rehearse(job: Message, scratch: Path) -> Iterator[str]:
         raise ValueError("two steps left the adapter as it began")
 
 
-def _save_miniature(job: Message, folder: Path) -> int:
-    """Saved, so that it is loaded and quantized just as the real one will be."""
-    import transformers
-
-    from gpuready.workers.training.model import read_config
-
-    config = read_config(job)
-    text = config.get_text_config()
-    layers = text.num_hidden_layers
-    for name, value in list(vars(text).items()):
-        if isinstance(value, list) and len(value) == layers > _LAYERS and "layer" in name:
-            other_kind = next((kind for kind in value if kind != value[0]), value[0])
-            setattr(text, name, [value[0], other_kind])
-    text.num_hidden_layers = min(layers, _LAYERS)
-    for name, most in _AT_MOST.items():
-        if isinstance(getattr(text, name, None), int):
-            setattr(text, name, min(getattr(text, name), most))
-    text.pad_token_id = text.bos_token_id = text.eos_token_id = 0
-    trusted = job["recipe"]["model"]["trust_remote_code"]
-    model: Any = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
-    model.save_pretrained(folder)
-    return int(text.vocab_size)
-
-
-def _longest_rows(source: Path, count: int, vocabulary: int, folder: Path) -> str:
-    reader = TokenReader(source)
+def _longest_rows(job: Message, count: int, vocabulary: int, folder: Path) -> str:
+    reader = TokenReader(Path(job["tokens"]["train"]))
     folder.mkdir()
     with TokenWriter(folder) as writer:
         for index in heapq.nlargest(count, range(len(reader)), key=reader.length):
             row = reader[index]
             ids = array("I", (token % vocabulary for token in row["input_ids"]))
-            writer.add(ids, bytearray(label != IGNORED_LABEL for label in row["labels"]))
+            trained = bytearray(label != IGNORED_LABEL for label in row["labels"])
+            if job["device"] == "cpu" and len(ids) > _LONGEST_ON_A_CPU:
+                end = max(trained.rindex(1) + 1, _LONGEST_ON_A_CPU)
+                kept = slice(end - _LONGEST_ON_A_CPU, end)
+                ids, trained = ids[kept], trained[kept]
+            writer.add(ids, trained)
     return str(folder)

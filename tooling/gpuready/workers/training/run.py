@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import os
 import resource
 import shutil
 import signal
 import sys
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ import transformers
 from tqdm import tqdm
 
 from gpuready.workers.protocol import Message
+from gpuready.workers.training.model import IncompleteWeights
 from gpuready.workers.training.trainer import Diverged, Trainer, make_trainer, publish
 
 
@@ -140,7 +143,7 @@ def train(job: Message) -> Message:
     return result
 
 
-def handle(job: Message) -> Message:
+def handle(job: Message) -> Iterator[Message]:
     transformers.logging.set_verbosity_error()
     for library in ("bitsandbytes", "kernels"):  # they complain of being offline
         logging.getLogger(library).setLevel(logging.ERROR)
@@ -148,8 +151,14 @@ def handle(job: Message) -> Message:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        return train(job)
+        yield train(job)
+        return
     except Diverged as error:
-        return {"diverged": str(error)}
+        yield {"diverged": str(error)}
     except torch.cuda.OutOfMemoryError as error:
-        return {"out_of_memory": str(error).partition(". ")[0]}
+        yield {"out_of_memory": str(error).partition(". ")[0]}
+    except IncompleteWeights as error:
+        yield {"incomplete": str(error)}
+    # Only a failure makes torchrun end the other ranks, which would wait in NCCL for this one.
+    # An orderly exit could wait there too.
+    os._exit(1)

@@ -1,0 +1,56 @@
+"""Whether a model's weights are those that its config describes, as far as their headers show.
+
+transformers fills in what is missing with random weights, and only logs it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from gpuready.model.errors import Damaged, Unavailable
+from gpuready.model.layers import Shapes, embedding_shape
+
+
+def require_trainable(config: dict[str, Any], shapes: Shapes) -> None:
+    if not config.get("model_type"):
+        raise Damaged("config.json names no model_type")
+    if quantized := config.get("quantization_config"):
+        method = quantized.get("quant_method", "bitsandbytes")
+        raise Unavailable(
+            f"the model's weights are already quantized ({method}), which gpuready cannot train",
+            "name the original model, and set quantization.load_in_4bit to true",
+        )
+    _require_layers(config, shapes)
+    if embedding := embedding_shape(shapes):
+        _require_ends(config, shapes, embedding)
+
+
+def _require_layers(config: dict[str, Any], shapes: Shapes) -> None:
+    layers: dict[int, set[str]] = defaultdict(set)
+    for name in shapes:
+        if match := re.search(r"\.layers\.(\d+)\.", name):
+            layers[int(match[1])].add(name.replace(match[0], ".layers.{}.", 1))
+    stated = config.get("num_hidden_layers")
+    if not layers or not isinstance(stated, int):
+        return
+    if stated > len(layers):
+        raise Damaged(f"config.json describes {stated} layers, and the weights hold {len(layers)}")
+    # Layers may differ by design, so only a lone one that lacks what all the others have counts.
+    usual = max(layers.values(), key=len)
+    odd = [number for number, names in layers.items() if names != usual]
+    if len(odd) == 1 and odd[0] < stated and len(layers) > 2 and layers[odd[0]] < usual:
+        raise Damaged(f"the weights have no {min(usual - layers[odd[0]]).format(odd[0])}")
+
+
+def _require_ends(config: dict[str, Any], shapes: Shapes, embedding: tuple[int, ...]) -> None:
+    width = config.get("hidden_size")
+    if width and embedding[1] not in (width, config.get("word_embed_proj_dim")):
+        raise Damaged(f"config.json has hidden_size {width}, and the weights {embedding[1]}")
+    tied = [part.get("tie_word_embeddings") for part in (config, config.get("text_config") or {})]
+    if False in tied and True not in tied and list(shapes.values()).count(embedding) == 1:
+        raise Damaged(
+            "the weights have no output layer, and config.json does not tie it to the embedding",
+            "name a model that generates text, not one saved for embedding or classification",
+        )
