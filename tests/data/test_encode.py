@@ -37,6 +37,7 @@ FRAGMENTS = [
     "🙂",
     "<|im_end|>",
     "<|end_of_text|>",
+    "END 12",
 ]
 SYSTEM = {"role": "system", "content": "Be brief."}
 # The first moves the system prompt to the last question; the second gives the last answer a header.
@@ -145,6 +146,7 @@ def test_piecewise_tokens_equal_whole_text_tokens(real_folder, variant, by_word)
     from tokenizers import Regex, pre_tokenizers
 
     tokenizer, chance = Tokenizer(real_folder), random.Random(0)
+    tokenizer.backend.add_special_tokens(["END 12"])
     if variant == "prefix space":
         tokenizer.backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
     elif variant == "a token of two digits":
@@ -165,9 +167,20 @@ def test_piecewise_tokens_equal_whole_text_tokens(real_folder, variant, by_word)
     places = [[0, chance.randrange(len(text)), len(text)] for text in texts]
     encoded = encoder.encode(texts, places)
     assert [list(item.ids) for item in encoded] == list(map(tokenizer.encode, texts))
-    assert encoder._by_word == by_word
-    encoder._by_word = False
+    assert encoder._by_piece == by_word
+    encoder._by_piece = False
     assert encoder.encode(texts, places) == encoded
+
+
+def test_pieces_stay_right_from_batch_to_batch_and_when_forgotten(real_folder, monkeypatch):
+    monkeypatch.setattr("gpuready.data.pieces._MOST_REMEMBERED_TOKENS", 300)
+    tokenizer, chance = Tokenizer(real_folder), random.Random(1)
+    encoder = PieceEncoder(tokenizer)
+    for _ in range(100):
+        texts = ["".join(chance.choices(FRAGMENTS, k=chance.randrange(12))) for _ in range(5)]
+        encoded = encoder.encode(texts, [()] * len(texts))
+        assert [list(item.ids) for item in encoded] == list(map(tokenizer.encode, texts))
+    assert encoder._by_piece
 
 
 @pytest.mark.parametrize("completions_only", [True, False])

@@ -1,38 +1,29 @@
-"""Tokenizing a corpus faster, by tokenizing each distinct word once.
+"""Tokenizing a corpus faster, by tokenizing each distinct piece of it once.
 
-A byte-level tokenizer never lets a token cross a special token, or run from a word into the space
-after it. So a text's tokens are those of its pieces, and most pieces have been seen before. Any
-other tokenizer gets each text whole.
-
-Time goes to new pieces, and to the processor's cache misses in a large table of known ones. Both
-fall as the pieces get smaller, so a text is cut wherever that is safe.
+A batch is cut, looked up and put together as arrays. A dict would spend most of the time waiting
+for memory, one word after another. A tokenizer whose text cannot be cut gets each text whole.
 """
 
 from __future__ import annotations
 
 import bisect
-import contextlib
 import functools
 import itertools
-import json
-import os
-import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuready.data.cuts import Cutter
 from gpuready.model.tokenizer import Tokenizer
 
-# Whitespace forms a token of its own, but for the last space before a word.
-_SPACE_WITHIN_WHITESPACE = re.compile(r" (?<=\s )(?![A-Za-z])")
-_LONE_NEWLINE_BEFORE_WORD = re.compile(r"\n(?<=\S\n)(?=[A-Za-z])")
-_BETWEEN_DIGITS = re.compile(r"(?<=[0-9])(?=[0-9])")
-_TWO_DIGITS = re.compile(r"[0-9][0-9]")
+Indices = NDArray[np.intp]
+
 _AWKWARD = (" ", "  ", "\n", "\t", "a", "'s", "12", ".")
-_SPACE_INSIDE_TOKEN = re.compile(r"[^ĠĉĊčċČÂł\n]Ġ")  # as bytes are spelt in such a vocabulary
-_MOST_REMEMBERED_CHARACTERS = 3_000_000
-_PARALLELISM = "TOKENIZERS_PARALLELISM"
-_ID_BYTES = array("I").itemsize
+_MOST_REMEMBERED_TOKENS = 2_000_000
+_TOKENIZED_AT_ONCE = 4096  # each result takes a kilobyte until its ids are copied out
 
 
 class Encoded(NamedTuple):
@@ -40,127 +31,124 @@ class Encoded(NamedTuple):
     boundaries: list[int]  # for each character position asked about, the token that holds it
 
 
-class _Known(dict[str, bytes]):
-    """Each piece's ids, as bytes, found when it is first asked for."""
+class _Known:
+    """The ids of the pieces met so far, by each piece's hash."""
 
-    def __init__(self, backend: Any, special: Sequence[str], *, by_digit: bool):
-        self._encode = backend.encode_batch_fast
-        self._characters = 0
-        self._by_digit = by_digit
-        self.update(
-            {token: array("I", [backend.token_to_id(token)]).tobytes() for token in special}
-        )
+    def __init__(self, backend: Any):
+        self._backend = backend
+        self._forget()
 
-    def __missing__(self, piece: str) -> bytes:
-        if self._by_digit and _TWO_DIGITS.search(piece):  # not remembered: numbers seldom return
-            return b"".join(map(self.__getitem__, _BETWEEN_DIGITS.split(piece)))
-        (encoding,) = self._encode([piece], add_special_tokens=False)
-        self._characters += len(piece)
-        self[piece] = ids = array("I", encoding.ids).tobytes()
-        return ids
+    def _forget(self) -> None:
+        self._hashes = np.empty(0, np.uint64)  # in order, and with them, places in `_ids`
+        self._firsts, self._counts = np.empty(0, np.intp), np.empty(0, np.intp)
+        self._ids = array("I")
 
-    def trim(self) -> None:
-        """Forget the latest first: a common piece is met early, and a late one is likely rare."""
-        if self._characters > _MOST_REMEMBERED_CHARACTERS:
-            while self._characters > 0.75 * _MOST_REMEMBERED_CHARACTERS:
-                self._characters -= len(self.popitem()[0])
+    def look_up(
+        self, text: str, edges: Indices, hashes: NDArray[np.uint64]
+    ) -> tuple[array[int], Indices]:
+        """The ids of the pieces between the edges, and how many come before each edge."""
+        if len(self._ids) > _MOST_REMEMBERED_TOKENS:
+            self._forget()
+        distinct, kinds = np.unique(hashes, return_inverse=True)
+        places = self._hashes.searchsorted(distinct)
+        new = places == self._hashes.searchsorted(distinct, side="right")
+        example = np.empty(len(distinct), np.intp)
+        example[kinds] = np.arange(len(kinds))
+        spans = zip(edges[example[new]].tolist(), edges[example[new] + 1].tolist(), strict=True)
+        self._learn([text[start:end] for start, end in spans], distinct[new], places[new])
+        places += new.cumsum() - new
+        counts = self._counts[places][kinds]
+        before = np.concatenate([[0], counts.cumsum()])
+        taken = np.repeat(self._firsts[places][kinds] - before[:-1], counts) + np.arange(before[-1])
+        return array("I", np.frombuffer(self._ids, np.uint32)[taken].tobytes()), before
+
+    def _learn(self, pieces: list[str], hashes: NDArray[np.uint64], places: Indices) -> None:
+        ends = [len(self._ids)]
+        for start in range(0, len(pieces), _TOKENIZED_AT_ONCE):
+            some = pieces[start : start + _TOKENIZED_AT_ONCE]
+            for encoding in self._backend.encode_batch_fast(some, add_special_tokens=False):
+                self._ids.extend(encoding.ids)
+                ends.append(len(self._ids))
+        self._hashes = np.insert(self._hashes, places, hashes)
+        self._firsts = np.insert(self._firsts, places, ends[:-1])
+        self._counts = np.insert(self._counts, places, np.diff(ends))
 
 
 class PieceEncoder:
     def __init__(self, tokenizer: Tokenizer):
         self._backend = tokenizer.backend
-        added = self._backend.get_added_tokens_decoder().values()
-        special = sorted((token.content for token in added if token.special), key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
-        vocabulary = "\n".join(self._backend.get_vocab(with_added_tokens=False))
-        plain = "\n".join([vocabulary, *(token.content for token in added if not token.special)])
-        self._known = _Known(self._backend, special, by_digit=not _TWO_DIGITS.search(plain))
+        self._cutter = Cutter(self._backend)
+        self._known = _Known(self._backend)
         self._token_ends = functools.lru_cache(maxsize=16384)(self._find_token_ends)
         # Its settings cannot tell us how a tokenizer's own pattern treats whitespace. A trial can.
         trial = "".join(map("".join, itertools.product(_AWKWARD, repeat=4)))
-        self._by_word = _splits_at_words(self._backend, vocabulary) and self._agrees(trial)
+        self._by_piece = self._cutter.suits and self._agrees(
+            trial, self._piecewise([trial], [()])[0]
+        )
 
     def encode(self, texts: Sequence[str], positions: Sequence[Sequence[int]]) -> list[Encoded]:
         """`positions` holds, for each text, places in it in rising order."""
-        self._by_word = self._by_word and all(map(self._agrees, texts[:1]))  # and a spot check
-        if self._by_word:
-            self._known.trim()
-            with _single_threaded():
-                return list(map(self._piecewise, texts, positions))
+        if self._by_piece and texts:
+            encoded = self._piecewise(texts, positions)
+            self._by_piece = self._agrees(texts[0], encoded[0])  # a spot check in every batch
+            if self._by_piece:
+                return encoded
         return [
             Encoded(array("I", whole.ids), [bisect.bisect_right(ends, place) for place in places])
             for whole, places in zip(self._whole(texts), positions, strict=True)
             for ends in [_ends(whole)]
         ]
 
-    def _agrees(self, text: str) -> bool:
-        with _single_threaded():
-            return bool(self._piecewise(text, ()).ids.tolist() == self._whole([text])[0].ids)
+    def _agrees(self, text: str, encoded: Encoded) -> bool:
+        return bool(encoded.ids.tolist() == self._whole([text])[0].ids)
 
     def _whole(self, texts: Sequence[str]) -> Any:
         return self._backend.encode_batch(texts, add_special_tokens=False)
 
     def _find_token_ends(self, piece: str) -> list[int]:
-        return _ends(self._whole([piece])[0])
+        return _ends(self._backend.encode(piece, add_special_tokens=False))
 
-    def _piecewise(self, text: str, positions: Sequence[int]) -> Encoded:
-        look_up, pending = self._known.__getitem__, list(reversed(positions))
-        ids, boundaries, start = array("I"), [], 0
-        for part in self._special.split(text):
-            words = _words(part) if " " in part else [part]
-            while pending and pending[-1] < start + len(part):
-                boundaries.append(len(ids) + self._tokens_before(words, pending.pop() - start))
-            ids.frombytes(b"".join(map(look_up, words)))
-            start += len(part)
-        return Encoded(ids, boundaries + [len(ids)] * len(pending))
+    def _piecewise(self, texts: Sequence[str], positions: Sequence[Sequence[int]]) -> list[Encoded]:
+        # Each text is followed by a piece that no rule of cutting takes for a letter or a space.
+        text = "".join(f"{one}\0" for one in texts)
+        begins = [0, *itertools.accumulate(len(one) + 1 for one in texts)]
+        ends = [begin - 1 for begin in begins[1:]]
+        codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+        cuts = np.append(self._cutter.starts(text, codes), True)
+        cuts[begins + ends] = True
+        edges = np.flatnonzero(cuts)
+        ids, before = self._known.look_up(text, edges, _hashes(codes, edges))
 
-    def _tokens_before(self, words: list[str], position: int) -> int:
-        count = 0
-        for word in words:
-            if position < len(word):
-                return count + (position and bisect.bisect_right(self._token_ends(word), position))
-            count += len(self._known[word]) // _ID_BYTES
-            position -= len(word)
-        return count
+        def tokens_at(places: list[int]) -> list[int]:
+            pieces = edges.searchsorted(places, side="right") - 1
+            tokens: list[int] = before[pieces].tolist()
+            for index in np.flatnonzero(edges[pieces] != places).tolist():  # within a piece
+                start, end = edges[pieces[index] : pieces[index] + 2].tolist()
+                within = self._token_ends(text[start:end])
+                tokens[index] += bisect.bisect_right(within, places[index] - start)
+            return tokens
 
-
-@contextlib.contextmanager
-def _single_threaded() -> Iterator[None]:
-    """Handing one word to the library's threads costs more than tokenizing it."""
-    before = os.environ.get(_PARALLELISM, "true")
-    os.environ[_PARALLELISM] = "false"
-    try:
-        yield
-    finally:
-        os.environ[_PARALLELISM] = before
+        asked = [begins[number] + place for number, own in enumerate(positions) for place in own]
+        found = iter(tokens_at(asked))
+        return [
+            Encoded(ids[first:last], [next(found) - first for _ in own])
+            for first, last, own in zip(
+                tokens_at(begins[:-1]), tokens_at(ends), positions, strict=True
+            )
+        ]
 
 
-def _words(text: str) -> list[str]:
-    """Cut before each space or word that begins a token. `re.split` is far slower."""
-    if "\0" in text or "\1" in text:
-        return [text]
-    hidden = _SPACE_WITHIN_WHITESPACE.sub("\1", _LONE_NEWLINE_BEFORE_WORD.sub("\n\0", text))
-    return hidden.replace(" ", "\0 ").replace("\1", " ").split("\0")
+def _hashes(codes: NDArray[np.uint32], edges: Indices) -> NDArray[np.uint64]:
+    """Each piece's characters, weighted by a random 64-bit number for each place in a piece.
+
+    Among a million pieces, the chance that two share a hash is of the order of one in ten million.
+    """
+    lengths = np.diff(edges)
+    weights = np.random.PCG64(0).random_raw(lengths.max())
+    terms = weights[np.arange(len(codes)) - np.repeat(edges[:-1], lengths)]
+    terms *= codes + 1
+    return np.add.reduceat(terms, edges[:-1])
 
 
 def _ends(encoding: Any) -> list[int]:
     return [end for _, end in encoding.offsets]
-
-
-def _splits_at_words(backend: Any, vocabulary: str) -> bool:
-    def steps(component: Any) -> list[dict[str, Any]]:
-        settings: Any = json.loads(component.__getstate__()) if component else {"type": "NFC"}
-        return list(settings.get("pretokenizers") or settings.get("normalizers") or [settings])
-
-    splitting = steps(backend.pre_tokenizer)
-    added = backend.get_added_tokens_decoder().values()
-    return (
-        all(step["type"] == "NFC" for step in steps(backend.normalizer))
-        and any(step["type"] == "ByteLevel" for step in splitting)
-        and all(step["type"] in ("ByteLevel", "Split", "Digits") for step in splitting)
-        and not any(step.get("add_prefix_space") for step in splitting)
-        and not any(
-            t.lstrip or t.rstrip or t.single_word or re.search(r"\S ", t.content) for t in added
-        )
-        and not _SPACE_INSIDE_TOKEN.search(vocabulary)
-    )
