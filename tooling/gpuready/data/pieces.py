@@ -23,6 +23,7 @@ Indices = NDArray[np.intp]
 
 _AWKWARD = (" ", "  ", "\n", "\t", "a", "'s", "12", ".")
 _MOST_REMEMBERED_TOKENS = 2_000_000
+_LONGEST_SPOT_CHECK = 100_000  # tokenized whole, a character takes over 100 bytes
 _TOKENIZED_AT_ONCE = 4096  # each result takes a kilobyte until its ids are copied out
 
 
@@ -90,7 +91,8 @@ class PieceEncoder:
         """`positions` holds, for each text, places in it in rising order."""
         if self._by_piece and texts:
             encoded = self._piecewise(texts, positions)
-            self._by_piece = self._agrees(texts[0], encoded[0])  # a spot check in every batch
+            if len(texts[0]) <= _LONGEST_SPOT_CHECK:
+                self._by_piece = self._agrees(texts[0], encoded[0])
             if self._by_piece:
                 return encoded
         return [
