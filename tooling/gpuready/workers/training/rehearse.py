@@ -15,6 +15,7 @@ from gpuready.workers.token_store import IGNORED_LABEL, TokenReader, TokenWriter
 
 # Attention's cost grows with the square of the length, and on a CPU length chooses no kernel.
 _LONGEST_ON_A_CPU = 2048
+_FIRST_LOSS_SCALE = 2**16
 
 
 def handle(job: Message) -> Iterator[Message]:
@@ -58,7 +59,10 @@ def _rehearse(job: Message, scratch: Path) -> Iterator[str]:
     yield "loading the saved adapter"
     resumed.model.load_adapter(scratch / "output/adapter", "saved")
     saved = [p for name, p in resumed.model.named_parameters() if "_B.saved" in name]
-    if not any(parameter.any() for parameter in saved):
+    # In fp16, steps are skipped by design until the loss scale has fallen far enough.
+    scaler = resumed.accelerator.scaler
+    skipped = scaler is not None and scaler.get_scale() < _FIRST_LOSS_SCALE
+    if not skipped and not any(parameter.any() for parameter in saved):
         raise ValueError("two steps left the adapter as it began")
 
 
