@@ -17,6 +17,7 @@ from gpuready.data.manifest import Flags, Outputs, Settings, input_files, read_m
 from gpuready.data.prepare import prepare
 from gpuready.engine.build import build
 from gpuready.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK
+from gpuready.files import locked
 from gpuready.launcher import short_path
 from gpuready.machine.target import choose_target, read_setup_record
 from gpuready.output import exit_code_of, show_report
@@ -172,15 +173,17 @@ class Chain:
     def _regress(self, backend: str) -> Outcome:
         if backend == "cuda" and self.device == "cpu" and self._has_gpu():
             return Outcome("skipped", "the device is cpu")
-        file = run_nox.report_file(self.project, backend)
-        file.unlink(missing_ok=True)
         arguments = ["--config", str(self.project.recipe_path)]
         arguments += ["--python", self.python] if self.python else []
         arguments += ["--model", str(self.tuned)] if self.tuned else []
-        done = run_nox.run_session(f"{backend}_regression", self.project.root / ".nox", arguments)
-        if not file.exists():
-            return Outcome("failed", f"nox {done.ending}", EXIT_BLOCKED)
-        report = json.loads(file.read_text())
+        file, session = run_nox.report_file(self.project, backend), f"{backend}_regression"
+        # Two chains would read each other's report, and spoil each other's timings.
+        with locked(self.project.state("locks") / "regression", "its regression"):
+            file.unlink(missing_ok=True)
+            done = run_nox.run_session(session, self.project.root / ".nox", arguments)
+            if not file.exists():
+                return Outcome("failed", f"nox {done.ending}", EXIT_BLOCKED)
+            report = json.loads(file.read_text())
         return Outcome(report["verdict"], report["summary"], report["exit_code"])
 
     def _has_gpu(self) -> bool:
