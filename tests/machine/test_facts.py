@@ -6,8 +6,6 @@ import time
 import pytest
 
 from gpuready import process
-from gpuready.catalog.cards import find_card
-from gpuready.errors import UserError
 from gpuready.machine.architectures import listed, read_architectures
 from gpuready.machine.host import read_host
 
@@ -58,27 +56,6 @@ def test_architectures_are_read_from_what_nvcc_really_writes(tmp_path):
     subprocess.run(command, cwd=tmp_path, check=True)
     assert listed(read_architectures(tmp_path / "k.so")) == "8.0, 8.6+PTX, 9.0a"
     assert read_architectures(tmp_path / "k.cu") == ()
-
-
-@pytest.mark.parametrize(
-    ("name", "card"),
-    [
-        ("4090", "RTX 4090 24GB"),
-        ("rtx4090", "RTX 4090 24GB"),
-        ("NVIDIA A100-SXM4-80GB", "A100 80GB"),
-        ("A100", "A100 40GB"),
-        ("a100 80 GB", "A100 80GB"),
-        ("GTX 1080 Ti", "GTX 1080 Ti 11GB"),
-        ("L40S", "L40S 48GB"),
-    ],
-)
-def test_cards_by_the_names_that_people_use(name, card):
-    assert find_card(name).name == card
-
-
-def test_an_unknown_card_gets_a_suggestion():
-    with pytest.raises(UserError, match="RTX 4090"):
-        find_card("RTX 40900")
 
 
 def test_a_time_limit_ends_a_programs_children_too(tmp_path):

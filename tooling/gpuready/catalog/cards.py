@@ -34,10 +34,12 @@ _BRANCHES: dict[int, Pair] = {
 # ECC and the driver's reserve take up to this much of a card's nominal memory.
 _USABLE = 0.935
 
-CARDS = tuple(
-    Gpu(0, f"{name} {gb}GB", capability=capability, total=int(gb * _USABLE * 2**30), used=0)
-    for name, capability, gb in _CARDS
-)
+
+def _card(name: str, capability: Pair | None, gb: int) -> Gpu:
+    return Gpu(0, f"{name} {gb}GB", capability=capability, total=int(gb * _USABLE * 2**30), used=0)
+
+
+CARDS = tuple(_card(*card) for card in _CARDS)
 
 
 def oldest_driver(cuda_major: int) -> int | None:
@@ -52,7 +54,15 @@ def find_card(name: str) -> Gpu:
     matches = [card for card in CARDS if _words(card.name.rpartition(" ")[0]) <= asked]
     if not matches:
         raise UserError(f"--for-gpu does not know {name!r}", suggest(name, (c.name for c in CARDS)))
-    return max(matches, key=lambda card: len(_words(card.name) & asked))
+    card = max(matches, key=lambda card: len(_words(card.name) & asked))
+    # One name is sold with several amounts of memory, and too much would give a wrong "ready".
+    if stated := [int(word[:-2]) for word in asked if re.fullmatch(r"[1-9]\d*gb", word)]:
+        return _card(card.name.rpartition(" ")[0], card.capability, min(stated))
+    if asked & {"laptop", "mobile", "mig"}:
+        raise UserError(
+            f"--for-gpu cannot tell how much memory {name!r} has", f"add it, as in '{name} 8GB'"
+        )
+    return card
 
 
 def _words(name: str) -> set[str]:
