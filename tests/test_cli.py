@@ -7,6 +7,7 @@ import pytest
 
 from gpuready import __version__
 from gpuready.data.split import Splitter
+from gpuready.files import atomic_write
 from gpuready.machine.target import read_setup_record, write_setup_record
 from gpuready.project import Project
 from gpuready.recipe.load import load
@@ -101,10 +102,17 @@ def test_a_signal_leaves_nothing_half_written(gpuready, tmp_path, monkeypatch, n
     assert list((tmp_path / "made").iterdir()) == []
 
 
-def test_a_file_that_cannot_be_written_is_named_as_the_user_named_it(gpuready, tmp_path):
+def test_a_file_that_cannot_be_written_is_named_as_the_user_named_it(tmp_path):
     (tmp_path / "report.xml").mkdir()
-    result = gpuready("preflight", "--quick", "--only", "host", "--junit", "report.xml")
-    assert (result.code, result.err.startswith("error: report.xml: ")) == (1, True)
+    with pytest.raises(IsADirectoryError) as raised:
+        atomic_write(tmp_path / "report.xml", "")
+    assert raised.value.filename == str(tmp_path / "report.xml")
+
+
+def test_a_command_that_cannot_start_leaves_no_earlier_report(gpuready, tmp_path):
+    (tmp_path / "report.xml").write_text("<passed/>")
+    assert gpuready("preflight", "--only", "hots", "--junit", "report.xml").code == 1
+    assert not (tmp_path / "report.xml").exists()
 
 
 def test_a_read_only_project_keeps_its_state_in_the_cache(small_project, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from invoke.parser.parser import Parser
 
 from gpuready.errors import EXIT_INTERRUPTED, UserError
 from gpuready.files import atomic_write
-from gpuready.output import exit_code_of, show_report
+from gpuready.output import discard_report, exit_code_of, show_report
 from gpuready.project import Project
 from gpuready.run_nox import report_file
 from gpuready.tasks import collection
@@ -73,8 +73,7 @@ def _regress(backend: str, flags: dict[str, Any]) -> Report:
 
     project = Project.find(flags.pop("config"))
     as_json, junit, page = flags.pop("json"), flags.pop("junit"), flags.pop("html")
-    if junit:  # or a run that ends in an error would leave an earlier result for CI to publish
-        Path(junit).unlink(missing_ok=True)
+    discard_report(junit)
     if backend == "cpu" and not flags["python"] and not flags["engine"]:
         try:
             choose_target(project)

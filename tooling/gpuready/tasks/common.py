@@ -18,7 +18,7 @@ from invoke.tasks import Task
 
 from gpuready import console
 from gpuready.errors import EXIT_TERMINATED, UserError
-from gpuready.output import exit_code_of
+from gpuready.output import discard_report, exit_code_of
 
 _SHARED_HELP = {
     "config": "The recipe (default: training/config.yaml).",
@@ -56,13 +56,17 @@ def task(
     """
 
     def decorate(body: Body) -> Task[Body]:
+        def run(*args: Any, **flags: Any) -> int | None:
+            discard_report(flags.get("junit"))
+            return body(*args, **flags)
+
         @functools.wraps(body)
         def guarded(context: Context, *args: Any, **flags: Any) -> None:
             if context.config.run.dry:
                 console.say(f"--dry: not running {name or body.__name__.replace('_', '-')}")
                 return
             with _tidy_termination():
-                code = exit_code_of(lambda: body(context, *args, **flags), flags.get("json"))
+                code = exit_code_of(lambda: run(context, *args, **flags), flags.get("json"))
             if code:
                 raise Exit(code=code)
 

@@ -165,8 +165,6 @@ def regress(
     """Build the engine and judge it: right answers, sound telemetry, and speed."""
     from gpuready import regression
 
-    if junit:  # or a run that ends in an error would leave an earlier result for CI to publish
-        Path(junit).unlink(missing_ok=True)
     report = regression.regress(
         Project.find(config),
         backend=choice("backend", backend, ("cpu", "cuda")),
