@@ -70,8 +70,7 @@ class Facts:
 
     def start_asking(self) -> None:
         """Let the driver wake its GPUs while we do other things."""
-        only = self.options.only
-        if self.on_gpu and (not only or {"gpu", "driver", "torch"} & {*only}):
+        if self.on_gpu and not self.options.only:  # a part may not need the driver
             pool = ThreadPoolExecutor(1)
             self._asked = pool.submit(read_driver)
             pool.shutdown(wait=False)
@@ -95,6 +94,12 @@ class Facts:
             return choose_target(self.project, options.python, prefer_own=options.prefer_own_python)
         except UserError as error:
             return error
+
+    @property
+    def target_if_chosen(self) -> Target | None:
+        """Choosing is work, so a run that did not need a target has none to name."""
+        target = vars(self).get("target_or_error")
+        return target if isinstance(target, Target) else None
 
     @property
     def interpreter(self) -> Interpreter:

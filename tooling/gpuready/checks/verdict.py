@@ -8,7 +8,6 @@ from gpuready.checks.facts import Facts, Options
 from gpuready.console import plural
 from gpuready.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
 from gpuready.findings import Finding, Report
-from gpuready.machine.target import Target
 from gpuready.process import Command
 
 _GPU_FAMILIES = ("gpu", "driver", "torch")
@@ -47,9 +46,7 @@ def conclude(
         summary = f"{cause.detail.rstrip('.')}." + (
             f" {others} more to mend after that." if others else ""
         )
-    # Choosing a target is work, so a run that did not need one does not name one.
-    target = vars(facts).get("target_or_error")
-    target = target if isinstance(target, Target) else None
+    target = facts.target_if_chosen
     return Report(
         title=title,
         verdict=verdict,
