@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -113,6 +114,17 @@ def test_a_command_that_cannot_start_leaves_no_earlier_report(gpuready, tmp_path
     (tmp_path / "report.xml").write_text("<passed/>")
     assert gpuready("preflight", "--only", "hots", "--junit", "report.xml").code == 1
     assert not (tmp_path / "report.xml").exists()
+
+
+def test_a_report_goes_through_a_pipe_or_a_link_without_replacing_it(gpuready, tmp_path):
+    pipe, link = tmp_path / "pipe", tmp_path / "link"
+    os.mkfifo(pipe)
+    link.symlink_to("real.xml")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        for path in (pipe, link):
+            gpuready("preflight", "--quick", "--only", "host", "--junit", path)
+        assert ("<testsuites>" in reader.read(), pipe.is_fifo()) == (True, True)
+    assert ("<testsuites>" in link.read_text(), link.is_symlink()) == (True, True)
 
 
 def test_a_read_only_project_keeps_its_state_in_the_cache(small_project, tmp_path, monkeypatch):

@@ -56,13 +56,22 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def atomic_open(path: Path) -> Iterator[BinaryIO]:
-    with replacing(path) as partial, partial.open("wb") as file:
-        yield file
+    """A link keeps pointing where it did, and a device or a pipe is written to, not replaced."""
+    with contextlib.ExitStack() as stack:
+        if not (path.is_char_device() or path.is_fifo()):
+            path = stack.enter_context(replacing(path.resolve() if path.is_symlink() else path))
+        yield stack.enter_context(path.open("wb"))
 
 
 def atomic_write(path: Path, content: str | bytes) -> None:
     with atomic_open(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+def discard_report(path: str | Path | None) -> None:
+    """Before a run: if it ends in an error, an earlier "passed" must not stay on show."""
+    if path and Path(path).is_file() and not Path(path).is_symlink():
+        Path(path).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

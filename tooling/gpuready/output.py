@@ -45,12 +45,6 @@ def show_result(text: str, fields: Mapping[str, Any], *, json: bool) -> None:
         print_json(fields)
 
 
-def discard_report(junit: str | None) -> None:
-    """Or a run that ends in an error would leave an earlier result for CI to publish."""
-    if junit:
-        Path(junit).unlink(missing_ok=True)
-
-
 def show_report(
     report: Report, *, json: bool = False, markdown: bool = False, junit: str | None = None
 ) -> int:

@@ -12,8 +12,8 @@ from invoke.exceptions import ParseError
 from invoke.parser.parser import Parser
 
 from gpuready.errors import EXIT_INTERRUPTED, UserError
-from gpuready.files import atomic_write
-from gpuready.output import discard_report, exit_code_of, show_report
+from gpuready.files import atomic_write, discard_report
+from gpuready.output import exit_code_of, show_report
 from gpuready.project import Project
 from gpuready.run_nox import report_file
 from gpuready.tasks import collection

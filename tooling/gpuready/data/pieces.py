@@ -24,7 +24,7 @@ Indices = NDArray[np.intp]
 _AWKWARD = (" ", "  ", "\n", "\t", "a", "'s", "12", ".")
 _MOST_REMEMBERED_TOKENS = 2_000_000
 _LONGEST_SPOT_CHECK = 100_000  # tokenized whole, a character takes over 100 bytes
-_TOKENIZED_AT_ONCE = 4096  # each result takes a kilobyte until its ids are copied out
+_TOKENIZED_AT_ONCE = 4096  # each result is large until its ids are copied out
 
 
 class Encoded(NamedTuple):

@@ -16,7 +16,7 @@ from gpuready.engine.build import build
 from gpuready.engine.models import TINY
 from gpuready.engine.runner import Engine
 from gpuready.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK, UserError
-from gpuready.files import atomic_write
+from gpuready.files import atomic_write, discard_report
 from gpuready.findings import Finding, Report, skipped
 from gpuready.launcher import short_path
 from gpuready.machine.target import choose_target
@@ -91,7 +91,7 @@ def regress(
     """Judge our engine on the tiny model and on `model` (by default the recipe's `engine.model`),
     or judge the other `engine`. The report is also written to an HTML `page`."""
     page = page or project.state("regression") / f"{backend}.html"
-    page.unlink(missing_ok=True)  # or an error below would leave an earlier "passed" on show
+    discard_report(page)
     if engine and (backend == "cuda" or save_baseline or against):
         raise UserError(
             "another engine gets only the CPU checks, with no baseline",

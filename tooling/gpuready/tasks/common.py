@@ -18,7 +18,8 @@ from invoke.tasks import Task
 
 from gpuready import console
 from gpuready.errors import EXIT_TERMINATED, UserError
-from gpuready.output import discard_report, exit_code_of
+from gpuready.files import discard_report
+from gpuready.output import exit_code_of
 
 _SHARED_HELP = {
     "config": "The recipe (default: training/config.yaml).",
