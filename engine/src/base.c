@@ -62,12 +62,28 @@ size_t available_memory_bytes(void) {
     return limit ? MIN(bytes, limit - MIN(limit, peak_memory_bytes())) : bytes;
 }
 
+/* A container's share of the time, in cores and rounded up, or 0 if it has no limit. */
+static size_t core_quota(void) {
+    size_t quota = 0, period = 0;
+    FILE *file = fopen("/sys/fs/cgroup/cpu.max", "r");
+    if (file) {
+        if (fscanf(file, "%zu %zu", &quota, &period) != 2) period = 0;
+        fclose(file);
+    } else {
+        quota = kernel_figure("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "");
+        period = kernel_figure("/sys/fs/cgroup/cpu/cpu.cfs_period_us", "");
+    }
+    bool unlimited = !period || !quota || quota == SIZE_MAX; /* cgroup v1 writes -1 */
+    return unlimited ? 0 : CEIL_DIV(quota, period);
+}
+
 int available_cores(void) {
+    size_t cores = (size_t)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1), quota = core_quota();
 #ifdef __linux__
     cpu_set_t allowed;
-    if (!sched_getaffinity(0, sizeof allowed, &allowed)) return CPU_COUNT(&allowed);
+    if (!sched_getaffinity(0, sizeof allowed, &allowed)) cores = (size_t)CPU_COUNT(&allowed);
 #endif
-    return (int)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1);
+    return (int)(quota ? MIN(cores, quota) : cores);
 }
 
 double random_unit(uint64_t *state) {
