@@ -56,10 +56,13 @@ def tokenizer_json():
     return tokenizer.to_str()
 
 
-def _write_weights(path):
+def _write_weights(path, key_width=WIDTH):
     shapes = {"model.embed_tokens": (VOCABULARY, WIDTH), "model.norm": (WIDTH,)}
     for layer in range(2):
-        parts = {f"self_attn.{name}_proj": (WIDTH, WIDTH) for name in "qkvo"}
+        parts = {
+            f"self_attn.{name}_proj": (key_width if name in "kv" else WIDTH, WIDTH)
+            for name in "qkvo"
+        }
         parts |= {
             "mlp.gate_proj": (HIDDEN, WIDTH),
             "mlp.up_proj": (HIDDEN, WIDTH),
@@ -130,6 +133,10 @@ class Project:
         path.write_text(
             json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes)
         )
+
+    def share_key_heads(self):
+        self.edit("config.json", num_key_value_heads=1)
+        _write_weights(self.model / "model.safetensors", key_width=WIDTH // 2)
 
     def put(self, line, row, path=None):
         path = path or self.train

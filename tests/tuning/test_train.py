@@ -14,14 +14,37 @@ from gpuready.project import Project
 from gpuready.workers.token_store import TokenReader
 
 STEPS = "40"
-BATCH = """
-import json, sys
+TRAINER = """
+import json, sys, torch
 sys.path.append(sys.argv[1])
 from gpuready.workers.training.trainer import make_trainer
 trainer = make_trainer(json.load(sys.stdin), [])
+"""
+BATCH = """
 batch = trainer.data_collator([trainer.train_dataset[0], trainer.train_dataset[11]])
 print(json.dumps({name: tensor.tolist() for name, tensor in batch.items()}))
 """
+ATTENTION = """
+calls, attend = [], torch.nn.functional.scaled_dot_product_attention
+def watched(query, key, *rest, **options):
+    calls.append([query.shape[1], key.shape[1], torch.backends.cuda.cudnn_sdp_enabled()])
+    return attend(query, key, *rest, **options)
+torch.nn.functional.scaled_dot_product_attention = watched
+trainer.model(**trainer.data_collator([trainer.train_dataset[0]]))
+print(json.dumps(calls))
+"""
+
+
+def with_trainer(tuning, code):
+    facts = Facts(Project.find(tuning.recipe), Options(device="cpu"))
+    done = subprocess.run(
+        [tuning.python, "-c", TRAINER + code, Project.find(__file__).root / "tooling"],
+        input=json.dumps(facts.training_job() | {"output": str(tuning.output)}),
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return json.loads(done.stdout), facts
 
 
 @pytest.fixture(scope="module")
@@ -97,21 +120,17 @@ def test_a_failed_preflight_stops_it(tuning):
 
 
 def test_the_end_token_is_trained_although_it_is_also_the_padding(tuning):
-    facts = Facts(Project.find(tuning.recipe), Options(device="cpu"))
-    job = facts.training_job() | {"output": str(tuning.output)}
-    tooling = Project.find(__file__).root / "tooling"
-    done = subprocess.run(
-        [tuning.python, "-c", BATCH, tooling],
-        input=json.dumps(job),
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    batch, stored = json.loads(done.stdout), TokenReader(facts.scans.train.folder)
+    batch, facts = with_trainer(tuning, BATCH)
+    stored, pad_id = TokenReader(facts.scans.train.folder), facts.training_job()["pad_id"]
     for labels, row in zip(batch["labels"], (stored[0], stored[11]), strict=True):
         assert labels == row["labels"] + [-100] * (len(labels) - len(row["labels"]))
-        assert labels.count(job["pad_id"]) == 1
+        assert labels.count(pad_id) == 1
     assert len(stored[0]["labels"]) != len(stored[11]["labels"])
+
+
+def test_a_batch_without_padding_stays_on_the_kernels_that_every_gpu_has(tuning):
+    tuning.share_key_heads()
+    assert with_trainer(tuning, ATTENTION)[0] == [[2, 2, False]] * 2
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,11 @@ class Facts:
 
         return training_job(self.recipe, self.model, self.gpus, self.tokenizer, self.scans)
 
+    def training_variables(self, *, torchrun: bool) -> dict[str, str]:
+        from gpuready.job.variables import training_variables
+
+        return training_variables(self.driver if self.on_gpu else None, torchrun=torchrun)
+
     # Remedies
 
     def command(self, task: str, *arguments: str) -> Command:

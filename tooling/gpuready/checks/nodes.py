@@ -56,7 +56,11 @@ def _judge(facts: Facts, cause: Finding | None) -> tuple[list[Finding], Finding]
     request = {"report": _own_report(facts, cause), "timeout": cluster.join_timeout}
     limit = 2 * cluster.join_timeout + _START_UP_SECONDS
     reply = client.call_ranks(
-        cluster.launcher(facts.interpreter.executable), "nodes", request, timeout=limit
+        cluster.launcher(facts.interpreter.executable),
+        "nodes",
+        request,
+        timeout=limit,
+        env=facts.training_variables(torchrun=True),
     )
     heard: Message = {key: value for message in reply.messages for key, value in message.items()}
     if "reports" not in heard:

@@ -40,7 +40,6 @@ _SETTINGS_PREFIXES = ("CUDA", "LD_", "BNB_", "PYTORCH_", "TORCH_", "TRITON_", "A
     ],
 )
 def runs(facts: Facts) -> Finding:
-    from gpuready.job.request import one_gpu
     from gpuready.model.layers import targeted
 
     lora, shapes = facts.recipe.lora, facts.model.weights.shapes
@@ -67,7 +66,7 @@ def runs(facts: Facts) -> Finding:
             "training.rehearse",
             job,
             timeout=WORKER_TIMEOUT,
-            env=one_gpu(),
+            env=facts.training_variables(torchrun=False),
         )
 
     messages, problem = remembered(facts, [job, facts.model.config, machine, settings], ask)

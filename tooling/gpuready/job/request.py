@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 
 import msgspec
@@ -55,8 +54,3 @@ def training_job(
         "tokens": {"train": str(scans.train.folder)}
         | ({"eval": str(scans.eval.folder)} if scans.eval else {}),
     }
-
-
-def one_gpu() -> dict[str, str]:
-    """Without torchrun, transformers would split each batch over every GPU that it can see."""
-    return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}

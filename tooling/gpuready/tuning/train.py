@@ -14,7 +14,6 @@ from gpuready.checks.facts import Facts
 from gpuready.console import plural, say
 from gpuready.errors import UserError
 from gpuready.files import atomic_write, locked
-from gpuready.job.request import one_gpu
 from gpuready.launcher import short_path
 from gpuready.machine.gpu import dotted
 from gpuready.machine.stack import STACK
@@ -99,9 +98,8 @@ def train(facts: Facts, *, max_steps: int | None = None, resume: bool = False) -
             say(f"Using one GPU; --nproc-per-node {len(facts.gpus)} would use them all.")
         python, start = facts.interpreter.executable, time.monotonic()
         launcher = cluster.launcher(python) if cluster else [python]
-        reply = client.call_ranks(
-            launcher, "training.run", job, env={} if cluster else one_gpu(), supervise=True
-        )
+        variables = facts.training_variables(torchrun=cluster is not None)
+        reply = client.call_ranks(launcher, "training.run", job, env=variables, supervise=True)
         device = () if facts.on_gpu else ("--device", "cpu")
         again = facts.command("train", "--resume", *device, *(cluster.flags if cluster else ()))
         result = _result(reply, again)

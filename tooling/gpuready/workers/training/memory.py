@@ -16,7 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpuready.workers.protocol import Message, explain
-from gpuready.workers.training.model import add_adapter, dtype_of, loading_options, read_config
+from gpuready.workers.training.model import (
+    add_adapter,
+    dtype_of,
+    loading_options,
+    read_config,
+    steady_attention,
+)
 
 # bitsandbytes keeps a scale for each 64 weights: a float, or a byte if that is quantized too.
 _BITS_A_WEIGHT = {False: 4 + 32 / 64, True: 4 + 8 / 64 + 32 / 64 / 256}
@@ -87,6 +93,7 @@ def _pack(model: Any, job: Message) -> None:
 
 
 def _build(job: Message) -> Any:
+    steady_attention()
     options = loading_options(job) | (
         {} if job["attention"] == "eager" else {"attn_implementation": None}
     )

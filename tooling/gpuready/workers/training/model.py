@@ -10,6 +10,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+from transformers.integrations import sdpa_attention
 
 from gpuready.workers.protocol import Message
 
@@ -37,7 +38,17 @@ def loading_options(job: Message) -> Message:
     }
 
 
+def steady_attention() -> None:
+    """Keep torch's attention on kernels whose memory and speed do not depend on the batch."""
+    # For a batch without padding, transformers asks torch to share the key heads. Before Ampere,
+    # and in float32, only the kernel that stores every pair of tokens can do that.
+    sdpa_attention.use_gqa_in_sdpa = lambda *_, **__: False
+    # cuDNN builds a plan for each new length, and nearly every batch has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def load_model(job: Message) -> Any:
+    steady_attention()
     settings, options = job["recipe"]["quantization"], loading_options(job)
     if settings["load_in_4bit"]:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
