@@ -20,16 +20,21 @@ GENERATED = {
     "mistral": {"vocab_size": 49152, "hidden_size": 1024, "intermediate_size": 3584,
                 "num_hidden_layers": 4, "num_attention_heads": 16, "num_key_value_heads": 4},
 }  # fmt: skip
-# Model, batch, length, checkpointing, 4-bit.
+COLUMNS = ("Model", "Precision", "Batch", "Length", "Checkpointing", "4-bit",
+           "Predicted", "Measured", "Error")  # fmt: skip
 RUNS = [
-    (SMOL, 1, 256, False, False),
-    (SMOL, 2, 256, True, False),
-    (SMOL, 1, 512, True, True),
-    (SMOL, 2, 128, False, True),
-    ("qwen2", 4, 256, False, False),
-    ("qwen2", 1, 1024, True, True),
-    ("mistral", 2, 512, True, False),
-    ("mistral", 1, 128, True, True),
+    (SMOL, "float32", 1, 256, False, False),
+    (SMOL, "float32", 2, 256, True, False),
+    (SMOL, "float32", 1, 512, True, True),
+    (SMOL, "float32", 2, 128, False, True),
+    ("qwen2", "float32", 4, 256, False, False),
+    ("qwen2", "float32", 1, 1024, True, True),
+    ("mistral", "float32", 2, 512, True, False),
+    ("mistral", "float32", 1, 128, True, True),
+    (SMOL, "bfloat16", 1, 256, False, False),
+    (SMOL, "bfloat16", 2, 128, False, True),
+    ("qwen2", "bfloat16", 1, 1024, True, True),
+    ("mistral", "bfloat16", 2, 512, True, False),
 ]
 TOLERANCE = 0.1
 
@@ -54,7 +59,10 @@ def measure(job_file):
 
     from gpuready.workers.training.trainer import make_trainer
 
-    trainer = make_trainer(json.loads(Path(job_file).read_text()), [])
+    job = json.loads(Path(job_file).read_text())
+    # peft's 4-bit layer asks only for CUDA's autocast, and without it copies each input.
+    torch.set_autocast_enabled("cuda", job["precision"] != "float32")
+    trainer = make_trainer(job, [])
     gc.collect()
     storages = [item.untyped_storage() for item in gc.get_objects() if torch.is_tensor(item)]
     live = peak = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
@@ -67,7 +75,7 @@ def measure(job_file):
     print(peak)
 
 
-def compare(folder, python, model, batch, length, checkpointing, four_bit):
+def compare(folder, python, model, precision, batch, length, checkpointing, four_bit):
     from gpuready.checks.facts import Facts, Options
     from gpuready.project import Project
     from gpuready.workers import client
@@ -81,6 +89,7 @@ def compare(folder, python, model, batch, length, checkpointing, four_bit):
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
     facts = Facts(Project.find(folder / "recipe.yaml"), Options(python=python, device="cpu"))
     job = facts.training_job() | {"output": str(folder / "output"), "max_steps": 2}
+    job |= {"precision": precision, "compute_4bit": precision}  # as a GPU's job would have
     request = {"jobs": [job], "length": length, "budget": 0}
     parts = client.call(python, "training.memory", request, timeout=None).result()["parts"]
     (folder / "job.json").write_text(json.dumps(job))
@@ -95,8 +104,7 @@ def main():
     project = Project.find()
     python, smol = str(choose_target(project).python), open_model(project, SMOL)
     smol.download()
-    print("| Model | Batch | Length | Checkpointing | 4-bit | Predicted | Measured | Error |")
-    print("|---|---|---|---|---|---|---|---|")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     errors = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
