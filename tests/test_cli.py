@@ -103,11 +103,13 @@ def test_a_signal_leaves_nothing_half_written(gpuready, tmp_path, monkeypatch, n
     assert list((tmp_path / "made").iterdir()) == []
 
 
-def test_a_file_that_cannot_be_written_is_named_as_the_user_named_it(tmp_path):
+def test_a_file_that_cannot_be_written_is_named_as_the_user_named_it(gpuready, tmp_path):
     (tmp_path / "report.xml").mkdir()
     with pytest.raises(IsADirectoryError) as raised:
         atomic_write(tmp_path / "report.xml", "")
     assert raised.value.filename == str(tmp_path / "report.xml")
+    result = gpuready("preflight", "--quick", "--only", "host", "--junit", "report.xml")
+    assert (result.code, result.err.startswith("error: report.xml: ")) == (1, True)
 
 
 def test_a_command_that_cannot_start_leaves_no_earlier_report(gpuready, tmp_path):
