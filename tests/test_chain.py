@@ -61,7 +61,7 @@ def test_ctrl_c_exits_130_with_the_table(gpuready, small_project, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("gpuready.chain.set_up", interrupt)
+    monkeypatch.setattr("gpuready.workflow.chain.set_up", interrupt)
     result = gpuready("all")
     assert (result.code, "interrupted" in result.out, "Traceback" in result.err) == (
         130,

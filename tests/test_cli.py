@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gpuready import __version__
+from gpuready.base.files import atomic_write
 from gpuready.data.split import Splitter
-from gpuready.files import atomic_write
 from gpuready.machine.target import read_setup_record, write_setup_record
 from gpuready.project import Project
 from gpuready.recipe.load import load

@@ -7,14 +7,12 @@ import gpuready
 
 PACKAGE = Path(gpuready.__file__).parent
 LAYERS = """
-    __main__ packaged_noxfile / cli sessions api / tasks / chain scaffold glossary
-    / repair tuning regression / checks / job engine / data catalog telemetry / machine model
-    / run_nox output / project / recipe report workers / findings / launcher files / process
-    / console errors codes spelling textfile
+    __init__ __main__ packaged_noxfile / cli sessions api / tasks / workflow
+    / repair training regression / checks / run engine / data catalog telemetry / machine model
+    / project / recipe report workers / findings / base
 """
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS.split("/")) for part in layer.split()}
-# These two only gather a public interface, on first use.
-FACADES = {"__init__.py", "telemetry/__init__.py"}
+FACADES = {"telemetry/__init__.py"}
 
 
 def imports(path):
@@ -30,10 +28,7 @@ def test_each_part_imports_only_from_below():
     for path in PACKAGE.rglob("*.py"):
         name = path.relative_to(PACKAGE)
         part = name.parts[0].removesuffix(".py")
-        used = {words[1] for words in imports(path) if words[0] == "gpuready"} - {
-            part,
-            "__version__",
-        }
+        used = {words[1] for words in imports(path) if words[0] == "gpuready"} - {part}
         if str(name) not in FACADES:
             wrong += [f"{name} imports {other}" for other in used if DEPTH[other] <= DEPTH[part]]
     assert wrong == []

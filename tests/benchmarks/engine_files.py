@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-from gpuready import process
+from gpuready.base import process
+from gpuready.base.files import replacing
 from gpuready.engine.build import build
 from gpuready.engine.models import open_source
 from gpuready.engine.runner import Engine
-from gpuready.files import replacing
 from gpuready.project import Project
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -4,7 +4,7 @@ import numpy as np
 from engine_files import GRANITE, our_engine
 from tabulate import tabulate
 
-from gpuready.console import size
+from gpuready.base.console import size
 from gpuready.engine.generate import encode_prompt
 from gpuready.engine.models import open_source
 from gpuready.project import Project

@@ -13,7 +13,7 @@ from pathlib import Path
 from gpuready.engine.build import source_folder
 from gpuready.machine.target import choose_target
 from gpuready.project import Project
-from gpuready.regression import regress
+from gpuready.regression.session import regress
 
 LAST_LINE_OF_A_STEP = "    run->stage.latencies = run->latencies;\n"
 SLOWDOWN = (

@@ -1,7 +1,7 @@
 import pytest
 
+from gpuready.base.errors import UserError
 from gpuready.catalog.cards import find_card
-from gpuready.errors import UserError
 
 
 @pytest.mark.parametrize(

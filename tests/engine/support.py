@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 
-from gpuready import process
+from gpuready.base import process
 from gpuready.engine.build import build
 from gpuready.engine.models import open_source
 from gpuready.engine.runner import Engine

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from engine.support import rewrite
-from gpuready import process
+from gpuready.base import process
 from gpuready.engine.bench import random_ids
 from gpuready.engine.build import build
 from gpuready.engine.convert import convert

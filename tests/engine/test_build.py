@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from engine.support import gpuready, gpuready_json, needs_nvcc
-from gpuready import process
+from gpuready.base import process
+from gpuready.base.errors import UserError
 from gpuready.engine import toolkit
 from gpuready.engine.build import CompileError, MissingTool, build, source_folder
 from gpuready.engine.runner import Engine
 from gpuready.engine.toolkit import NoToolkit, Toolkit, choose_toolkit
-from gpuready.errors import UserError
 from gpuready.project import Project
 
 STAND_IN = """\

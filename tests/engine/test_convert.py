@@ -6,12 +6,12 @@ import pytest
 import tokenizers
 
 from engine.support import logits_of, rewrite
+from gpuready.base.errors import UserError
 from gpuready.engine.architectures import Architecture, Unsupported
 from gpuready.engine.checkpoint import read_checkpoint, write_checkpoint
 from gpuready.engine.convert import convert
 from gpuready.engine.models import find_tokenizer, open_source
 from gpuready.engine.tiny import DENSE, ROUTED, write_tiny
-from gpuready.errors import UserError
 from gpuready.model.errors import Damaged
 from gpuready.project import Project
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuready import process
+from gpuready.base import process
 from gpuready.engine.build import source_folder
 from gpuready.workers.client import parse_messages
 

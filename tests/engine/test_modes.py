@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from engine.support import logits_of, rewrite
-from gpuready import process
+from gpuready.base import process
 from gpuready.engine.bench import random_ids
 from gpuready.engine.convert import convert
 from gpuready.engine.tiny import DENSE, ROUTED, write_tiny

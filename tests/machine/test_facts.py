@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from gpuready import process
+from gpuready.base import process
 from gpuready.machine.architectures import listed, read_architectures
 from gpuready.machine.host import read_host
 

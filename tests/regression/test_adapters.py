@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from gpuready.errors import UserError
-from gpuready.regression import regress
+from gpuready.base.errors import UserError
+from gpuready.regression.session import regress
 from telemetry import samples
 
 

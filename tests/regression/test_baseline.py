@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from gpuready import process
-from gpuready.errors import UserError
+from gpuready.base import process
+from gpuready.base.errors import UserError
 from gpuready.project import Project
 from gpuready.regression import baseline
 from gpuready.regression.fixtures import open_fixture

@@ -3,13 +3,14 @@
 import pytest
 
 from engine.support import needs_nvcc
+from gpuready.base.process import Finished
 from gpuready.engine.runner import Result
 from gpuready.engine.tiny import DENSE, write_tiny
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import Answer, Gpu
 from gpuready.machine.host import Host
-from gpuready.process import Finished
-from gpuready.regression import cuda, fixtures, regress
+from gpuready.regression import cuda, fixtures
+from gpuready.regression.session import regress
 from gpuready.telemetry.record import Run
 from gpuready.telemetry.thresholds import Thresholds
 

@@ -8,7 +8,8 @@ import pytest
 from engine.support import needs_nvcc
 from gpuready.engine.build import build, source_folder
 from gpuready.engine.runner import Engine
-from gpuready.regression import baseline, regress
+from gpuready.regression import baseline
+from gpuready.regression.session import regress
 
 
 class Fault(NamedTuple):

@@ -6,11 +6,12 @@ from xml.etree import ElementTree
 import pytest
 
 from engine.support import gpuready
+from gpuready.base.errors import UserError
 from gpuready.engine.tiny import DENSE, write_tiny
-from gpuready.errors import UserError
+from gpuready.findings.codes import CODES
 from gpuready.machine.host import Host
-from gpuready.regression import fixtures, regress
-from gpuready.regression.codes import CODES
+from gpuready.regression import fixtures
+from gpuready.regression.session import regress
 
 CPU_CHECKS = ["telemetry", "oracle", "determinism", "cache", "profile", "throughput", "disk-wait"]
 

@@ -9,9 +9,9 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from gpuready.base.errors import UserError
 from gpuready.catalog.cards import CARDS, imagine_driver
 from gpuready.checks import torch as torch_checks
-from gpuready.errors import UserError
 from gpuready.findings import failed
 from gpuready.machine.torch_build import TorchBuild
 from gpuready.repair.choice import Machine

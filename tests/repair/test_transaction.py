@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuready.errors import UserError
+from gpuready.base.errors import UserError
 from gpuready.machine.interpreter import read_interpreter
 from gpuready.repair.transaction import Transaction
 

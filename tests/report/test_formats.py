@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from gpuready.base.process import quote
 from gpuready.findings import Place, Report, failed, passed, skipped, warned
-from gpuready.process import quote
 from gpuready.report import junit, markdown, terminal
 
 HOSTILE = "<b>|`x`</b> & \x1b[31m\x00"

@@ -7,7 +7,7 @@ import pytest
 
 from engine.support import logits_of
 from gpuready import telemetry
-from gpuready.errors import UserError
+from gpuready.base.errors import UserError
 from gpuready.recipe import schema
 from gpuready.telemetry import disk_wait_share, parse_run, run_engine, tf_agreement
 from gpuready.telemetry.thresholds import Thresholds, read_thresholds

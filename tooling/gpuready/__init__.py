@@ -6,6 +6,8 @@ gpuready.preflight().exit_unless_ready()
 
 from typing import TYPE_CHECKING
 
+from gpuready.base.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from gpuready.api import (
         Facts,
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
         warned,
     )
 
-__version__ = "0.1.0"
 __all__ = [
     "Facts", "Finding", "Place", "Report", "UserError", "check", "failed", "passed", "preflight",
     "skipped", "warned",

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gpuready import findings
+from gpuready.base.errors import UserError
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.framework import Check, check
 from gpuready.checks.preflight import run_preflight
-from gpuready.errors import UserError
 from gpuready.findings import Finding, Place, failed, passed, skipped, warned
 from gpuready.project import Project
 from gpuready.report.terminal import render

@@ -8,8 +8,8 @@ from invoke.collection import Collection
 from invoke.exceptions import ParseError
 from invoke.program import Program
 
-from gpuready import __version__
-from gpuready.errors import UserError
+from gpuready.base.errors import UserError
+from gpuready.base.version import __version__
 from gpuready.tasks import collection
 
 _USAGE = """\
@@ -37,7 +37,7 @@ class _Program(Program):
 
 
 def _explain(error: ParseError, tasks: Collection) -> UserError:
-    from gpuready.spelling import closest
+    from gpuready.base.suggestions import closest
 
     name = error.context.name if error.context else None
     help_text = f"see `gpuready {name} --help`" if name else "see `gpuready --help`"

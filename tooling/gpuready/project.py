@@ -8,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuready.errors import UserError
-from gpuready.files import fingerprint, nearest_existing
-from gpuready.launcher import command, short_path
-from gpuready.process import Command
+from gpuready.base import system
+from gpuready.base.commands import command, short_path
+from gpuready.base.errors import UserError
+from gpuready.base.files import fingerprint, nearest_existing
+from gpuready.base.process import Command
 
 if TYPE_CHECKING:
     from gpuready.recipe.load import Loaded
@@ -78,8 +79,7 @@ class Project:
         own = self.root / STATE_FOLDER
         if os.access(nearest_existing(own), os.W_OK):
             return own
-        cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        return Path(cache, "gpuready", fingerprint(self.root))
+        return system.cache_folder() / fingerprint(self.root)
 
     def state(self, *parts: str) -> Path:
         """A folder within `state_folder`, made if need be. Git ignores it."""

@@ -11,12 +11,12 @@ import nox
 from invoke.exceptions import ParseError
 from invoke.parser.parser import Parser
 
-from gpuready.errors import EXIT_INTERRUPTED, UserError
-from gpuready.files import atomic_write, discard_report
-from gpuready.output import exit_code_of, show_report
+from gpuready.base.errors import EXIT_INTERRUPTED, UserError
+from gpuready.base.files import atomic_write, discard_report
 from gpuready.project import Project
-from gpuready.run_nox import report_file
+from gpuready.report.output import exit_code_of, show_report
 from gpuready.tasks import collection
+from gpuready.workflow.run_nox import report_file
 
 if TYPE_CHECKING:
     from gpuready.findings import Report
@@ -68,7 +68,7 @@ def _parse(arguments: list[str]) -> dict[str, Any]:
 
 def _regress(backend: str, flags: dict[str, Any]) -> Report:
     from gpuready.machine.target import choose_target
-    from gpuready.regression import regress
+    from gpuready.regression.session import regress
     from gpuready.repair.setup import set_up
 
     project = Project.find(flags.pop("config"))

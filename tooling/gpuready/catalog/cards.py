@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from gpuready.errors import UserError
+from gpuready.base.errors import UserError
+from gpuready.base.suggestions import suggest
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import Answer, Gpu, Pair, dotted
-from gpuready.spelling import suggest
 
 # Name, capability and the nominal GB. The first of a name's sizes is meant when none is given.
 _CARDS: tuple[tuple[str, Pair, int], ...] = (

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from gpuready.base.commands import short_path
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
 from gpuready.findings import Finding, failed, passed, skipped
-from gpuready.launcher import short_path
 from gpuready.machine.gpu import Pair, dotted
 from gpuready.machine.target import Target
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
+from gpuready.base.commands import short_path
+from gpuready.base.console import plural
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
-from gpuready.console import plural
 from gpuready.findings import Finding, Place, failed, not_applicable, passed, skipped, warned
-from gpuready.launcher import short_path
 
 if TYPE_CHECKING:
     from gpuready.data.lengths import Lengths

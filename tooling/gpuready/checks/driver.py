@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from gpuready.base.process import Command
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN, mask_hides_all
@@ -12,7 +13,6 @@ from gpuready.machine import library_path
 from gpuready.machine.driver import Driver, timeout
 from gpuready.machine.gpu import Answer
 from gpuready.machine.host import Host
-from gpuready.process import Command
 
 _NVML_NO_PERMISSION, _NVML_NOT_LOADED, _NVML_GPU_LOST = 4, 9, 15
 _NVML_BLOCKED, _NVML_MISMATCH, _NVML_UNKNOWN = 17, 18, 999

@@ -9,27 +9,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuready.errors import UserError
+from gpuready.base.commands import short_path
+from gpuready.base.errors import UserError
+from gpuready.base.process import Command
 from gpuready.findings import Place
-from gpuready.launcher import short_path
 from gpuready.machine.driver import Driver, read_driver
 from gpuready.machine.gpu import Gpu
 from gpuready.machine.host import Host, read_host
 from gpuready.machine.interpreter import Interpreter
 from gpuready.machine.target import Target, choose_target
-from gpuready.process import Command
 from gpuready.project import Project
 from gpuready.workers import client
 from gpuready.workers.protocol import Message
 
 if TYPE_CHECKING:
     from gpuready.data.scan import Scans
-    from gpuready.job.cluster import Cluster
     from gpuready.machine.environment import Environment
     from gpuready.machine.torch_build import TorchBuild
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
     from gpuready.recipe.schema import Recipe
+    from gpuready.run.cluster import Cluster
 
 # A first import of torch from a cold network disk can take minutes.
 WORKER_TIMEOUT = 300
@@ -181,12 +181,12 @@ class Facts:
             return None
 
     def training_job(self) -> Message:
-        from gpuready.job.request import training_job
+        from gpuready.run.request import training_job
 
         return training_job(self.recipe, self.model, self.gpus, self.tokenizer, self.scans)
 
     def training_variables(self, *, torchrun: bool) -> dict[str, str]:
-        from gpuready.job.variables import training_variables
+        from gpuready.run.variables import training_variables
 
         return training_variables(self.driver if self.on_gpu else None, torchrun=torchrun)
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from gpuready.errors import UserError
+from gpuready.base.errors import UserError
+from gpuready.base.suggestions import suggest
 from gpuready.findings import Finding, skipped
-from gpuready.spelling import suggest
 
 FactsT = TypeVar("FactsT")
 Judge = Callable[[FactsT], Finding | Iterable[Finding]]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 
+from gpuready.base.console import plural, size
+from gpuready.base.process import Command, quote
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
-from gpuready.console import plural, size
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import Gpu, dotted
-from gpuready.process import Command, quote
 
 CPU_RUN = not_applicable("the device is cpu")
 

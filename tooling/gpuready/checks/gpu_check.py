@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gpuready.base.console import say
 from gpuready.checks.facts import WORKER_TIMEOUT, Facts, Options
 from gpuready.checks.preflight import gather
 from gpuready.checks.proof import kernel_failure
 from gpuready.checks.stack import reinstall_bitsandbytes
 from gpuready.checks.verdict import conclude
-from gpuready.console import say
 from gpuready.findings import Finding, Report, failed, not_applicable, passed, skipped
 from gpuready.project import Project
 from gpuready.workers import client

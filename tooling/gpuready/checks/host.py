@@ -8,13 +8,13 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+from gpuready.base.commands import short_path
+from gpuready.base.console import size
+from gpuready.base.files import nearest_existing
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
-from gpuready.console import size
-from gpuready.files import nearest_existing
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
-from gpuready.launcher import short_path
 
 _GIB = 2**30
 _ENOUGH_SHARED_MEMORY = _GIB  # Docker gives 64 MiB unless told otherwise

@@ -6,9 +6,9 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from gpuready.base.console import plural
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
-from gpuready.console import plural
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine import library_path
 from gpuready.machine.environment import Environment

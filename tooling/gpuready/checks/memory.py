@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from gpuready.base.console import say, size
 from gpuready.catalog.cards import CARDS
+from gpuready.checks.cache import remembered
 from gpuready.checks.facts import WORKER_TIMEOUT, Facts
 from gpuready.checks.framework import check
-from gpuready.checks.remembered import remembered
-from gpuready.console import say, size
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.model.errors import ModelError
 from gpuready.workers import client
 
 if TYPE_CHECKING:
-    from gpuready.job.fit import Estimate
     from gpuready.model.files import ModelFiles
     from gpuready.recipe.schema import Recipe
+    from gpuready.run.fit import Estimate
 
 _NEAR = 0.9
 _OFTEN_RENTED = (
@@ -35,8 +35,8 @@ class _Tracer:
 
     def trace(self, recipes: Sequence[Recipe], enough: float) -> tuple[list[Estimate], str | None]:
         """Each recipe in turn, until one needs no more than `enough`, and any failure."""
-        from gpuready.job.fit import Estimate, tensor_budget
-        from gpuready.job.request import model_job
+        from gpuready.run.fit import Estimate, tensor_budget
+        from gpuready.run.request import model_job
 
         jobs = [model_job(recipe, self._model, self.gpus) for recipe in recipes]
         request = {"jobs": jobs, "length": self.length, "budget": tensor_budget(enough)}
@@ -102,7 +102,7 @@ def _longest_row(facts: Facts) -> int:
 
 
 def _remedy(recipe: Recipe, tracer: _Tracer, free: int) -> str:
-    from gpuready.job.fit import changes, savings
+    from gpuready.run.fit import changes, savings
 
     smaller = list(savings(recipe))
     tried = tracer.trace(smaller, _NEAR * free)[0] if smaller else []

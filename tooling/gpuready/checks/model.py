@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from gpuready.base.console import plural, size
+from gpuready.base.suggestions import suggest
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
-from gpuready.console import plural, size
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine.target import Target
 from gpuready.model.errors import ModelError, NotCached
-from gpuready.spelling import suggest
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import msgspec
 
+from gpuready.base.console import plural, say, size
+from gpuready.base.errors import UserError
+from gpuready.base.files import fingerprint
 from gpuready.checks.facts import Facts
-from gpuready.console import plural, say, size
-from gpuready.errors import UserError
-from gpuready.files import fingerprint
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine.stack import STACK
 from gpuready.workers import client

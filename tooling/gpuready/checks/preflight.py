@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gpuready.base.errors import UserError
+from gpuready.base.suggestions import suggest
 from gpuready.checks import (
     config,
     corpus,
@@ -24,12 +26,10 @@ from gpuready.checks import (
 )
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check, run_checks, with_prerequisites
-from gpuready.checks.own import named_checks
+from gpuready.checks.user_checks import named_checks
 from gpuready.checks.verdict import conclude, root_cause
-from gpuready.codes import CODES, is_misspelt
-from gpuready.errors import UserError
 from gpuready.findings import Finding, Report
-from gpuready.spelling import suggest
+from gpuready.findings.codes import CODES, is_misspelt
 
 MACHINE_CHECKS: tuple[Check[Facts], ...] = (
     python.version,

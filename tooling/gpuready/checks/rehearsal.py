@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import platform
 
+from gpuready.base.console import say
+from gpuready.checks.cache import remembered
 from gpuready.checks.facts import WORKER_TIMEOUT, Facts
 from gpuready.checks.framework import check
-from gpuready.checks.remembered import remembered
 from gpuready.checks.stack import install_tested_set
-from gpuready.console import say
 from gpuready.findings import Finding, failed, passed
 from gpuready.workers import client
 from gpuready.workers.protocol import Message
@@ -51,7 +52,7 @@ def runs(facts: Facts) -> Finding:
             {name.rpartition(".")[2] for name in matched}
         )
     machine = [
-        os.uname(),
+        platform.uname(),
         facts.on_gpu
         and (facts.driver.version, facts.driver.cuda.version, [g.uuid for g in facts.gpus]),
     ]

@@ -7,16 +7,17 @@ import re
 import shutil
 from pathlib import Path
 
+from gpuready.base import system
+from gpuready.base.commands import short_path
+from gpuready.base.process import Command
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
 from gpuready.findings import Finding, failed, not_applicable, passed, warned
-from gpuready.launcher import short_path
 from gpuready.machine import stack
 from gpuready.machine.architectures import listed, read_architectures
 from gpuready.machine.gpu import Pair, dotted
 from gpuready.machine.packages import Package
-from gpuready.process import Command
 
 _FIRST_TO_TRY_NEIGHBOURS = (0, 50)  # older bitsandbytes needs a binary for the exact CUDA version
 
@@ -135,7 +136,7 @@ def compiler(facts: Facts) -> Finding:
     packages = ["gcc"] * (not found) + [f"python{dotted(facts.interpreter.version[:2])}-dev"] * (
         not headers
     )
-    sudo = "" if os.geteuid() == 0 else "sudo "
+    sudo = "" if system.is_root() else "sudo "
     fix = Command(f"{sudo}apt-get update && {sudo}apt-get install -y {' '.join(packages)}")
     detail = f"there is {lacking}, so torch.compile and triton's kernels will fail"
     return warned(

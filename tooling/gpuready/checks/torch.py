@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from gpuready.base.commands import short_path
 from gpuready.catalog.cards import oldest_driver
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
 from gpuready.findings import Finding, failed, passed, skipped, warned
-from gpuready.launcher import short_path
 from gpuready.machine.architectures import listed
 from gpuready.machine.companions import COMPANIONS, numpy_is_too_new, unsuitable_companions
 from gpuready.machine.gpu import dotted

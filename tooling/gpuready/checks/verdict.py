@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gpuready.base.console import plural
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
+from gpuready.base.process import Command
 from gpuready.checks.facts import Facts, Options
-from gpuready.console import plural
-from gpuready.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
 from gpuready.findings import Finding, Report
-from gpuready.process import Command
 
 _GPU_FAMILIES = ("gpu", "driver", "torch")
 

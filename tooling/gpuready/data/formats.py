@@ -6,11 +6,11 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from gpuready.base.errors import UserError
+from gpuready.base.suggestions import suggest
 from gpuready.data.conversation import kind_of, validate
 from gpuready.data.record import BadRow, Row, parse_json
 from gpuready.data.turns import to_messages
-from gpuready.errors import UserError
-from gpuready.spelling import suggest
 
 PARTS = ("prompt", "completion", "input", "system", "messages", "tools", "category")
 # Each layout gives the field that holds each part. The first whose fields are all there applies.

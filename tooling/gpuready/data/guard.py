@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpuready.base.errors import UserError
+from gpuready.base.process import Argument
 from gpuready.data.conversation import validate
 from gpuready.data.readers import read_records
 from gpuready.data.record import BadFile, BadRow
-from gpuready.errors import UserError
 from gpuready.findings import Place
-from gpuready.process import Argument
 from gpuready.project import Project
 from gpuready.recipe.schema import Safety
 from gpuready.workers import client

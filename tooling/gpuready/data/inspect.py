@@ -6,16 +6,16 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from gpuready.console import paint, printable
+from gpuready.base.commands import short_path
+from gpuready.base.console import paint, printable
+from gpuready.base.errors import UserError
+from gpuready.base.files import hash_file
 from gpuready.data.conversation import validate
 from gpuready.data.encode import Encoder
 from gpuready.data.manifest import Outputs
 from gpuready.data.origins import places
 from gpuready.data.readers import read_records
 from gpuready.data.record import BadFile, BadRow
-from gpuready.errors import UserError
-from gpuready.files import hash_file
-from gpuready.launcher import short_path
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.project import Project
 from gpuready.workers.token_store import IGNORED_LABEL

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import msgspec
 
+from gpuready.base.commands import short_path
+from gpuready.base.errors import UserError
+from gpuready.base.files import hash_file
 from gpuready.data.readers import find_files
-from gpuready.errors import UserError
-from gpuready.files import hash_file
-from gpuready.launcher import short_path
 from gpuready.project import Project
 from gpuready.recipe.schema import Data
 

@@ -11,7 +11,10 @@ from typing import IO, Any
 
 import msgspec
 
-from gpuready.console import plural, printable, progress
+from gpuready.base.commands import short_path
+from gpuready.base.console import plural, printable, progress
+from gpuready.base.errors import UserError
+from gpuready.base.files import atomic_open, hash_file, locked, replacing_together
 from gpuready.data.conversation import row_digest
 from gpuready.data.formats import Columns, UnknownLayout
 from gpuready.data.manifest import (
@@ -28,10 +31,7 @@ from gpuready.data.manifest import (
 from gpuready.data.readers import SUFFIXES, find_files, read_records
 from gpuready.data.record import BadFile, BadRow, Record, Row
 from gpuready.data.split import Splitter
-from gpuready.errors import UserError
-from gpuready.files import atomic_open, hash_file, locked, replacing_together
 from gpuready.findings import Place
-from gpuready.launcher import short_path
 from gpuready.project import Project
 from gpuready.recipe.schema import Data
 

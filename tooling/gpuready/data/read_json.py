@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from gpuready import textfile
+from gpuready.base import textfile
 from gpuready.data.record import (
     LENIENT_JSON,
     MAX_RECORD_CHARACTERS,

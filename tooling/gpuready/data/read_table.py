@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuready import textfile
+from gpuready.base import textfile
 from gpuready.data.formats import Columns, field_name
 from gpuready.data.record import MAX_RECORD_CHARACTERS, TOO_LARGE, BadFile, Record
 

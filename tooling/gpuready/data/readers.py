@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuready import textfile
+from gpuready.base import textfile
 from gpuready.data.formats import Columns
 from gpuready.data.read_json import read_json
 from gpuready.data.read_table import read_table

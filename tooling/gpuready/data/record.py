@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpuready import textfile
-from gpuready.errors import UserError
+from gpuready.base import textfile
+from gpuready.base.errors import UserError
 from gpuready.findings import Place
 
 MAX_RECORD_CHARACTERS = 16_000_000

@@ -15,8 +15,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuready import __version__
-from gpuready.console import progress
+from gpuready.base.console import progress
+from gpuready.base.files import fingerprint, hash_file
+from gpuready.base.version import __version__
 from gpuready.data.conversation import (
     category_of,
     is_synthetic,
@@ -28,7 +29,6 @@ from gpuready.data.encode import Encoder, Example
 from gpuready.data.manifest import Outputs
 from gpuready.data.readers import read_records
 from gpuready.data.record import BadFile, BadRow, Record, Row
-from gpuready.files import fingerprint, hash_file
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.project import Project
 from gpuready.recipe.schema import Recipe

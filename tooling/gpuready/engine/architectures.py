@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gpuready.errors import UserError
+from gpuready.base.errors import UserError
 from gpuready.model.errors import Damaged
 
 GGUF_NAMES = {

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuready import process
-from gpuready.console import say
+from gpuready.base import process
+from gpuready.base.commands import short_path
+from gpuready.base.console import say
+from gpuready.base.errors import UserError
+from gpuready.base.files import atomic_write, fingerprint, hash_file, locked
 from gpuready.engine.toolkit import Toolkit, choose_toolkit
-from gpuready.errors import UserError
-from gpuready.files import atomic_write, fingerprint, hash_file, locked
-from gpuready.launcher import short_path
 from gpuready.machine.driver import Driver, read_driver
 from gpuready.machine.gpu import Pair
 from gpuready.project import Project

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuready.files import atomic_open
+from gpuready.base.files import atomic_open
 from gpuready.model.weights import read_weights, weight_files
 
 Floats = NDArray[np.float32]

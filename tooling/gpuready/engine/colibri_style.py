@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 
-from gpuready import process
+from gpuready.base import process
+from gpuready.base.errors import UserError
 from gpuready.engine.build import PROGRAM
 from gpuready.engine.models import find_gguf, find_tokenizer
 from gpuready.engine.runner import Engine, Option, Result
-from gpuready.errors import UserError
 from gpuready.project import Project
 from gpuready.telemetry.interface import Fields, parse_run
 

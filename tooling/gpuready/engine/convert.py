@@ -10,11 +10,11 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from gpuready.console import progress
+from gpuready.base.console import progress
+from gpuready.base.files import replacing
 from gpuready.engine.architectures import EMBEDDINGS, HEAD, Architecture, Part, Unsupported
 from gpuready.engine.checkpoint import STORAGE, Floats, Stored, read_checkpoint
 from gpuready.engine.vocabulary import add_tokenizer
-from gpuready.files import replacing
 from gpuready.model.errors import Damaged
 from gpuready.model.weights import read_json
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from gpuready.base.errors import UserError
 from gpuready.engine.runner import Engine, Option
-from gpuready.errors import UserError
 from gpuready.model.errors import NoTemplate
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.telemetry.record import Run

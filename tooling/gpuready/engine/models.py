@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from gpuready.console import say
+from gpuready.base.console import say
+from gpuready.base.errors import UserError
+from gpuready.base.files import fingerprint, hash_file, locked
 from gpuready.engine import tiny
 from gpuready.engine.architectures import Architecture
 from gpuready.engine.convert import convert
 from gpuready.engine.vocabulary import extract_tokenizer
-from gpuready.errors import UserError
-from gpuready.files import fingerprint, hash_file, locked
 from gpuready.model.files import ModelFiles, open_model
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.project import Project

@@ -11,9 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from gpuready import process
+from gpuready.base import process
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, UserError
 from gpuready.engine.checkpoint import Floats
-from gpuready.errors import EXIT_BLOCKED, EXIT_GPU, UserError
 from gpuready.telemetry import native
 from gpuready.telemetry.record import Run
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from gpuready.base.files import atomic_write
 from gpuready.engine.checkpoint import Floats, write_checkpoint
-from gpuready.files import atomic_write
 
 _END = "<|end|>"
 _MERGES = [("Ġ", "t"), ("h", "e"), ("Ġt", "he")]

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuready import process
-from gpuready.errors import UserError
-from gpuready.launcher import short_path
+from gpuready.base import process
+from gpuready.base.commands import short_path
+from gpuready.base.errors import UserError
 from gpuready.machine.gpu import Pair, dotted
 from gpuready.project import Project
 

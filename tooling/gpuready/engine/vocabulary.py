@@ -10,10 +10,10 @@ from typing import Any
 
 import gguf
 
-from gpuready.console import say
+from gpuready.base.console import say
+from gpuready.base.errors import UserError
+from gpuready.base.files import atomic_write
 from gpuready.engine.architectures import Unsupported
-from gpuready.errors import UserError
-from gpuready.files import atomic_write
 from gpuready.model.errors import Damaged, NoTemplate
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.model.weights import read_json

@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from gpuready.errors import UserError
+from gpuready.base.errors import UserError
 from gpuready.machine.gpu import Answer, Gpu, Pair, pair
 from gpuready.workers import client
 from gpuready.workers.protocol import Message

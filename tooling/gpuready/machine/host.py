@@ -8,6 +8,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuready.base import system
+from gpuready.base.system import read_kernel_file
+
 _NVIDIA, _AMD = "0x10de", "0x1002"
 _ACCELERATOR_CLASSES = ("0x03", "0x12")  # display controllers and processing accelerators
 
@@ -23,13 +26,15 @@ class Host:
     shared_memory: int | None = None
 
 
-def read_host(root: Path = Path("/")) -> Host:
+def read_host(root: Path = system.ROOT) -> Host:
     vendors = [
-        _text(device / "vendor")
+        read_kernel_file(device / "vendor")
         for device in (root / "sys/bus/pci/devices").glob("*")
-        if _text(device / "class").startswith(_ACCELERATOR_CLASSES)
+        if read_kernel_file(device / "class").startswith(_ACCELERATOR_CLASSES)
     ]
-    module = _text(root / "sys/module/nvidia/version") or _text(root / "proc/driver/nvidia/version")
+    module = read_kernel_file(root / "sys/module/nvidia/version") or read_kernel_file(
+        root / "proc/driver/nvidia/version"
+    )
     version = re.search(r"\b\d{3,}\.\d+(\.\d+)?", module)
     shm = root / "dev/shm"
     return Host(
@@ -37,23 +42,16 @@ def read_host(root: Path = Path("/")) -> Host:
         other_accelerator=_other_accelerator(root, vendors),
         kernel_driver=version[0] if version else None,
         in_container=_in_container(root),
-        in_wsl="microsoft" in _text(root / "proc/sys/kernel/osrelease").lower(),
+        in_wsl="microsoft" in read_kernel_file(root / "proc/sys/kernel/osrelease").lower(),
         memory=_memory(root),
         shared_memory=shutil.disk_usage(shm).total if shm.is_dir() else None,
     )
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
 def _other_accelerator(root: Path, vendors: list[str]) -> str | None:
     if (root / "etc/nv_tegra_release").exists():
         return "Jetson"
-    if (os.uname().sysname, os.uname().machine) == ("Darwin", "arm64"):
+    if system.is_apple_silicon():
         return "Apple"
     return "AMD" if _AMD in vendors or (root / "dev/kfd").exists() else None
 
@@ -63,7 +61,7 @@ def _in_container(root: Path) -> bool:
         (root / ".dockerenv").exists()
         or (root / "run/.containerenv").exists()
         or (root / ".singularity.d").exists()
-        or bool(re.search(r"kubepods|docker|lxc", _text(root / "proc/1/cgroup")))
+        or bool(re.search(r"kubepods|docker|lxc", read_kernel_file(root / "proc/1/cgroup")))
         or "KUBERNETES_SERVICE_HOST" in os.environ
     )
 
@@ -73,7 +71,7 @@ def _memory(root: Path) -> int | None:
         root / "sys/fs/cgroup/memory.max",
         root / "sys/fs/cgroup/memory/memory.limit_in_bytes",
     )
-    sizes = [int(text) for text in map(_text, limits) if text.isdecimal()]
-    if total := re.search(r"MemTotal:\s+(\d+) kB", _text(root / "proc/meminfo")):
+    sizes = [int(text) for text in map(read_kernel_file, limits) if text.isdecimal()]
+    if total := re.search(r"MemTotal:\s+(\d+) kB", read_kernel_file(root / "proc/meminfo")):
         sizes.append(int(total[1]) << 10)
     return min(sizes, default=None)

@@ -7,10 +7,11 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuready import process, workers
-from gpuready.errors import UserError
-from gpuready.files import nearest_existing
-from gpuready.launcher import command, short_path
+from gpuready import workers
+from gpuready.base import process, system
+from gpuready.base.commands import command, short_path
+from gpuready.base.errors import UserError
+from gpuready.base.files import nearest_existing
 from gpuready.machine.gpu import Pair, dotted, pair
 from gpuready.machine.repair_state import REPAIR_FOLDER, Phase, read_phase
 from gpuready.workers.client import parse_messages
@@ -102,7 +103,7 @@ class Interpreter:
 def read_interpreter(name: process.Argument) -> Interpreter:
     """Describe the interpreter at a path, on PATH, or inside an environment's folder."""
     path = Path(name).expanduser()
-    program = shutil.which(path / "bin/python" if path.is_dir() else os.path.expanduser(name))
+    program = shutil.which(system.python_in(path) if path.is_dir() else os.path.expanduser(name))
     remedy = f"name an interpreter that exists, or make one with `{command('setup')}`"
     if program is None:
         raise UserError(f"there is no Python at {os.fspath(name)}", remedy)

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from gpuready.process import Command
+from gpuready.base.process import Command
 
 VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD")
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuready import process
+from gpuready.base import process
 from gpuready.machine import elf, library_path
 from gpuready.machine.interpreter import Interpreter
 

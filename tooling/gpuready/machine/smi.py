@@ -7,8 +7,8 @@ import os
 import re
 import shutil
 
-from gpuready import process
-from gpuready.errors import UserError
+from gpuready.base import process
+from gpuready.base.errors import UserError
 from gpuready.machine.gpu import Answer, Gpu, pair
 
 _SOURCE = "nvidia-smi"

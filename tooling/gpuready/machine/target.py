@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuready.errors import UserError
-from gpuready.files import atomic_write
-from gpuready.launcher import short_path
+from gpuready.base import system
+from gpuready.base.commands import short_path
+from gpuready.base.errors import UserError
+from gpuready.base.files import atomic_write
 from gpuready.machine.interpreter import Interpreter, PythonTooOld, read_interpreter
 from gpuready.project import STATE_FOLDER, Project
 
@@ -94,7 +95,7 @@ def _candidates(project: Project, python: str | None, prefer_own: bool) -> Itera
         yield _Candidate(sys.executable, "running this script")
     for variable, kind in (("VIRTUAL_ENV", "virtualenv"), ("CONDA_PREFIX", "conda environment")):
         if prefix := os.environ.get(variable):
-            yield _Candidate(os.path.join(prefix, "bin/python"), f"the active {kind}")
+            yield _Candidate(str(system.python_in(Path(prefix))), f"the active {kind}")
     if record := read_setup_record(project):
         yield _Candidate(record["python"], "from setup", must_have_torch=False)
     if on_path := shutil.which("python3"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuready.errors import UserError
+from gpuready.base.errors import UserError
 
 
 class ModelError(UserError):

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from gpuready.files import atomic_write
-from gpuready.launcher import short_path
+from gpuready.base.commands import short_path
+from gpuready.base.files import atomic_write
 from gpuready.model import hub
 from gpuready.model.errors import Damaged, NotCached, Unavailable
 from gpuready.model.weights import Weights, read_json, read_weights, weight_files

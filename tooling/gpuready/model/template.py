@@ -13,7 +13,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from gpuready.errors import UserError
+from gpuready.base.errors import UserError
 from gpuready.model.errors import Damaged
 
 

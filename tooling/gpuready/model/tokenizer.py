@@ -8,8 +8,8 @@ from typing import Any
 
 import tokenizers
 
-from gpuready.files import fingerprint, hash_file
-from gpuready.launcher import short_path
+from gpuready.base.commands import short_path
+from gpuready.base.files import fingerprint, hash_file
 from gpuready.model.errors import Damaged, NoTemplate
 from gpuready.model.template import ChatTemplate
 from gpuready.model.weights import read_json

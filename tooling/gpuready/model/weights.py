@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from gpuready.launcher import short_path
+from gpuready.base.commands import short_path
 from gpuready.model.errors import Damaged
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

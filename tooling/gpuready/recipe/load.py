@@ -12,14 +12,14 @@ import msgspec
 import yaml
 from msgspec import inspect
 
-from gpuready import textfile
-from gpuready.codes import CODES, is_misspelt
-from gpuready.errors import UserError
+from gpuready.base import textfile
+from gpuready.base.errors import UserError
+from gpuready.base.suggestions import closest, suggest
 from gpuready.findings import Finding, Place, failed
+from gpuready.findings.codes import CODES, is_misspelt
 from gpuready.recipe import document
 from gpuready.recipe.schema import Env, Recipe
 from gpuready.recipe.wording import expectation, section_of, sections_with_key
-from gpuready.spelling import closest, suggest
 
 _MAX_CHARACTERS = 1_000_000
 

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
+from gpuready.base.suggestions import suggest
 from gpuready.recipe.schema import Recipe, Section
-from gpuready.spelling import suggest
 
 
 def section_of(annotation: Any) -> type[Section] | None:

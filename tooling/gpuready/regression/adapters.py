@@ -7,11 +7,11 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gpuready import process
+from gpuready.base import process
+from gpuready.base.errors import UserError
 from gpuready.engine.colibri_style import DEFAULT_REFERENCE
 from gpuready.engine.models import TINY, default_quant, find_gguf
 from gpuready.engine.runner import Result
-from gpuready.errors import UserError
 from gpuready.project import Project
 from gpuready.regression.compare import Comparison, Limits
 from gpuready.regression.subject import TIMEOUT, CacheRuns, NoData, Repeat, Subject, floor_for

@@ -8,11 +8,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuready import process
+from gpuready.base import process
+from gpuready.base.errors import UserError
+from gpuready.base.files import atomic_write, replacing
 from gpuready.engine.build import PROGRAM, build, source_folder
 from gpuready.engine.runner import Engine, EngineFailed, Option
-from gpuready.errors import UserError
-from gpuready.files import atomic_write, replacing
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.project import Project
 from gpuready.regression.fixtures import Fixture

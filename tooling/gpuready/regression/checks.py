@@ -12,8 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from gpuready.base.console import plural
 from gpuready.checks.framework import Check, check
-from gpuready.console import plural
 from gpuready.engine.runner import EngineFailed, Result
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped
 from gpuready.regression.compare import Comparison

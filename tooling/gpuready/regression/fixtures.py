@@ -11,13 +11,13 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 
 from gpuready import workers
-from gpuready.console import say, size
+from gpuready.base.console import say, size
+from gpuready.base.files import fingerprint, hash_file, locked, replacing
 from gpuready.engine.architectures import Unsupported
 from gpuready.engine.bench import random_ids
 from gpuready.engine.checkpoint import Floats
 from gpuready.engine.convert import QUANTS
 from gpuready.engine.models import TINY, Source, default_quant, open_source
-from gpuready.files import fingerprint, hash_file, locked, replacing
 from gpuready.machine.host import read_host
 from gpuready.machine.interpreter import Interpreter
 from gpuready.project import Project

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import platform
-import re
 import shutil
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from gpuready import __version__, process
+from gpuready.base import process, system
+from gpuready.base.files import locked
+from gpuready.base.version import __version__
 from gpuready.engine.build import source_folder
-from gpuready.files import locked
 from gpuready.project import Project
 from gpuready.telemetry.record import Run, fastest
 
@@ -67,11 +65,7 @@ def record(project: Project, model: str, quant: str | None, run: Run) -> list[En
 
 def _processor() -> str:
     """Not the host name, which a rented machine changes at every start."""
-    name = platform.machine()
-    with contextlib.suppress(OSError):
-        match = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
-        name = match[1] if match else name
-    return f"{name}, {os.cpu_count()} cores"
+    return f"{system.processor_name()}, {os.cpu_count()} cores"
 
 
 def _commit() -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gpuready import process
+from gpuready.base import process
 from gpuready.engine.build import KERNEL_CHECK
 from gpuready.engine.runner import Engine, EngineFailed, Mode, Option, Result
 from gpuready.findings import Finding

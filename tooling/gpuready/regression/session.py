@@ -9,16 +9,16 @@ from typing import Any
 
 import msgspec
 
-from gpuready import process
+from gpuready.base import process
+from gpuready.base.commands import short_path
+from gpuready.base.console import plural
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK, UserError
+from gpuready.base.files import atomic_write, discard_report
 from gpuready.checks.framework import run_checks
-from gpuready.console import plural
 from gpuready.engine.build import build
 from gpuready.engine.models import TINY
 from gpuready.engine.runner import Engine
-from gpuready.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK, UserError
-from gpuready.files import atomic_write, discard_report
 from gpuready.findings import Finding, Report, skipped
-from gpuready.launcher import short_path
 from gpuready.machine.target import choose_target
 from gpuready.project import Project
 from gpuready.regression import baseline, checks, cuda, history

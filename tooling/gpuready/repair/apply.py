@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuready.console import say
-from gpuready.errors import UserError
+from gpuready.base.console import say
+from gpuready.base.errors import UserError
 from gpuready.findings import Finding
 from gpuready.machine.environment import Environment
 from gpuready.machine.interpreter import Interpreter

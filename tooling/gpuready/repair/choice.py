@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from gpuready.base.errors import UserError
 from gpuready.catalog import builds as catalog
 from gpuready.catalog.builds import Build
-from gpuready.errors import UserError
 from gpuready.machine.architectures import listed
 from gpuready.machine.gpu import Pair, dotted
 from gpuready.machine.torch_build import TorchBuild, label_cuda

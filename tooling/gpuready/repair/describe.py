@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from packaging.requirements import Requirement
 
+from gpuready.base.console import WIDTH, wrap
 from gpuready.repair.plan import Installed, Plan
 from gpuready.repair.sources import INDEX_VARIABLE, index_for
-from gpuready.report.terminal import WIDTH, table, wrap
+from gpuready.report.terminal import table
 
 
 def describe_plan(plan: Plan, installed: Installed) -> str:

@@ -8,15 +8,15 @@ from typing import Any
 
 from packaging.version import Version
 
+from gpuready.base.commands import short_path
+from gpuready.base.console import say, size
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK, UserError
+from gpuready.base.process import quote
 from gpuready.catalog.cards import find_card, imagine_driver
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import MACHINE_FAMILIES, first_fault
-from gpuready.console import say, size
-from gpuready.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK, UserError
 from gpuready.findings import Finding
-from gpuready.launcher import short_path
 from gpuready.machine.driver import Driver, read_driver
-from gpuready.process import quote
 from gpuready.project import Project
 from gpuready.repair.apply import Applied, apply_plan, is_protected
 from gpuready.repair.describe import describe_plan

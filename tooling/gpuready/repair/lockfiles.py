@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from gpuready.base.commands import short_path
 from gpuready.catalog.builds import Build
-from gpuready.launcher import short_path
 from gpuready.repair.sources import PYTORCH_INDEX
 
 _UV = """\

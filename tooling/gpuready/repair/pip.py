@@ -16,8 +16,8 @@ from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
 
-from gpuready import process
-from gpuready.errors import UserError
+from gpuready.base import process
+from gpuready.base.errors import UserError
 from gpuready.machine.interpreter import Interpreter
 
 _LISTING_TIMEOUT = 90

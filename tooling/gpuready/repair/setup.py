@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gpuready import run_nox
+from gpuready.base import process, system
+from gpuready.base.commands import short_path
+from gpuready.base.console import say
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, UserError
+from gpuready.base.files import locked
 from gpuready.catalog import builds as catalog
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import first_fault
-from gpuready.console import say
-from gpuready.errors import EXIT_BLOCKED, EXIT_GPU, UserError
-from gpuready.files import locked
 from gpuready.findings import Finding, failed
-from gpuready.launcher import short_path
 from gpuready.machine import stack
 from gpuready.machine.interpreter import read_interpreter
 from gpuready.machine.target import named_python, write_setup_record
@@ -81,12 +81,24 @@ def _own_environment(project: Project, device: str, wishes: Wishes, force: bool)
     plan = _possible(make_plan(_NO_TORCH, survey_machine(facts), Installed(), wishes))
     assert plan.build is not None
     variant = plan.build.torch.version.local or "default"
-    folder = project.root / ".nox" / variant / run_nox.TRAINING_SESSION
-    python = folder / "bin/python"
+    folder = project.root / ".nox" / variant / "train"
+    python = system.python_in(folder)
     if force or not _runs(python):
         say(f"Making a virtualenv in {short_path(folder)}...")
-        run_nox.make_training_environment(folder)
+        _make_virtualenv(folder)
     return python
+
+
+def _make_virtualenv(folder: Path) -> None:
+    """Not with `venv`, which Debian's Python cannot seed with pip."""
+    done = process.run(
+        [sys.executable, "-m", "virtualenv", "--clear", "--no-periodic-update", folder]
+    )
+    if not done.ok:
+        raise UserError(
+            f"cannot make a virtualenv in {folder}:\n{done.tail(5)}",
+            "check the disk's space and permissions",
+        )
 
 
 def _runs(python: Path) -> bool:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpuready.base.console import plural, say, size
+from gpuready.base.errors import UserError
 from gpuready.catalog.builds import Build
-from gpuready.console import plural, say, size
-from gpuready.errors import UserError
 from gpuready.machine.environment import Environment
 from gpuready.machine.packages import Package, Packages
 from gpuready.machine.torch_build import read_torch_build

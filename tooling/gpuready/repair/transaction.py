@@ -17,8 +17,8 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from gpuready.errors import UserError
-from gpuready.files import atomic_write, replacing
+from gpuready.base.errors import UserError
+from gpuready.base.files import atomic_write, replacing
 from gpuready.machine.interpreter import Interpreter
 from gpuready.machine.repair_state import Phase, read_phase
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from gpuready.console import printable
+from gpuready.base.console import printable
 from gpuready.findings import Report
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 430, 10, 150  # the plot's edges within its picture

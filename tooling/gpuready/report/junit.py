@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xml.etree import ElementTree
 
-from gpuready.console import printable
+from gpuready.base.console import printable
 from gpuready.findings import Finding, Report
 from gpuready.report.terminal import describe
 

@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from gpuready import __version__
-from gpuready.console import printable
+from gpuready.base.console import printable
+from gpuready.base.version import __version__
 from gpuready.findings import Report
 from gpuready.report.terminal import describe
 

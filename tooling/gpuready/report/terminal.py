@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tabulate import tabulate
 
-from gpuready.console import paint, printable
+from gpuready.base.console import WIDTH, paint, printable, wrap
+from gpuready.base.process import Command
 from gpuready.findings import Finding, Report
-from gpuready.process import Command
 
-WIDTH = 80
 _MOST_PLACES = 4
 _STYLES = {"pass": "green", "warn": "yellow", "fail": "red", "error": "red", "skip": "dim"}
 
@@ -34,16 +32,6 @@ def render(report: Report, *, colour: bool = False) -> str:
 
 def table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:
     return tabulate(rows, headers, disable_numparse=True)
-
-
-def wrap(text: str, width: int, indent: str = "") -> list[str]:
-    return [
-        line
-        for paragraph in printable(text).split("\n")
-        for line in textwrap.wrap(
-            paragraph, width, subsequent_indent=indent, break_on_hyphens=False
-        )
-    ]
 
 
 def describe(finding: Finding) -> str:

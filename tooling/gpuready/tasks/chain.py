@@ -7,7 +7,7 @@ import sys
 
 from invoke.context import Context
 
-from gpuready.output import show_result
+from gpuready.report.output import show_result
 from gpuready.tasks.common import choice, task
 
 
@@ -28,8 +28,8 @@ def run_all(
     json: bool = False,
 ) -> int:
     """Set up, prepare the data, run the preflight, build the engine and run its regressions."""
-    from gpuready.chain import Chain
     from gpuready.project import Project
+    from gpuready.workflow.chain import Chain
 
     device = choice("device", device, ("auto", "cuda", "cpu"))
     chain = Chain(Project.find(config), device=device, python=python, force=force, train=train)

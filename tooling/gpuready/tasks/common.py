@@ -16,10 +16,10 @@ from invoke.exceptions import Exit
 from invoke.parser.argument import Argument
 from invoke.tasks import Task
 
-from gpuready import console
-from gpuready.errors import EXIT_TERMINATED, UserError
-from gpuready.files import discard_report
-from gpuready.output import exit_code_of
+from gpuready.base import console
+from gpuready.base.errors import EXIT_TERMINATED, UserError
+from gpuready.base.files import discard_report
+from gpuready.report.output import exit_code_of
 
 _SHARED_HELP = {
     "config": "The recipe (default: training/config.yaml).",

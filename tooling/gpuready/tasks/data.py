@@ -7,9 +7,9 @@ from pathlib import Path
 
 from invoke.context import Context
 
-from gpuready import console
-from gpuready.errors import EXIT_BLOCKED, EXIT_OK, UserError
-from gpuready.output import print_json, show_result
+from gpuready.base import console
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_OK, UserError
+from gpuready.report.output import print_json, show_result
 from gpuready.tasks.common import column_mapping, task, whole_number
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from invoke.context import Context
 
-from gpuready.errors import UserError
-from gpuready.output import show_report, show_result
+from gpuready.base.errors import UserError
+from gpuready.report.output import show_report, show_result
 from gpuready.tasks import torchrun
 from gpuready.tasks.common import choice, comma_list, task
 
@@ -79,13 +79,13 @@ def gpu_check(
 @task(positional=["code"], code="A finding's code, such as torch.arch, or a family, such as torch.")
 def explain(_: Context, code: str, config: str | None = None, json: bool = False) -> None:
     """Say what a finding's code means, and what to do about it."""
-    from gpuready.glossary import describe, every_code
-    from gpuready.spelling import suggest
+    from gpuready.base.suggestions import suggest
+    from gpuready.findings.codes import CODES
+    from gpuready.findings.explain import describe
 
-    codes = every_code()
-    found = {name: entry for name, entry in codes.items() if code in (name, name.partition(".")[0])}
+    found = {name: entry for name, entry in CODES.items() if code in (name, name.partition(".")[0])}
     if not found:
-        raise UserError(f"{code} is not a finding code", suggest(code, codes))
+        raise UserError(f"{code} is not a finding code", suggest(code, CODES))
     fields = {"codes": [{"code": name, **entry._asdict()} for name, entry in found.items()]}
     show_result(
         "\n\n".join(describe(name, entry) for name, entry in found.items()), fields, json=json

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from invoke.context import Context
 
-from gpuready import console
-from gpuready.errors import UserError
-from gpuready.output import print_json, show_report, show_result
+from gpuready.base import console
+from gpuready.base.errors import UserError
 from gpuready.project import Project
+from gpuready.report.output import print_json, show_report, show_result
 from gpuready.tasks.common import choice, comma_list, task, whole_number
 
 if TYPE_CHECKING:
@@ -163,9 +163,9 @@ def regress(
     json: bool = False,
 ) -> int:
     """Build the engine and judge it: right answers, sound telemetry, and speed."""
-    from gpuready import regression
+    from gpuready.regression import session
 
-    report = regression.regress(
+    report = session.regress(
         Project.find(config),
         backend=choice("backend", backend, ("cpu", "cuda")),
         python=python,

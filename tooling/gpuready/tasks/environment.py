@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from invoke.context import Context
 
-from gpuready.errors import UserError
-from gpuready.output import show_result
+from gpuready.base.errors import UserError
+from gpuready.report.output import show_result
 from gpuready.tasks.common import choice, task
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from invoke.context import Context
 
-from gpuready.output import show_result
+from gpuready.report.output import show_result
 from gpuready.tasks.common import column_mapping, task
 
 
@@ -27,7 +27,7 @@ def init(
 ) -> None:
     """Write a recipe, a tasks.py and a noxfile.py in this folder, overwriting nothing."""
     from gpuready.project import DEFAULT_RECIPE, Project
-    from gpuready.scaffold import initialise
+    from gpuready.workflow.init import initialise
 
     recipe = Path(config or DEFAULT_RECIPE).absolute()
     made = initialise(

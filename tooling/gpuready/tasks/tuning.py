@@ -6,8 +6,8 @@ from pathlib import Path
 
 from invoke.context import Context
 
-from gpuready import console
-from gpuready.output import show_report, show_result
+from gpuready.base import console
+from gpuready.report.output import show_report, show_result
 from gpuready.tasks import torchrun
 from gpuready.tasks.common import choice, comma_list, task, whole_number
 
@@ -35,7 +35,7 @@ def train(
     from gpuready.checks.preflight import run_preflight
     from gpuready.project import Project
     from gpuready.report.terminal import describe
-    from gpuready.tuning import train as training
+    from gpuready.training import train as training
 
     steps = whole_number("max-steps", max_steps) if max_steps else None
     options = Options(
@@ -79,7 +79,7 @@ def export(
     from gpuready.engine.convert import QUANTS
     from gpuready.engine.models import default_quant
     from gpuready.project import Project
-    from gpuready.tuning import export as exporting
+    from gpuready.training import export as exporting
 
     project = Project.find(config)
     result = exporting.export(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpuready.console import plural, size
+from gpuready.base.console import plural, size
 from gpuready.findings import Place, Report, failed, passed
 from gpuready.telemetry import colibri, llamacpp, native
 from gpuready.telemetry.record import Run, Stage, fastest

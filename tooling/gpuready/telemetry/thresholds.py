@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from gpuready.errors import UserError
+from gpuready.base.errors import UserError
 
 if TYPE_CHECKING:
     from gpuready.recipe.schema import Recipe

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuready import process
-from gpuready.errors import UserError
+from gpuready.base import process
+from gpuready.base.errors import UserError
 from gpuready.workers.protocol import Message
 
 _LAUNCH = Path(__file__).with_name("launch.py")

@@ -30,13 +30,13 @@ def handle(job: Message) -> Iterator[Message]:
 
 def _rehearse(job: Message, scratch: Path) -> Iterator[str]:
     yield "importing the trainer"
-    from gpuready.workers.training import miniature, model, run, trainer
+    from gpuready.workers.training import model, run, small_model, trainer
 
     if job["shapes"]:
         yield "reading the model's config"
         model.compare_with_weights(job, job["shapes"])
     yield "building the model"
-    vocabulary = miniature.save(job, scratch / "model")
+    vocabulary = small_model.save(job, scratch / "model")
     training = job["recipe"]["training"]
     training |= {"gradient_accumulation_steps": min(training["gradient_accumulation_steps"], 2)}
     training |= {"per_device_train_batch_size": min(training["per_device_train_batch_size"], 2)}

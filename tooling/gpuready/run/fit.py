@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from gpuready.console import size
+from gpuready.base.console import size
 from gpuready.recipe.schema import Recipe
 
 # Estimates, not measurements: a CUDA context with cuBLAS's workspaces, or Python with torch

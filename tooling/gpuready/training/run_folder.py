@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpuready.errors import UserError
-from gpuready.files import atomic_write
-from gpuready.launcher import short_path
+from gpuready.base.commands import short_path
+from gpuready.base.errors import UserError
+from gpuready.base.files import atomic_write
 
 RUN_VERSION = 1
 

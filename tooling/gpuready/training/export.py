@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpuready.console import say, size
+from gpuready.base.commands import short_path
+from gpuready.base.console import say, size
+from gpuready.base.errors import UserError
+from gpuready.base.files import locked, nearest_existing
+from gpuready.base.system import uninterrupted
 from gpuready.engine.architectures import Unsupported
 from gpuready.engine.convert import convert
-from gpuready.errors import UserError
-from gpuready.files import locked, nearest_existing, uninterrupted
-from gpuready.launcher import short_path
 from gpuready.machine.host import read_host
 from gpuready.machine.target import choose_target
 from gpuready.model.files import ModelFiles, open_model

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from gpuready.launcher import short_path
+from gpuready.base.commands import short_path
 
 REPORT_SCHEMA = 1
 

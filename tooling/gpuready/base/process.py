@@ -13,13 +13,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuready.errors import UserError
+from gpuready.base.errors import UserError
+from gpuready.base.system import stop_process
 
 Argument = str | os.PathLike[str]
 
 # These would make another interpreter import this one's packages.
 _SCRUBBED = ("PYTHONPATH", "PYTHONHOME")
 _GRACE_SECONDS = 5
+_KILLED = -9  # the return code after SIGKILL
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,10 @@ def run(
                 _follow(child, stdin, on_line) if on_line else child.communicate(stdin, timeout)
             )
     except subprocess.TimeoutExpired:
-        stdout, stderr = _end(child, signal.SIGKILL, whole_group=True)
-        return Finished(-signal.SIGKILL, stdout, stderr, timed_out=True)
+        stdout, stderr = _end(child, force=True, whole_group=True)
+        return Finished(_KILLED, stdout, stderr, timed_out=True)
     except BaseException:
-        _end(child, signal.SIGTERM, whole_group=own_group)
+        _end(child, force=False, whole_group=own_group)
         raise
     return Finished(
         child.returncode, stdout or "", stderr or "", forwarded=next(iter(forwarded), None)
@@ -148,12 +150,11 @@ def _follow(
     return "".join(lines), rest[0]
 
 
-def _end(child: subprocess.Popen[str], first: int, *, whole_group: bool) -> tuple[str, str]:
+def _end(child: subprocess.Popen[str], *, force: bool, whole_group: bool) -> tuple[str, str]:
     """Stop a child, but never wait for long: one stuck in a GPU driver cannot be killed."""
-    with contextlib.suppress(ProcessLookupError):
-        (os.killpg if whole_group else os.kill)(child.pid, first)
+    stop_process(child.pid, force=force, whole_group=whole_group)
     try:
-        stdout, stderr = child.communicate(timeout=1 if first == signal.SIGKILL else _GRACE_SECONDS)
+        stdout, stderr = child.communicate(timeout=1 if force else _GRACE_SECONDS)
     except (subprocess.TimeoutExpired, ValueError):
         child.kill()
         return "", ""

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuready import console
-from gpuready.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, UserError
+from gpuready.base import console
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, UserError
 
 if TYPE_CHECKING:
     from gpuready.findings import Report
@@ -60,7 +60,7 @@ def show_report(
 
         print(render(report, colour=console.wants_colour(sys.stdout)), flush=True)
     if junit:
-        from gpuready.files import atomic_write
+        from gpuready.base.files import atomic_write
         from gpuready.report.junit import render as render_junit
 
         atomic_write(Path(junit), render_junit(report))

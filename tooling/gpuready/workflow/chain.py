@@ -9,23 +9,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuready import run_nox
+from gpuready.base.commands import short_path
+from gpuready.base.console import say, wrap
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK
+from gpuready.base.files import locked
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import first_fault, run_preflight
-from gpuready.console import say
 from gpuready.data.manifest import Flags, Outputs, Settings, input_files, read_manifest
 from gpuready.data.prepare import prepare
 from gpuready.engine.build import build
-from gpuready.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK
-from gpuready.files import locked
-from gpuready.launcher import short_path
 from gpuready.machine.target import choose_target, read_setup_record
-from gpuready.output import exit_code_of, show_report
 from gpuready.project import Project
 from gpuready.repair.setup import set_up
-from gpuready.report.terminal import table, wrap
-from gpuready.tuning.export import export
-from gpuready.tuning.train import identity, run_folder, train
+from gpuready.report.output import exit_code_of, show_report
+from gpuready.report.terminal import table
+from gpuready.training.export import export
+from gpuready.training.train import identity, run_folder, train
+from gpuready.workflow import run_nox
 
 _DETAIL_WIDTH = 38
 

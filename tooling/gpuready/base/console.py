@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import re
 import sys
+import textwrap
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+WIDTH = 80
 _STYLES = {"red": 31, "green": 32, "yellow": 33, "dim": 2, "bold": 1}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -21,6 +23,16 @@ def say(message: str) -> None:
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a file or a log cannot steer a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def wrap(text: str, width: int, indent: str = "") -> list[str]:
+    return [
+        line
+        for paragraph in printable(text).split("\n")
+        for line in textwrap.wrap(
+            paragraph, width, subsequent_indent=indent, break_on_hyphens=False
+        )
+    ]
 
 
 def wants_colour(stream: TextIO) -> bool:

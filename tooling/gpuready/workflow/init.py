@@ -7,11 +7,11 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpuready.base.commands import short_path
+from gpuready.base.errors import UserError
+from gpuready.base.files import atomic_write
 from gpuready.data.manifest import from_root
 from gpuready.data.readers import find_files
-from gpuready.errors import UserError
-from gpuready.files import atomic_write
-from gpuready.launcher import short_path
 from gpuready.project import Project
 
 _HOOKS = {
@@ -114,7 +114,7 @@ def _own_recipe(root: Path, model: str, data: list[str], columns: dict[str, str]
 
 def _copy_example(scaffold: Scaffold, root: Path) -> str:
     """Returns its recipe. If the user has files of those names, it goes in a folder of its own."""
-    package = Path(__file__).parent
+    package = Path(__file__).parent.parent
     example = next(p for p in (package / "example", package.parents[1] / "training") if p.is_dir())
     files = [file for pattern in _EXAMPLE_FILES for file in sorted(example.glob(pattern))]
     folders = itertools.chain(["training"], (f"training/example_{n}" for n in itertools.count(1)))

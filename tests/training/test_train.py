@@ -9,8 +9,8 @@ import pytest
 
 from gpuready.catalog.cards import find_card
 from gpuready.checks.facts import Facts, Options
-from gpuready.job.request import precision
 from gpuready.project import Project
+from gpuready.run.request import precision
 from gpuready.workers.token_store import TokenReader
 
 STEPS = "40"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpuready.process import Argument
+from gpuready.base.process import Argument
 
 
 @dataclass(frozen=True)

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import os
+import platform
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from gpuready import __version__
+from gpuready.base.commands import short_path
+from gpuready.base.console import plural, say
+from gpuready.base.errors import UserError
+from gpuready.base.files import atomic_write, locked
+from gpuready.base.process import Command
+from gpuready.base.version import __version__
 from gpuready.checks.facts import Facts
-from gpuready.console import plural, say
-from gpuready.errors import UserError
-from gpuready.files import atomic_write, locked
-from gpuready.launcher import short_path
 from gpuready.machine.gpu import dotted
 from gpuready.machine.stack import STACK
 from gpuready.model.errors import Damaged
-from gpuready.process import Command
-from gpuready.tuning.plot import loss_plot
-from gpuready.tuning.run_folder import RunFolder
+from gpuready.training.plot import loss_plot
+from gpuready.training.run_folder import RunFolder
 from gpuready.workers import client
 from gpuready.workers.protocol import Message
 
@@ -81,7 +82,7 @@ def run_folder(facts: Facts) -> RunFolder:
 
 def train(facts: Facts, *, max_steps: int | None = None, resume: bool = False) -> Trained:
     folder, cluster = run_folder(facts), facts.options.cluster
-    rank = cluster.options.get("node-rank", os.uname().nodename) if cluster else "0"
+    rank = cluster.options.get("node-rank", platform.node()) if cluster else "0"
     with locked(folder.path / f".lock-{rank}", f"training into {short_path(folder.path)}"):
         step, max_steps = _begin(facts, folder, max_steps, resume)
         if (done := folder.read("summary")) and done["finished"] and folder.adapter.exists():

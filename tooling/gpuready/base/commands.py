@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from gpuready.process import Argument, Command, quote
+from gpuready.base.process import Argument, Command, quote
 
 
 def command(*arguments: Argument) -> Command:

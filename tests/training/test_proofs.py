@@ -19,8 +19,8 @@ from standins.project import turns
 MINIATURE = """
 import json, sys
 sys.path.append(sys.argv[1])
-from gpuready.workers.training import miniature
-miniature.save(json.loads(sys.argv[2]), sys.argv[3])
+from gpuready.workers.training import small_model
+small_model.save(json.loads(sys.argv[2]), sys.argv[3])
 """
 
 

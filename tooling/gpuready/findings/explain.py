@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import itertools
 
-from gpuready.codes import CODES, Code
-from gpuready.regression.codes import CODES as REGRESSION_CODES
-from gpuready.report.terminal import WIDTH, wrap
+from gpuready.base.console import WIDTH, wrap
+from gpuready.findings.codes import CODES, Code
 
 _INTRODUCTION = """\
 # Finding codes
 
 `invoke explain CODE` prints an entry. This page is generated from the table that the checks use:
-`python -m gpuready.glossary > docs/codes.md`.
+`python -m gpuready.findings.explain > docs/codes.md`.
 """
-
-
-def every_code() -> dict[str, Code]:
-    return {**CODES, **REGRESSION_CODES}
 
 
 def describe(name: str, code: Code) -> str:
@@ -27,9 +22,7 @@ def describe(name: str, code: Code) -> str:
 
 def page() -> str:
     lines = [_INTRODUCTION]
-    for family, entries in itertools.groupby(
-        every_code().items(), lambda e: e[0].partition(".")[0]
-    ):
+    for family, entries in itertools.groupby(CODES.items(), lambda e: e[0].partition(".")[0]):
         lines += [f"## {family}", "", "| Code | Meaning | Remedy |", "|---|---|---|"]
         lines += [f"| `{name}` | {code.meaning} | {code.remedy} |" for name, code in entries] + [""]
     return "\n".join(lines)

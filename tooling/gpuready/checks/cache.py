@@ -6,9 +6,10 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from gpuready import __version__, workers
+from gpuready import workers
+from gpuready.base.files import atomic_write, fingerprint, hash_file
+from gpuready.base.version import __version__
 from gpuready.checks.facts import Facts
-from gpuready.files import atomic_write, fingerprint, hash_file
 from gpuready.workers import client
 from gpuready.workers.protocol import Message
 

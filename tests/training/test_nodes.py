@@ -4,11 +4,11 @@ import socket
 
 import pytest
 
+from gpuready.base.errors import UserError
 from gpuready.checks.facts import Facts, Options
-from gpuready.errors import UserError
-from gpuready.job.cluster import Cluster
 from gpuready.project import Project
-from gpuready.tuning.train import train
+from gpuready.run.cluster import Cluster
+from gpuready.training.train import train
 from gpuready.workers import client
 from standins.project import chat
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib
 import sys
 
+from gpuready.base.errors import UserError
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check
-from gpuready.errors import UserError
 
 
 def named_checks(facts: Facts) -> list[Check[Facts]]:

@@ -5,23 +5,11 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from gpuready import process
-from gpuready.errors import UserError
+from gpuready.base import process
 from gpuready.project import Project
 
-TRAINING_SESSION = "train"
-_NOX = (sys.executable, "-m", "nox", "--noxfile", Path(__file__).with_name("packaged_noxfile.py"))
-
-
-def make_training_environment(folder: Path) -> None:
-    done = process.run(
-        [*_NOX, "--envdir", folder.parent, "--session", TRAINING_SESSION, "--", folder]
-    )
-    if not done.ok:
-        raise UserError(
-            f"nox could not make a virtualenv in {folder}:\n{done.tail(5)}",
-            "check the disk's space and permissions",
-        )
+_NOXFILE = Path(__file__).parent.with_name("packaged_noxfile.py")
+_NOX = (sys.executable, "-m", "nox", "--noxfile", _NOXFILE)
 
 
 def run_session(name: str, envdir: Path, arguments: list[str]) -> process.Finished:

@@ -6,12 +6,12 @@ import contextlib
 import hashlib
 import json
 import os
-import signal
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from gpuready.console import say
+from gpuready.base.console import say
+from gpuready.base.system import uninterrupted
 
 
 @contextlib.contextmanager
@@ -36,16 +36,6 @@ def replacing_together(paths: Sequence[Path]) -> Iterator[list[Path]]:
         for partial in partials:
             with contextlib.suppress(OSError):
                 partial.unlink()
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Ctrl-C and SIGTERM wait until the block is over."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""What every other part needs: errors, the console, files, processes and the operating system."""

@@ -1,0 +1,14 @@
+"""What checks find: findings and reports, the table of codes, and signatures of known errors."""
+
+from gpuready.findings.finding import (
+    Finding,
+    Place,
+    Report,
+    failed,
+    not_applicable,
+    passed,
+    skipped,
+    warned,
+)
+
+__all__ = ["Finding", "Place", "Report", "failed", "not_applicable", "passed", "skipped", "warned"]

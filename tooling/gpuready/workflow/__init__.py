@@ -1,0 +1,1 @@
+"""The workflow round the other commands: `init`, the chain of `all`, and running nox."""
