@@ -9,15 +9,17 @@ import tempfile
 from array import array
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+import jinja2
 import msgspec
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
 
 from gpuready.base.console import progress
 from gpuready.base.files import fingerprint, hash_file
-from gpuready.base.version import __version__
 from gpuready.data.conversation import (
     category_of,
     is_synthetic,
@@ -52,6 +54,7 @@ class Summary(msgspec.Struct, kw_only=True):
     with_expectation: int = 0
     lengths: dict[int, int] = {}  # tokens, before truncation, to rows
     untrained: int = 0  # rows left with nothing to learn
+    kept: int = 0  # sequences in the token store
     trained_tokens: int = 0
     largest_id: int = 0
 
@@ -94,7 +97,7 @@ def scan_file(project: Project, path: Path, tokenizer: Tokenizer | None) -> Scan
     recipe = project.require_recipe()
     settings = (recipe.model.max_seq_length, recipe.training.train_on_completions_only)
     sha256 = hash_file(path)
-    key = fingerprint(__version__, sha256, tokenizer and (tokenizer.fingerprint, settings))
+    key = fingerprint(_code_version(), sha256, tokenizer and (tokenizer.fingerprint, settings))
     folder = project.state("tokens") / key
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
@@ -108,6 +111,16 @@ def scan_file(project: Project, path: Path, tokenizer: Tokenizer | None) -> Scan
     os.utime(folder)
     summary = msgspec.json.decode((folder / "summary.json").read_bytes(), type=Summary)
     return Scan(path, sha256, folder, summary)
+
+
+@cache
+def _code_version() -> str:
+    """Of all the code that turns a file into tokens."""
+    package = Path(__file__).parent.parent
+    sources = [*package.glob("data/*.py"), *package.glob("model/*.py")]
+    sources += [package / "base/textfile.py", package / "workers/token_store.py"]
+    libraries = (tokenizers.__version__, jinja2.__version__)
+    return fingerprint([hash_file(source) for source in sorted(sources)], libraries)
 
 
 class _Scanner:
@@ -195,6 +208,7 @@ class _Scanner:
             self._note("data.truncated", line, f"it has {len(ids):,} tokens")
             ids, trained = ids[: self._limit], trained[: self._limit]
         if learnt := trained.count(1, 1):  # nothing predicts the first token
+            summary.kept += 1
             summary.trained_tokens += learnt
             self._tokens.add(ids, trained)
         else:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 
-from gpuready.model.errors import Unavailable
-from gpuready.model.weights import INDEX, SINGLE, Weights
+from gpuready.model.errors import ModelError, Unavailable
+from gpuready.model.weights import INDEX, SINGLE, Tensor, Weights, parse_header, weight_files
 
 _TIMEOUT = 20
+_CONNECTIONS = 8
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -64,13 +68,34 @@ def fetch_description(name: str) -> tuple[Path, Weights]:
         if SINGLE not in sizes and INDEX not in sizes:
             pickled = {f: size for f, size in sizes.items() if f.startswith("pytorch_model")}
             return folder, Weights({}, pickled)
-        files = api.get_safetensors_metadata(name).files_metadata
-    shapes = {key: tuple(t.shape) for file in files.values() for key, t in file.tensors.items()}
+        files = [SINGLE] if SINGLE in sizes else [file.name for file in weight_files(folder)]
+
+        def header(file: str) -> dict[str, Tensor]:
+            return parse_header(file, partial(fetch_range, name, folder.name, file), file)
+
+        with ThreadPoolExecutor(_CONNECTIONS) as pool:
+            headers = dict(zip(files, pool.map(header, files), strict=True))
+    tensors = {key: tensor for found in headers.values() for key, tensor in found.items()}
     # From the headers, since not every mirror lists sizes.
-    ends = {
-        name: max(t.data_offsets[1] for t in file.tensors.values()) for name, file in files.items()
-    }
-    return folder, Weights(shapes, ends)
+    ends = {file: max(tensor.end for tensor in found.values()) for file, found in headers.items()}
+    return folder, Weights(tensors, ends)
+
+
+def fetch_range(name: str, commit: str, file: str, start: int, end: int) -> bytes:
+    """Part of a model's file, without downloading the rest."""
+    with _plain_errors(name):
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import (  # type: ignore[attr-defined]
+            build_hf_headers,
+            hf_raise_for_status,
+        )
+
+        headers = {**build_hf_headers(), "range": f"bytes={start}-{end - 1}"}
+        url = hf_hub_url(name, file, revision=commit)
+        response = get_session().get(url, headers=headers, timeout=_TIMEOUT)
+        hf_raise_for_status(response)
+    whole = response.status_code != HTTPStatus.PARTIAL_CONTENT  # a mirror may ignore the range
+    return response.content[start:end] if whole else response.content
 
 
 def fetch_weights(name: str, commit: str, weights: Weights) -> None:
@@ -88,7 +113,7 @@ def _plain_errors(name: str) -> Iterator[None]:
 
     try:
         yield
-    except Unavailable:
+    except ModelError:
         raise
     except errors.GatedRepoError as error:
         raise Unavailable(

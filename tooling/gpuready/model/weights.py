@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import json
 import math
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +18,44 @@ from gpuready.model.errors import Damaged
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_HEADER = 100_000_000  # the format's own limit
+_USUAL_HEADER = 100_000  # one read of this many bytes gets nearly any header whole
+
+ReadRange = Callable[[int, int], bytes]  # from a start and an end to the bytes between
 
 
-class Weights(msgspec.Struct, frozen=True):
-    shapes: dict[str, tuple[int, ...]]
+class Tensor(msgspec.Struct, frozen=True):
+    file: str  # relative to the model's folder
+    dtype: str  # as safetensors spells it: F32, F16, BF16 and so on
+    shape: tuple[int, ...]
+    start: int  # its bytes are file[start:end]
+    end: int
+
+
+class Weights(msgspec.Struct, frozen=True, dict=True):
+    tensors: dict[str, Tensor]
     file_sizes: dict[str, int]
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
 
     @property
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def dtype(self) -> str | None:
+        """The type that most of the parameters are stored in."""
+        counts: Counter[str] = Counter()
+        for tensor in self.tensors.values():
+            counts[tensor.dtype] += math.prod(tensor.shape)
+        return counts.most_common(1)[0][0] if counts else None
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -50,28 +82,44 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def read_weights(files: list[Path]) -> Weights:
-    shapes = {name: shape for file in files for name, shape in _read_shapes(file).items()}
-    return Weights(shapes, {file.name: file.stat().st_size for file in files})
+    tensors = {name: tensor for file in files for name, tensor in _read_file(file).items()}
+    return Weights(tensors, {file.name: file.stat().st_size for file in files})
 
 
-def _read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    name = short_path(path)
-    if not path.exists():
-        raise Damaged(f"{name} is missing")
+def read_range(path: Path, start: int, end: int) -> bytes:
     with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise Damaged(
-                f"{name} is a Git LFS pointer, not the weights", "run `git lfs pull` there"
-            )
-        file.seek(0)
-        length = int.from_bytes(file.read(8), "little")
-        try:
-            header = json.loads(file.read(length) if length <= _LARGEST_HEADER else b"")
-            header.pop("__metadata__", None)
-            expected = 8 + length + max(tensor["data_offsets"][1] for tensor in header.values())
-            shapes = {key: tuple(tensor["shape"]) for key, tensor in header.items()}
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise Damaged(f"{name} has no valid safetensors header") from error
+        file.seek(start)
+        return file.read(end - start)
+
+
+def parse_header(file: str, read: ReadRange, shown: str) -> dict[str, Tensor]:
+    """The tensors of one safetensors file, on this disk or not. Errors call it `shown`."""
+    head = read(0, _USUAL_HEADER)
+    if head.startswith(_LFS_POINTER):
+        raise Damaged(f"{shown} is a Git LFS pointer, not the weights", "run `git lfs pull` there")
+    data = 8 + int.from_bytes(head[:8], "little")
+    if len(head) < data <= _LARGEST_HEADER:
+        head = read(0, data)
+    try:
+        header = msgspec.json.decode(head[8:data], type=dict[str, Any])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Damaged(f"{shown} has no valid safetensors header") from error
+    if not entries:
+        raise Damaged(f"{shown} holds no tensors")
+    return {
+        name: Tensor(file, entry.dtype, entry.shape, *(data + at for at in entry.data_offsets))
+        for name, entry in entries.items()
+    }
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    shown = short_path(path)
+    if not path.exists():
+        raise Damaged(f"{shown} is missing")
+    tensors = parse_header(path.name, partial(read_range, path), shown)
+    expected = max(tensor.end for tensor in tensors.values())
     if (size := path.stat().st_size) != expected:
-        raise Damaged(f"{name} has {size:,} bytes, and its header describes {expected:,}")
-    return shapes
+        raise Damaged(f"{shown} has {size:,} bytes, and its header describes {expected:,}")
+    return tensors
