@@ -1,0 +1,104 @@
+"""What release 452f4fb stored still opens, whole."""
+
+import json
+import platform
+import shutil
+
+import pytest
+
+from release import interface
+
+
+def test_its_recipes_are_valid(gpuready, tmp_path):
+    recipes = interface.read_archive("recipes")
+    interface.unpack(recipes, tmp_path)
+    for name in recipes:
+        result = gpuready(
+            "preflight", "--quick", "--only", "config.recipe", "--config", name, "--json"
+        )
+        assert (result.code, result.check("config.recipe")["status"]) == (0, "pass"), name
+
+
+def test_its_prepared_data_is_still_fresh(stored, gpuready):
+    before = interface.files_in(stored / "data")
+    check = ["preflight", "--quick", "--device", "cpu", "--only", "data,corpus", "--json"]
+    assert gpuready(*check).raised == {}
+    assert gpuready("prepare", "--json").json["unchanged"]
+    assert interface.files_in(stored / "data") == before
+    with (stored / "raw.jsonl").open("a", encoding="utf-8") as source:
+        source.write('{"prompt": "a", "completion": "b"}\n')
+    assert "data.stale" in gpuready(*check).raised
+    assert gpuready("prepare", "--json").json["read"] == 21
+
+
+def test_its_checkpoint_resumes_to_the_same_losses(stored, gpuready, torch_python, as_released):
+    run = stored / "outputs/run"
+    unbroken = json.loads((run / "summary.json").read_bytes())
+    # What is left is what a kill after step 4 would have left.
+    for later in ("checkpoint-6", "adapter", "export"):
+        shutil.rmtree(run / later)
+    for later in ("summary.json", "loss.svg"):
+        (run / later).unlink()
+    checkpoint = interface.files_in(run / "checkpoint-4")
+
+    result = gpuready("train", "--resume", "--device", "cpu", "--python", torch_python, "--json")
+    as_released("train", result)
+    assert ("step 4/6" in result.err, "step 5/6" in result.err) == (False, True)
+    assert dict(result.json["losses"]) == pytest.approx(dict(unbroken["losses"]), rel=1e-4)
+    assert result.json["eval_loss_after"] == pytest.approx(unbroken["eval_loss_after"], rel=1e-4)
+    assert interface.files_in(run / "checkpoint-4") == checkpoint
+
+
+def test_its_export_is_replaced_and_the_users_files_stay(stored, gpuready):
+    folder = stored / "outputs/run/export"
+    mine = {"Modelfile": b"mine", "notes/a.txt": b"also mine"}
+    interface.unpack(mine, folder)
+    assert gpuready("export", "--out", folder, "--quant", "f16").code == 0
+    after = interface.files_in(folder)
+    assert mine.items() <= after.items()
+    assert [name for name in after if name.endswith(".gguf")] == ["model-f16.gguf"]
+    assert after["model.safetensors"] == (stored / "model/model.safetensors").read_bytes()
+
+
+def repaired(environment, state):
+    """Puts the environment in that state, and returns its files before the repair."""
+    trees = {"before": {}, "finished": {}, "interrupted": {}}
+    for name, content in interface.read_archive("repairs").items():
+        tree, _, path = name.partition("/")
+        trees[tree][path] = content
+    interface.unpack(trees[state], environment.site)
+    return trees["before"]
+
+
+def installed(environment):
+    files = interface.files_in(environment.site)
+    return {name: data for name, data in files.items() if not name.startswith(".gpuready-repair")}
+
+
+def test_its_finished_repair_can_be_undone(gpuready, machine, environment, as_released):
+    before = repaired(environment, "finished")
+    assert "torch-2.5.1+cu121" in environment.packages()
+    as_released("undo", gpuready("fix-torch", "--undo", "--python", environment.python, "--json"))
+    assert installed(environment) == before
+
+
+def test_its_interrupted_repair_is_noticed_and_rolled_back(gpuready, machine, environment, index):
+    before = repaired(environment, "interrupted")
+    report = gpuready("preflight", "--quick", "--python", environment.python, "--json")
+    assert "interrupted" in report.check("torch.damaged")["detail"]
+    gpuready("fix-torch", "--python", environment.python)  # with no terminal, it goes no further
+    assert installed(environment) == before
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the baseline is an x86-64 program")
+def test_its_baseline_is_raced_and_its_history_goes_on(stored, gpuready, torch_python, as_released):
+    file = stored / ".gpuready/regression/history.jsonl"
+    file.write_bytes(file.read_bytes().replace(b"MACHINE", interface.this_machine().encode()))
+    entry = json.loads(earlier := file.read_bytes())
+    result = gpuready("regress", "--python", torch_python, "--json")
+    assert "against the saved baseline: decode" in result.check("engine.baseline")["detail"]
+    first, _ = result.json["models"][0]["history"]
+    assert entry.items() <= first.items()
+    assert file.read_bytes().startswith(earlier)
+    as_released("regress", result)
