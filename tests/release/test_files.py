@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from release import interface
+from standins.wheels import stack_wheels, torch_wheels
 
 
 def test_its_recipes_are_valid(gpuready, tmp_path):
@@ -31,6 +32,7 @@ def test_its_prepared_data_is_still_fresh(stored, gpuready):
     assert gpuready("prepare", "--json").json["read"] == 21
 
 
+@pytest.mark.slow
 def test_its_checkpoint_resumes_to_the_same_losses(stored, gpuready, torch_python, as_released):
     run = stored / "outputs/run"
     unbroken = json.loads((run / "summary.json").read_bytes())
@@ -102,3 +104,14 @@ def test_its_baseline_is_raced_and_its_history_goes_on(stored, gpuready, torch_p
     assert entry.items() <= first.items()
     assert file.read_bytes().startswith(earlier)
     as_released("regress", result)
+
+
+def test_its_run_is_still_the_same_run(stored, gpuready, environment):
+    """The stored identity is accepted. Stand-ins cannot rehearse, but nothing is left to train."""
+    environment.install(*torch_wheels("2.5.1+cu121"), *stack_wheels())
+    flags = ["--device", "cpu", "--python", environment.python, "--json"]
+    unproven = ",".join(gpuready("preflight", *flags).raised)
+    before = interface.files_in(stored / "outputs/run/adapter")
+    result = gpuready("train", "--resume", "--ignore", unproven, *flags)
+    assert (result.code, result.json.get("steps")) == (0, 6), result.out
+    assert interface.files_in(stored / "outputs/run/adapter") == before
