@@ -3,9 +3,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from gpuready.base.suggestions import closest
 from gpuready.project import Project
 from gpuready.recipe.load import load
-from gpuready.recipe.schema import Recipe
+from gpuready.recipe.schema import Recipe, Training
 from gpuready.recipe.wording import section_of
 
 REPOSITORY = Path(__file__).parents[2]
@@ -47,15 +48,33 @@ def read(tmp_path):
         ("version: 2", "config.bad-value", 3, "1"),
         ("lora:\n\tr: 8", "config.syntax", 4, "indent with spaces"),
         ("lora:\n  target_modules: [a, b\n  r: 8\n", "config.syntax", 4, "brackets"),
-        ("[" * 5000, "config.syntax", None, "deep"),
+        ("a: " + "[" * 900, "config.syntax", 3, "deep"),
+        ("lora:\n  <<: [{r: 0}, {alpha: 8}]", "config.bad-value", 4, "at least 1"),
+        ("lora: &a\n  <<: {<<: *a}", "config.syntax", 4, "includes itself"),
+        ("lora:\n  r: " + "9" * 5000, "config.bad-value", 4, "too large"),
+        (f"lora:\n  r: '{'9' * 30}'", "config.bad-value", 4, "whole number"),
+        ("training:\n  eval_steps: 5", "config.unknown-key", 4, "of transformers that a recipe"),
+        ("training:\n  max_steps: 5", "config.unknown-key", 4, "give train --max-steps"),
+        ("lora:\n  lora_alpha: 5", "config.unknown-key", 4, "use lora.alpha"),
+        ("training:\n  test_steps: 5", "config.unknown-key", 4, "use one of"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_one_mistake_gives_one_finding(read, text, code, line, words):
-    loaded = read(BASE + text if line else text)
+    loaded = read(BASE + text)
     (problem,) = loaded.problems
     assert (loaded.recipe, problem.code, problem.where[0].line) == (None, code, line)
     assert words in f"{problem.detail} {problem.fix}"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("learningrate", "learning_rate"), ("Warmup-Steps", "warmup_steps"), ("sede", "seed"),
+     ("save_step", "save_steps"), ("lr_scheduler", "lr_scheduler_type"), ("eval_steps", None),
+     ("max_steps", None), ("steps", None), ("per_device_eval_batch_size", None), ("tf32", None)],
+)  # fmt: skip
+def test_only_a_likely_typo_gets_a_suggestion(typed, meant):
+    assert closest(typed, Training.__struct_fields__) == meant
 
 
 def test_all_mistakes_are_reported_at_once_in_order(read):

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import yaml
 from msgspec import inspect
 
-from gpuready.base import textfile
 from gpuready.base.errors import UserError
 from gpuready.base.suggestions import closest, suggest
 from gpuready.findings import Finding, Place, failed
 from gpuready.findings.codes import CODES, is_misspelt
 from gpuready.recipe import document
+from gpuready.recipe.library_keys import instead_of, library_of
 from gpuready.recipe.schema import Env, Recipe
 from gpuready.recipe.wording import expectation, section_of, sections_with_key
-
-_MAX_CHARACTERS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -65,46 +61,29 @@ class _Reader:
         self.problems: list[Finding] = []
         self.lines: dict[str, int] = {}
         self.values: dict[str, Any] = {}
+        self._document = document.Document(None, {}, ())
 
     def read(self) -> Recipe | None:
-        root = self._parse()
-        if self.problems:
+        try:
+            self._document = document.read(self.path)
+        except document.Unreadable as error:
+            where = [Place.of(self.path, error.line)]
+            self.problems.append(failed("config.syntax", error.detail, error.fix, where))
             return None
-        recipe: Recipe | None = self._section(root, Recipe, "")
+        for problem in self._document.problems:
+            self._report(problem.kind, "", problem.detail, problem.fix, problem.line)
+        recipe: Recipe | None = self._section(self._document.value, Recipe, ())
         for key, detail, fix in _conflicts(self.values):
             self._report("bad-value", key, detail, fix)
         return recipe
-
-    def _parse(self) -> yaml.Node | None:
-        line: int | None = None
-        try:
-            with textfile.open_text(self.path) as file:
-                text = file.read(_MAX_CHARACTERS + 1)
-            if len(text) > _MAX_CHARACTERS:
-                raise ValueError("a recipe is under a megabyte, and this file is not")
-            for line, content in enumerate(text.split("\n"), 1):  # noqa: B007
-                if problem := textfile.undecoded(content):
-                    raise ValueError(problem)
-            return document.parse(text)
-        except yaml.MarkedYAMLError as error:
-            detail, fix, line = document.explain(error)
-        except (yaml.YAMLError, ValueError) as error:
-            detail, fix = str(error).partition("\n")[0], "save the recipe as UTF-8 YAML text"
-        except RecursionError:
-            detail, fix, line = "nested too deeply", "a recipe needs three levels at most", None
-        self.problems.append(failed("config.syntax", detail, fix, [Place.of(self.path, line)]))
-        return None
 
     def _report(self, code: str, key: str, detail: str, fix: str, line: int | None = None) -> None:
         where = [Place.of(self.path, line)] if line else _place(self.path, self.lines, key)
         self.problems.append(failed(f"config.{code}", detail, fix, where))
 
-    def _section(self, node: yaml.Node | None, kind: type[msgspec.Struct], name: str) -> Any:
-        if (
-            node is not None
-            and not document.is_null(node)
-            and not isinstance(node, yaml.MappingNode)
-        ):
+    def _section(self, written: Any, kind: type[msgspec.Struct], path: document.KeyPath) -> Any:
+        name = document.dotted(path)
+        if not isinstance(written, dict | None):
             detail = f"{name or 'the recipe'} must hold `key: value` lines"
             self._report("bad-value", name, detail, "indent its keys beneath it")
             return None
@@ -112,48 +91,39 @@ class _Reader:
         problems_before = len(self.problems)
         values: dict[str, Any] = {}
         misspelt = set()
-        for key, line, value, repeats in document.entries(node):
-            dotted = f"{name}.{key}" if name else key
-            if repeats:
-                detail = f"{dotted} is set on line {repeats} and again on line {line}"
-                self._report("duplicate-key", dotted, detail, "keep one of the two", line)
-            elif key not in fields:
-                misspelt.add(closest(key, fields))
-                self._report(
-                    "unknown-key", dotted, f"unknown key {dotted}", _hint(key, fields), line
-                )
-            else:
+        for key, value in (written or {}).items():
+            dotted, line = document.dotted((*path, key)), self._document.lines[(*path, key)]
+            if key in fields:
                 self.lines[dotted] = line
-                values[key] = self._value(value, fields[key], dotted)
+                values[key] = self._value(value, fields[key], (*path, key))
+            else:
+                misspelt.add(closest(key, fields))
+                self._report("unknown-key", dotted, *_unknown(dotted, key, fields), line)
         for field in fields.values():
             if field.required and field.name not in values and field.name not in misspelt:
-                dotted = f"{name}.{field.name}" if name else field.name
+                dotted = document.dotted((*path, field.name))
                 if section := section_of(field.type):
-                    self._section(None, section, dotted)
+                    self._section(None, section, (*path, field.name))
                 else:
                     self._report("bad-value", name, f"{dotted} is missing", f"add {dotted}")
         return kind(**values) if len(self.problems) == problems_before else None
 
-    def _value(self, node: yaml.Node, field: msgspec.structs.FieldInfo, key: str) -> Any:
+    def _value(self, value: Any, field: msgspec.structs.FieldInfo, path: document.KeyPath) -> Any:
         if section := section_of(field.type):
-            absent = document.is_null(node) and field.default is None
-            return None if absent else self._section(node, section, key)
-        try:
-            value = document.value_of(node)
-        except (yaml.YAMLError, ValueError, RecursionError):
-            self._report(
-                "bad-value",
-                key,
-                f"{key} uses a YAML tag or alias that we do not read",
-                "write the value out",
-            )
+            absent = value is None and field.default is None
+            return None if absent else self._section(value, section, path)
+        if any(problem.path[: len(path)] == path for problem in self._document.problems):
             return None
-        info = inspect.type_info(field.type)
+        key, info = document.dotted(path), inspect.type_info(field.type)
         if isinstance(value, str) and isinstance(info, inspect.VarTupleType):
             value = [value]
         try:
             converted = msgspec.convert(value, field.type, strict=False)
-            if isinstance(converted, float) and not math.isfinite(converted):
+            # This also refuses infinity and NaN.
+            if (
+                isinstance(converted, int | float)
+                and not abs(converted) <= document.LARGEST_INTEGER
+            ):
                 raise msgspec.ValidationError
             self.values[key] = converted
         except msgspec.ValidationError:
@@ -162,10 +132,13 @@ class _Reader:
         return self.values.get(key)
 
 
-def _hint(key: str, known: dict[str, Any]) -> str:
+def _unknown(dotted: str, key: str, known: dict[str, Any]) -> tuple[str, str]:
+    """The detail and the remedy."""
     if homes := sections_with_key(key):
-        return f"move it under {homes[0]}"
-    return suggest(key, known)
+        return f"unknown key {dotted}", f"move it under {homes[0]}"
+    if library := library_of(key):
+        return f"{dotted} is a setting of {library} that a recipe does not support", instead_of(key)
+    return f"unknown key {dotted}", suggest(key, known)
 
 
 def _conflicts(values: dict[str, Any]) -> Iterator[tuple[str, str, str]]:

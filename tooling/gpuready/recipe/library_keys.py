@@ -1,0 +1,73 @@
+"""Real settings of transformers, trl and peft that a recipe lacks, and what to do instead."""
+
+from __future__ import annotations
+
+_KEYS = {
+    "transformers": """
+        accelerator_config activation_checkpointing adam_beta1 adam_beta2 adam_epsilon
+        auto_find_batch_size average_tokens_across_devices bf16_full_eval bnb_4bit_quant_storage
+        data_seed dataloader_drop_last dataloader_num_workers dataloader_persistent_workers
+        dataloader_pin_memory dataloader_prefetch_factor ddp_backend ddp_broadcast_buffers
+        ddp_bucket_cap_mb ddp_find_unused_parameters ddp_timeout deepspeed device_map disable_tqdm
+        do_eval do_predict do_train dtype eval_accumulation_steps eval_delay eval_on_start
+        eval_steps eval_strategy evaluation_strategy fp16_full_eval fp16_opt_level fsdp fsdp_config
+        full_determinism gradient_checkpointing_kwargs greater_is_better group_by_length
+        hub_model_id hub_private_repo hub_revision hub_strategy hub_token ignore_data_skip
+        include_num_input_tokens_seen label_names label_smoothing_factor length_column_name
+        liger_kernel_config llm_int8_skip_modules llm_int8_threshold load_best_model_at_end
+        load_in_8bit local_rank log_level log_on_each_node logging_dir logging_first_step
+        logging_nan_inf_filter logging_strategy lr_scheduler_kwargs max_steps metric_for_best_model
+        neftune_noise_alpha no_cuda optim_args optim_target_modules overwrite_output_dir
+        per_device_eval_batch_size prediction_loss_only push_to_hub remove_unused_columns report_to
+        resume_from_checkpoint revision run_name save_on_each_node save_only_model save_safetensors
+        save_strategy skip_memory_metrics tf32 torch_compile torch_compile_backend
+        torch_compile_mode torch_dtype torch_empty_cache_steps train_sampling_strategy use_cache
+        use_cpu use_liger_kernel
+    """,
+    "trl": """
+        activation_offloading assistant_only_loss chat_template_path completion_only_loss
+        dataset_kwargs dataset_name dataset_num_proc dataset_text_field eval_packing
+        lora_modules_to_save lora_r lora_target_modules lora_task_type loss_type max_length
+        model_init_kwargs model_name_or_path model_revision packing packing_strategy
+        pad_to_multiple_of pad_token padding_free router_aux_loss_coef shuffle_dataset
+        truncation_mode use_bnb_nested_quant use_peft
+    """,
+    "peft": """
+        alpha_pattern ensure_weight_tying exclude_modules fan_in_fan_out inference_mode
+        init_lora_weights layer_replication layers_pattern layers_to_transform loftq_config
+        lora_alpha lora_bias lora_dropout modules_to_save peft_type rank_pattern target_parameters
+        trainable_token_indices use_dora use_qalora use_rslora
+    """,
+}
+_OUR_NAMES = {
+    "assistant_only_loss": "training.train_on_completions_only",
+    "completion_only_loss": "training.train_on_completions_only",
+    "chat_template_path": "model.chat_template",
+    "dataset_name": "data.sources",
+    "dataset_text_field": "data.columns",
+    "load_in_8bit": "quantization.load_in_4bit",
+    "lora_alpha": "lora.alpha",
+    "lora_dropout": "lora.dropout",
+    "lora_r": "lora.r",
+    "lora_target_modules": "lora.target_modules",
+    "lora_task_type": "lora.task_type",
+    "max_length": "model.max_seq_length",
+    "model_name_or_path": "model.base_model",
+    "use_bnb_nested_quant": "quantization.bnb_4bit_use_double_quant",
+    **dict.fromkeys(("dtype", "torch_dtype"), "training.bf16 or training.fp16"),
+}
+_OUR_FLAGS = {
+    "max_steps": "--max-steps",
+    "resume_from_checkpoint": "--resume",
+    **dict.fromkeys(("no_cuda", "use_cpu"), "--device cpu"),
+}
+
+
+def library_of(key: str) -> str | None:
+    return next((library for library, keys in _KEYS.items() if key in keys.split()), None)
+
+
+def instead_of(key: str) -> str:
+    if key in _OUR_NAMES:
+        return f"use {_OUR_NAMES[key]} instead"
+    return "remove it" + (f", and give train {_OUR_FLAGS[key]}" if key in _OUR_FLAGS else "")
