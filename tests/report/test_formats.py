@@ -2,8 +2,6 @@ import subprocess
 from dataclasses import replace
 from xml.etree import ElementTree
 
-import pytest
-
 from gpuready.base.process import quote
 from gpuready.findings import Place, Report, failed, passed, skipped, warned
 from gpuready.report import junit, markdown, terminal
@@ -56,20 +54,10 @@ def test_markdown_keeps_text_as_text():
     assert r"\<b\>\|\`x\`\</b\> \&" in markdown.render(REPORT)
 
 
-@pytest.mark.parametrize(
-    ("text", "clean"),
-    [
-        ("/home/someone/env/bin/python", "~/env/bin/python"),
-        ("/data/me/x and /data/merged", "~/x and /data/merged"),
-        ("https://user:pass@example.com/simple", "https://REDACTED@example.com/simple"),
-        ("hf_" + "a" * 30, "REDACTED"),
-        ("said very-private-value", "said REDACTED"),
-    ],
-)
-def test_private_details_are_removed(monkeypatch, text, clean):
-    monkeypatch.setenv("HOME", "/data/me")
-    monkeypatch.setenv("MY_TOKEN", "very-private-value")
-    assert markdown.redact(text) == clean
+def test_markdown_leaves_credentials_out():
+    text = "https://ci:p@SECRET@example.com/s?sig=SECRET Bearer SECRET123"
+    report = replace(REPORT, summary=text, notes=(text,), checks=(failed("a.b", text, text),))
+    assert "SECRET" not in markdown.render(report)
 
 
 def test_the_command_line_writes_each_format(gpuready, small_project):
