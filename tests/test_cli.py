@@ -40,6 +40,29 @@ def test_version_completion_and_typing_errors(gpuready):
     assert "did you mean --quick?" in gpuready("preflight", "--quik").err
 
 
+@pytest.mark.parametrize("name", collection().task_names)
+def test_every_command_answers_help(gpuready, name):
+    result = gpuready(name, "--help")
+    assert (result.code, result.out.startswith(f"Usage: gpuready {name} ")) == (0, True)
+    assert "--json" in result.out
+
+
+def test_help_is_not_taken_for_a_positional_argument_under_invoke(gpuready):
+    gpuready("init")
+    done = invoke("explain", "--help")
+    assert (done.returncode, "explain CODE [--flags]" in done.stdout) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["inspect --row", "train --max-steps", "train --nproc-per-node", "generate --prompt a --seed",
+     "prepare --max-rejected", "preflight --for-gpu", "explain", "--command-timeout"],
+)  # fmt: skip
+def test_a_number_of_5000_digits_is_an_error_like_any_other(gpuready, small_project, flags):
+    result = gpuready(*flags.split(), "9" * 5000)
+    assert (result.code, result.err.startswith("error: "), "fix: " in result.err) == (1, True, True)
+
+
 def test_dry_runs_nothing(gpuready, tmp_path):
     assert (gpuready("--dry", "init").code, list(tmp_path.iterdir())) == (0, [])
 

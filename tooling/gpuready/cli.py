@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+import sys
+from collections.abc import Iterator
 
 from invoke.collection import Collection
 from invoke.exceptions import ParseError
@@ -10,7 +13,9 @@ from invoke.program import Program
 
 from gpuready.base.errors import UserError
 from gpuready.base.version import __version__
+from gpuready.report.output import exit_code_of
 from gpuready.tasks import collection
+from gpuready.tasks.common import print_help
 
 _USAGE = """\
 Usage: gpuready COMMAND [--flags]
@@ -26,14 +31,27 @@ class _Program(Program):
         self.list_tasks()
 
     def print_task_help(self, name: str) -> None:
-        print(f"Usage: gpuready {name} [--flags]\n\n{self.collection[name].__doc__}\n")
-        self.print_columns(self.parser.contexts[name].help_tuples())
+        print_help(name, self.collection[name])
+
+    def parse_core_args(self) -> None:
+        with _bad_numbers():
+            super().parse_core_args()
 
     def parse_tasks(self) -> None:
         try:
-            super().parse_tasks()
+            with _bad_numbers():
+                super().parse_tasks()
         except ParseError as error:
             raise ParseError(str(_explain(error, self.collection))) from error
+
+
+@contextlib.contextmanager
+def _bad_numbers() -> Iterator[None]:
+    """Invoke passes the values of its own numeric flags straight to `int`."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"a flag needs a number: {error}"[:120], "see `gpuready --help`") from error
 
 
 def _explain(error: ParseError, tasks: Collection) -> UserError:
@@ -53,4 +71,16 @@ def _explain(error: ParseError, tasks: Collection) -> UserError:
 
 def main(argv: list[str] | None = None) -> None:
     name = "gpuready"
-    _Program(__version__, collection(), name=name, binary=name, binary_names=[name]).run(argv)
+    program = _Program(__version__, collection(), name=name, binary=name, binary_names=[name])
+
+    def run() -> int:
+        try:
+            program.run(argv)
+        except SystemExit as ending:  # the help that led here may still be in the buffer
+            if not isinstance(ending.code, int):
+                raise
+            return ending.code
+        return 0
+
+    if code := exit_code_of(run):
+        sys.exit(code)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -11,7 +12,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gpuready.base.console import say
+from gpuready.base.errors import UserError
 from gpuready.base.system import uninterrupted
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Every JUnit file has the first, and each of our pages the second.
+_REPORT_MARKS = (b"<testsuite", b"default-src 'none'")
+_STUB_BYTES = 16  # too few to hold a document
+_MOST_LINKS = 40
 
 
 @contextlib.contextmanager
@@ -30,12 +38,27 @@ def replacing_together(paths: Sequence[Path]) -> Iterator[list[Path]]:
                 partial.replace(path)
     except OSError as error:  # name the file that the user asked for
         meant = dict(zip(map(str, partials), map(str, paths), strict=True))
-        error.filename = meant.get(str(error.filename), error.filename)
+        if error.errno is None and (cause := _why_unwritable(partials[0])):
+            raise OSError(cause.errno, cause.strerror, str(paths[0])) from error
+        if str(error.filename) in meant:
+            error.filename = meant[str(error.filename)]
+        elif error.filename is None and error.errno in _NO_ROOM:
+            error.filename = str(paths[0])
         raise
     finally:
         for partial in partials:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+
+def _why_unwritable(path: Path) -> OSError | None:
+    """NumPy reports a short write without its cause, so we ask the disk again."""
+    try:
+        with path.open("ab") as file:
+            file.write(bytes(1 << 20))
+    except OSError as error:
+        return error
+    return None
 
 
 @contextlib.contextmanager
@@ -47,10 +70,34 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def atomic_open(path: Path) -> Iterator[BinaryIO]:
     """A link keeps pointing where it did, and a device or a pipe is written to, not replaced."""
-    with contextlib.ExitStack() as stack:
-        if not (path.is_char_device() or path.is_fifo()):
-            path = stack.enter_context(replacing(path.resolve() if path.is_symlink() else path))
-        yield stack.enter_context(path.open("wb"))
+    if not _is_stream(path):
+        with replacing(_target(path)) as partial, partial.open("wb") as file:
+            yield file
+        return
+    try:
+        with path.open("ab") as stream:
+            yield stream
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            error.filename = str(path)
+        raise
+
+
+def _target(path: Path) -> Path:
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
+def _is_stream(path: Path) -> bool:
+    """/dev/stdout is one even where the shell has pointed it at a file."""
+    if path.is_char_device() or path.is_fifo():
+        return True
+    for _ in range(_MOST_LINKS):
+        if os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+            return True
+        if not path.is_symlink():
+            return False
+        path = path.parent / path.readlink()
+    raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(path))
 
 
 def atomic_write(path: Path, content: str | bytes) -> None:
@@ -60,8 +107,14 @@ def atomic_write(path: Path, content: str | bytes) -> None:
 
 def discard_report(path: str | Path | None) -> None:
     """Before a run: if it ends in an error, an earlier "passed" must not stay on show."""
-    if path and Path(path).is_file() and not Path(path).is_symlink():
-        Path(path).unlink(missing_ok=True)
+    if not path or _is_stream(file := Path(path)) or not file.is_file():
+        return
+    with file.open("rb") as opened:
+        head = opened.read(4096)
+    is_stub = len(head) <= _STUB_BYTES and file.suffix in (".xml", ".html")
+    if head and not is_stub and not any(mark in head for mark in _REPORT_MARKS):
+        raise UserError(f"{path} exists and is not a report", "name another file, or remove it")
+    _target(file).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

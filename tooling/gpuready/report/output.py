@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json as json_module
 import sys
 from collections.abc import Callable, Mapping
@@ -17,8 +18,11 @@ if TYPE_CHECKING:
 
 def exit_code_of(action: Callable[[], int | None], json: bool | None = False) -> int:
     """Run an action, turning what can go wrong into one message and an exit code."""
+    console.prepare_streams()
     try:
-        return action() or 0
+        code = action() or 0
+        sys.stdout.flush()
+        return code
     except KeyboardInterrupt:
         console.say("\nInterrupted.")
         return EXIT_INTERRUPTED
@@ -28,40 +32,66 @@ def exit_code_of(action: Callable[[], int | None], json: bool | None = False) ->
         problem = UserError.from_os_error(error)
     except UserError as error:
         problem = error
-    console.say(str(problem))
-    if json:
-        print_json({"error": problem.message, "fix": problem.fix, "exit_code": problem.exit_code})
+    except (ValueError, OverflowError) as error:
+        # Python's own refusals of a huge number, which may come from any file or variable.
+        if not (isinstance(error, OverflowError) or "integer string conversion" in str(error)):
+            raise
+        problem = UserError(
+            f"a number is too large to use: {str(error).partition(';')[0]}",
+            "correct it in the file, flag or variable that it came from",
+        )
+    finally:
+        console.drop_unwritable_output()
+    with contextlib.suppress(OSError):
+        console.say(str(problem))
+    with contextlib.suppress(OSError):
+        if json:
+            code = problem.exit_code
+            print_json({"error": problem.message, "fix": problem.fix, "exit_code": code})
+    console.drop_unwritable_output()
     return problem.exit_code
 
 
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        error.filename = "stdout"
+        raise
+
+
 def print_json(fields: Mapping[str, Any]) -> None:
-    print(json_module.dumps(fields, indent=2, default=str))
+    _print(json_module.dumps(fields, indent=2, default=str))
 
 
 def show_result(text: str, fields: Mapping[str, Any], *, json: bool) -> None:
     """Print a command's result: as text, or as JSON with the text on stderr."""
-    print(console.printable(text), file=sys.stderr if json else sys.stdout, flush=True)
     if json:
+        console.say(text)
         print_json(fields)
+    else:
+        _print(console.printable(text))
 
 
 def show_report(
     report: Report, *, json: bool = False, markdown: bool = False, junit: str | None = None
 ) -> int:
     """Print a report in the form asked for, and return its exit code."""
-    if json:
-        print_json(report.to_json())
-    elif markdown:
-        from gpuready.report.markdown import render as render_markdown
+    try:
+        if json:
+            print_json(report.to_json())
+        elif markdown:
+            from gpuready.report.markdown import render as render_markdown
 
-        print(render_markdown(report))
-    else:
-        from gpuready.report.terminal import render
+            _print(render_markdown(report))
+        else:
+            from gpuready.report.terminal import render
 
-        print(render(report, colour=console.wants_colour(sys.stdout)), flush=True)
-    if junit:
-        from gpuready.base.files import atomic_write
-        from gpuready.report.junit import render as render_junit
+            _print(render(report, colour=console.wants_colour(sys.stdout)))
+    finally:  # CI still wants its file when stdout is a closed pipe
+        if junit:
+            from gpuready.base.files import atomic_write
+            from gpuready.report.junit import render as render_junit
 
-        atomic_write(Path(junit), render_junit(report))
+            atomic_write(Path(junit), render_junit(report))
     return report.exit_code

@@ -9,11 +9,14 @@ import signal
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from inspect import Parameter
+from pathlib import Path
 from typing import Any
 
 from invoke.context import Context
 from invoke.exceptions import Exit
 from invoke.parser.argument import Argument
+from invoke.parser.context import ParserContext
+from invoke.program import Program
 from invoke.tasks import Task
 
 from gpuready.base import console
@@ -58,13 +61,18 @@ def task(
 
     def decorate(body: Body) -> Task[Body]:
         def run(*args: Any, **flags: Any) -> int | None:
-            discard_report(flags.get("junit"))
+            for report in ("junit", "html"):
+                discard_report(flags.get(report))
             return body(*args, **flags)
 
         @functools.wraps(body)
         def guarded(context: Context, *args: Any, **flags: Any) -> None:
+            called = name or body.__name__.replace("_", "-")
+            # Invoke takes any word for a positional argument that is still missing.
+            if any(flags.get(argument) in ("--help", "-h") for argument in positional):
+                raise Exit(code=exit_code_of(lambda: print_help(called, made)))
             if context.config.run.dry:
-                console.say(f"--dry: not running {name or body.__name__.replace('_', '-')}")
+                console.say(f"--dry: not running {called}")
                 return
             with _tidy_termination():
                 code = exit_code_of(lambda: run(context, *args, **flags), flags.get("json"))
@@ -78,7 +86,7 @@ def task(
         more = [Parameter(flag, Parameter.KEYWORD_ONLY, default=None) for flag in gathered]
         vars(guarded)["__signature__"] = signature.replace(parameters=own + more)
         shared = {flag: text for flag, text in _SHARED_HELP.items() if flag in signature.parameters}
-        return _Task(
+        made = _Task(
             guarded,
             name=name,
             help=shared | help,
@@ -86,8 +94,17 @@ def task(
             iterable=list(repeatable),
             auto_shortflags=False,
         )
+        return made
 
     return decorate
+
+
+def print_help(name: str, task: Task[Any]) -> None:
+    started = Path(sys.argv[0]).name
+    words = [started if started in ("invoke", "inv") else "gpuready", name]
+    words += (argument.upper() for argument in task.positional)
+    print(f"Usage: {' '.join(words)} [--flags]\n\n{task.__doc__}\n")
+    Program().print_columns(ParserContext(name, args=task.get_arguments()).help_tuples())
 
 
 @contextlib.contextmanager
@@ -102,13 +119,17 @@ def _tidy_termination() -> Iterator[None]:
 
 def choice(flag: str, value: str, allowed: Collection[str]) -> str:
     if value not in allowed:
-        raise UserError(f"--{flag} cannot be {value!r}", f"use one of: {', '.join(allowed)}")
+        raise UserError(f"--{flag} cannot be {value!r:.80}", f"use one of: {', '.join(allowed)}")
     return value
 
 
 def whole_number(flag: str, value: str, minimum: int = 1) -> int:
+    if value.isdecimal() and (len(value) > 100 or int(value) >= 2**64):
+        raise UserError(f"--{flag} is too large: {value:.30}...", "use a smaller number")
     if not value.isdecimal() or int(value) < minimum:
-        raise UserError(f"--{flag} cannot be {value!r}", f"use a whole number from {minimum} up")
+        raise UserError(
+            f"--{flag} cannot be {value!r:.80}", f"use a whole number from {minimum} up"
+        )
     return int(value)
 
 
