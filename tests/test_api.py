@@ -35,6 +35,13 @@ def test_a_check_can_be_passed_in(small_project):
         api.preflight(device="gpu")
 
 
+@pytest.mark.parametrize("ids", [("my.own", "my.own"), ("data.rows",)])
+def test_a_second_check_cannot_erase_the_first(small_project, ids):
+    checks = [api.check(name)(lambda _: api.passed("")) for name in ids]
+    with pytest.raises(api.UserError, match=f"two checks have the id {ids[0]}"):
+        api.preflight(device="cpu", quick=True, checks=checks)
+
+
 def test_a_check_can_be_named_in_the_recipe(gpuready, small_project):
     (small_project.root / "team_checks.py").write_text(OWN_CHECK)
     small_project.set(preflight={"checks": ["team_checks:rank"]})

@@ -57,12 +57,12 @@ def measure(job_file):
     sys.path.append(str(Path(__file__).parents[2] / "tooling"))
     import torch
 
-    from gpuready.workers.training.trainer import make_trainer
+    from gpuready.workers.training.trainer import make_arguments, make_trainer
 
     job = json.loads(Path(job_file).read_text())
     # peft's 4-bit layer asks only for CUDA's autocast, and without it copies each input.
-    torch.set_autocast_enabled("cuda", job["precision"] != "float32")
-    trainer = make_trainer(job, [])
+    torch.set_autocast_enabled("cuda", job["model"]["precision"] != "float32")
+    trainer = make_trainer(job, make_arguments(job, str(Path(job_file).with_name("output")), 2))
     gc.collect()
     storages = [item.untyped_storage() for item in gc.get_objects() if torch.is_tensor(item)]
     live = peak = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
@@ -78,7 +78,9 @@ def measure(job_file):
 def compare(folder, python, model, precision, batch, length, checkpointing, four_bit):
     from gpuready.checks.facts import Facts, Options
     from gpuready.project import Project
+    from gpuready.run.jobs import traced_step, training_job
     from gpuready.workers import client
+    from gpuready.workers.messages.training import MEMORY_TRACE
 
     recipe = {
         "model": {"base_model": model, "max_seq_length": length},
@@ -88,10 +90,13 @@ def compare(folder, python, model, precision, batch, length, checkpointing, four
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
     facts = Facts(Project.find(folder / "recipe.yaml"), Options(python=python, device="cpu"))
-    job = facts.training_job() | {"output": str(folder / "output"), "max_steps": 2}
-    job |= {"precision": precision, "compute_4bit": precision}  # as a GPU's job would have
-    request = {"jobs": [job], "length": length, "budget": 0}
-    parts = client.call(python, "training.memory", request, timeout=None).result()["parts"]
+    job = training_job(facts.plan, facts.inputs)
+    job["model"]["precision"] = precision  # as a GPU's job would have
+    if four_bit:
+        job["model"]["quantization"]["compute_dtype"] = precision
+    step = traced_step(facts.plan, facts.model, length) | {"model": job["model"]}
+    request = {"steps": [step], "budget": 0}
+    parts = client.call(python, MEMORY_TRACE, request, timeout=None).result()["parts"]
     (folder / "job.json").write_text(json.dumps(job))
     return sum(parts.values()), int(in_target(python, "measure", folder / "job.json").split()[-1])
 

@@ -40,6 +40,18 @@ def test_an_unknown_prerequisite_is_not_taken_as_passed():
         statuses(lambda _: passed(""), needs=["a.frist"])
 
 
+@pytest.mark.parametrize("result", ["fine", True, None, {"status": "pass"}, [passed(""), "fine"]])
+def test_a_result_that_is_no_finding_is_an_error(result):
+    finding = run_checks([check("a.first")(lambda _: result)], None)[-1]
+    assert (finding.status, "gpuready.passed" in finding.fix) == ("error", True)
+
+
+def test_a_skip_names_what_blocked_it():
+    first = check("a.first")(lambda _: failed("a.bad", "", None))
+    second = check("a.second", needs=["a.first"])(lambda _: passed(""))
+    assert run_checks([first, second], None)[1].blocked_by == "a.bad"
+
+
 def codes_in(folder):
     text = "".join(path.read_text() for path in folder.rglob("*.py") if path.name != "codes.py")
     return {

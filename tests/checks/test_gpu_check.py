@@ -15,7 +15,7 @@ from gpuready.workers import gpu_check
 matmul, backward = torch.matmul, torch.Tensor.backward
 def run(step):
     (message,) = gpu_check.handle({"device": "cpu", "index": 0, "steps": [step]})
-    print(message.get("error"))
+    print(message["outcome"], message["detail"])
 for factor in (float("nan"), 1.001):
     torch.matmul = lambda a, b: matmul(a, b) * (factor if a.dtype == torch.float32 else 1)
     run("matmul")

@@ -197,7 +197,7 @@ def test_quick_says_that_an_uncached_model_went_unchecked(preflight, small_proje
 )  # fmt: skip
 def test_settings_that_an_older_gpu_lacks(preflight, small_project, machine, setting):
     small_project.set(**setting)
-    machine.gpus({"sm": 80}, {"sm": 75})
+    machine.gpus({"sm": 75}, {"sm": 80})
     assert (
         "needs capability 8.0; the Stand-in has 7.5"
         in preflight("config", "cuda").check("config.unsupported-on-gpu")["detail"]

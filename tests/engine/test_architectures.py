@@ -9,6 +9,7 @@ from gpuready.engine.bench import random_ids
 from gpuready.engine.convert import convert
 from gpuready.engine.tiny import DENSE, ROUTED, write_tiny
 from gpuready.workers import client
+from gpuready.workers.messages.reference import REFERENCE
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -42,7 +43,7 @@ def cases(tmp_path_factory, torch_python):
         {"folder": folders[name], "quant": quant, "ids": IDS, "out": root / f"{name}-{quant}.npy"}
         for name, quant in wanted
     ]
-    client.call(torch_python, "reference", {"jobs": jobs}, timeout=600).result()
+    client.call(torch_python, REFERENCE, jobs, timeout=600).result()
     made = {}
     for case, job in zip(wanted, jobs, strict=True):
         convert(job["folder"], file := job["out"].with_suffix(".gguf"), job["quant"])

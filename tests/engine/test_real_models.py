@@ -7,6 +7,7 @@ from gpuready.engine.models import open_source
 from gpuready.machine.interpreter import read_interpreter
 from gpuready.regression.fixtures import Fixture
 from gpuready.workers import client
+from gpuready.workers.messages.reference import REFERENCE
 
 pytestmark = pytest.mark.slow
 
@@ -22,9 +23,7 @@ def test_32_greedy_tokens_equal_those_of_transformers(project, torch_python):
         "ids": ours["prompt_ids"],
         "greedy": 32,
     }
-    (theirs,) = client.call(torch_python, "reference", {"jobs": [job]}, timeout=600).result()[
-        "greedy"
-    ]
+    theirs = client.call(torch_python, REFERENCE, [job], timeout=600).result()
     assert ours["text"].startswith(" Paris")
     assert ours["ids"] == theirs[: len(ours["ids"])]
     assert len(ours["ids"]) == 32 or ours["stop"] == "stop"

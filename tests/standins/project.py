@@ -143,3 +143,16 @@ class Project:
         lines = path.read_text().splitlines()
         lines[line - 1] = {"messages": row} if isinstance(row, list) else row
         write_lines(path, lines)
+
+    def add_sparse_weight(self, name, parameters):
+        """A bf16 matrix of about that many parameters, which takes no room on the disk."""
+        path = self.model / "model.safetensors"
+        content = path.read_bytes()
+        start = 8 + int.from_bytes(content[:8], "little")
+        data, shape = content[start:], [int(parameters) // WIDTH, WIDTH]
+        end = len(data) + 2 * shape[0] * WIDTH
+        entry = {"dtype": "BF16", "shape": shape, "data_offsets": [len(data), end]}
+        text = json.dumps(json.loads(content[8:start]) | {name: entry}).encode()
+        with path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text + data)
+            file.truncate(8 + len(text) + end)

@@ -10,6 +10,7 @@ from gpuready.project import Project
 from gpuready.run.cluster import Cluster
 from gpuready.training.train import train
 from gpuready.workers import client
+from gpuready.workflow.start import judged_run
 from standins.project import chat
 
 
@@ -76,6 +77,6 @@ def test_a_rank_that_stops_alone_exits_with_a_failure_so_that_torchrun_ends_the_
     cluster = Cluster(nodes=1, processes=2, join_timeout=60, options={})
     options = Options(python=str(tuning.python), device="cpu", cluster=cluster)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with pytest.raises(UserError, match="the loss became nan"):
-        train(Facts(Project.find(tuning.recipe), options))
+    with pytest.raises(UserError, match="is nan before any training"):
+        train(judged_run(Facts(Project.find(tuning.recipe), options)))
     assert replies[0].finished.returncode == 1

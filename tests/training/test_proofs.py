@@ -4,7 +4,6 @@ import json
 import subprocess
 from array import array
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -13,14 +12,14 @@ from gpuready.checks import memory, rehearsal
 from gpuready.checks.facts import Facts, Options
 from gpuready.project import Project
 from gpuready.workers.token_store import TokenReader, TokenWriter
-from gpuready.workers.training.rehearse import _longest_rows
+from gpuready.workers.training.rehearse import copy_longest_rows
 from standins.project import turns
 
-MINIATURE = """
+SMALL_COPY = """
 import json, sys
 sys.path.append(sys.argv[1])
 from gpuready.workers.training import small_model
-small_model.save(json.loads(sys.argv[2]), sys.argv[3])
+small_model.make_small_model(json.loads(sys.argv[2])).save_pretrained(sys.argv[3])
 """
 
 
@@ -63,9 +62,11 @@ def test_weights_that_do_not_fill_the_model_are_found_before_the_run(tuning, cha
 def test_a_wide_model_is_rehearsed_narrow_with_its_own_heads(tuning, tmp_path):
     wide = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}
     tuning.edit("config.json", num_hidden_layers=28, **wide)
-    job = {"model_folder": str(tuning.model), "recipe": {"model": {"trust_remote_code": False}}}
+    job = {"folder": str(tuning.model), "trust_remote_code": False}
     tooling = Project.find(__file__).root / "tooling"
-    subprocess.run([tuning.python, "-c", MINIATURE, tooling, json.dumps(job), tmp_path], check=True)
+    subprocess.run(
+        [tuning.python, "-c", SMALL_COPY, tooling, json.dumps(job), tmp_path], check=True
+    )
     config = json.loads((tmp_path / "config.json").read_text())
     assert [config[key] for key in ("num_hidden_layers", "head_dim", *wide)] == [2, 128, 256, 2, 1]
 
@@ -74,8 +75,8 @@ def test_rows_too_long_for_a_cpu_are_cut_around_their_answer(tmp_path):
     with TokenWriter(tmp_path) as writer:
         writer.add(array("I", range(5000)), bytearray(4000) + b"\1" * 10 + bytearray(990))
     for device, ends in (("cuda", [0, 4999]), ("cpu", [4010 - 2048, 4009])):
-        job = {"tokens": {"train": tmp_path}, "device": device}
-        ids = TokenReader(Path(_longest_rows(job, 1, 5000, tmp_path / device)))[0]["input_ids"]
+        copy_longest_rows(tmp_path, tmp_path / device, 1, 5000, device)
+        ids = TokenReader(tmp_path / device)[0]["input_ids"]
         assert [ids[0], ids[-1]] == ends
 
 
@@ -91,7 +92,7 @@ def test_the_change_that_is_advised_makes_it_fit(tuning):
         True,
     )
     # The logits in bf16 and float32, at the least.
-    assert facts.extra["memory"]["logits"] >= 64 * 128 * 150_000 * 6
+    assert finding.figures["memory"]["logits"] >= 64 * 128 * 150_000 * 6
     lines = finding.fix.removeprefix("set ").partition(", which")[0].split(" and ")
     tuning.set(training=dict(line.removeprefix("training.").split(": ") for line in lines))
     finding, facts = judge(memory.fits, tuning, for_gpu=card)

@@ -10,15 +10,16 @@ import pytest
 from gpuready.catalog.cards import find_card
 from gpuready.checks.facts import Facts, Options
 from gpuready.project import Project
-from gpuready.run.request import precision
+from gpuready.run.jobs import training_job
 from gpuready.workers.token_store import TokenReader
 
 STEPS = "40"
 TRAINER = """
 import json, sys, torch
 sys.path.append(sys.argv[1])
-from gpuready.workers.training.trainer import make_trainer
-trainer = make_trainer(json.load(sys.stdin), [])
+from gpuready.workers.training.trainer import make_arguments, make_trainer
+job = json.load(sys.stdin)
+trainer = make_trainer(job, make_arguments(job, sys.argv[2], None))
 """
 BATCH = """
 batch = trainer.data_collator([trainer.train_dataset[0], trainer.train_dataset[11]])
@@ -38,8 +39,14 @@ print(json.dumps(calls))
 def with_trainer(tuning, code):
     facts = Facts(Project.find(tuning.recipe), Options(device="cpu"))
     done = subprocess.run(
-        [tuning.python, "-c", TRAINER + code, Project.find(__file__).root / "tooling"],
-        input=json.dumps(facts.training_job() | {"output": str(tuning.output)}),
+        [
+            tuning.python,
+            "-c",
+            TRAINER + code,
+            Project.find(__file__).root / "tooling",
+            tuning.output,
+        ],
+        input=json.dumps(training_job(facts.plan, facts.inputs)),
         capture_output=True,
         text=True,
         check=True,
@@ -100,11 +107,13 @@ def test_the_trainer_saves_and_stops_when_gpuready_is_killed(tuning):
     assert not (tuning.output / "adapter").exists()
 
 
-def test_a_nan_loss_stops_the_run_and_the_earlier_run_is_kept(trained, tuning):
+def test_a_nan_in_the_base_model_stops_the_run_and_the_earlier_run_is_kept(trained, tuning):
     shutil.copytree(trained.output, tuning.output)
     weights = tuning.model / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"\x00\x00\xc0\x7f")
-    assert "the loss became nan at step 1" in tuning.run("train", code=1)["error"]
+    ending = tuning.run("train", code=1)
+    assert "NaN or infinity, in model.layers.1.post_attention_layernorm.weight" in ending["error"]
+    assert ending["fix"] == "download or save the model again"
     assert (tuning.output / "previous-1/adapter/adapter_model.safetensors").exists()
 
 
@@ -121,7 +130,10 @@ def test_a_failed_preflight_stops_it(tuning):
 
 def test_the_end_token_is_trained_although_it_is_also_the_padding(tuning):
     batch, facts = with_trainer(tuning, BATCH)
-    stored, pad_id = TokenReader(facts.scans.train.folder), facts.training_job()["pad_id"]
+    stored, pad_id = (
+        TokenReader(facts.scans.train.folder),
+        training_job(facts.plan, facts.inputs)["pad_id"],
+    )
     for labels, row in zip(batch["labels"], (stored[0], stored[11]), strict=True):
         assert labels == row["labels"] + [-100] * (len(labels) - len(row["labels"]))
         assert labels.count(pad_id) == 1
@@ -140,38 +152,5 @@ def test_a_batch_without_padding_stays_on_the_kernels_that_every_gpu_has(tuning)
 )  # fmt: skip
 def test_precision(small_project, settings, card, chosen):
     small_project.set(training=settings)
-    assert precision(Project.find().recipe, [find_card(card)] if card else []) == chosen
-
-
-def test_our_engine_generates_from_the_merged_model(trained, gpuready, monkeypatch):
-    monkeypatch.chdir(trained.root)
-    merged = trained.run("export", "--adapter", trained.summary["adapter"], "--quant", "f32")
-    base = trained.run("export", "--quant", "f32", "--out", "base.gguf")
-    assert (merged["error_share"] < 1e-4, base["error_share"]) == (True, None)
-    texts = [
-        gpuready("generate", "--model", made["path"], "--prompt", "Reverse 1: oak", "--json").json[
-            "ids"
-        ]
-        for made in (merged, base)
-    ]
-    assert texts[0] != texts[1]
-
-
-def test_export_overwrites_nothing_of_the_users(tuning):
-    assert "did not write" in tuning.run("export", "--out", "training", code=1)["error"]
-    assert "holds no adapter" in tuning.run("export", "--adapter", "model", code=1)["error"]
-
-
-def test_exporting_again_replaces_only_our_own_files(tuning):
-    folder = tuning.root / tuning.run("export", "--quant", "f32")["folder"]
-    (folder / "Modelfile").write_text("mine")
-    tuning.run("export", "--quant", "q8_0")
-    assert (folder / "Modelfile").read_text() == "mine"
-    assert [path.name for path in folder.glob("*.gguf")] == ["model-q8_0.gguf"]
-
-
-def test_a_merge_that_changes_the_logits_is_refused(tuning):
-    tuning.set(lora={"target_modules": ["embed_tokens"]})  # which is tied to the head
-    adapter = tuning.run("train", "--max-steps", "4")["adapter"]
-    assert "from base plus adapter" in tuning.run("export", "--adapter", adapter, code=1)["error"]
-    assert not (tuning.output / "export").exists()
+    options = Options(device="cpu", for_gpu=card and find_card(card))
+    assert Facts(Project.find(), options).plan.precision.value == chosen

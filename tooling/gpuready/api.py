@@ -56,6 +56,11 @@ def preflight(
     """
     if device not in ("cuda", "cpu"):
         raise UserError(f"device cannot be {device!r}", "use cuda or cpu")
+    for item in checks:
+        if not isinstance(item, Check):
+            raise UserError(
+                f"{item!r:.60} is not a check", 'put @gpuready.check("family.name") above it'
+            )
     options = Options(
         python=os.fspath(python) if python else None,
         device=device,

@@ -22,11 +22,21 @@ _OS_REMEDIES = {
 class UserError(Exception):
     """Shown as a message and a remedy, never as a traceback."""
 
-    def __init__(self, message: str, fix: str | None = None, exit_code: int = EXIT_BLOCKED):
+    code: str | None = None  # the finding code of its cause, where that is known
+
+    def __init__(
+        self,
+        message: str,
+        fix: str | None = None,
+        exit_code: int = EXIT_BLOCKED,
+        *,
+        code: str | None = None,
+    ):
         super().__init__(message)
         self.message = message
         self.fix = fix
         self.exit_code = exit_code
+        self.code = code or self.code
 
     def __str__(self) -> str:
         return f"error: {self.message}" + (f"\nfix: {self.fix}" if self.fix else "")

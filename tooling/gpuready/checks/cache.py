@@ -8,10 +8,11 @@ from pathlib import Path
 
 from gpuready import workers
 from gpuready.base.files import atomic_write, fingerprint, hash_file
+from gpuready.base.process import Finished
 from gpuready.base.version import __version__
-from gpuready.checks.facts import Facts
+from gpuready.checks.facts import WORKER_TIMEOUT, Facts
 from gpuready.workers import client
-from gpuready.workers.protocol import Message
+from gpuready.workers.protocol import Answer, Request, Worker
 
 
 def _software(facts: Facts) -> list[object]:
@@ -23,17 +24,23 @@ def _software(facts: Facts) -> list[object]:
     return [__version__, facts.interpreter.executable, packages, ours]
 
 
-def remembered(
-    facts: Facts, key: object, ask: Callable[[], client.Reply]
-) -> tuple[list[Message], str | None]:
-    """A worker's messages and its failure. Only success is remembered."""
-    file = facts.project.state("proofs") / fingerprint(_software(facts), key)
+def call_cached(
+    facts: Facts,
+    worker: Worker[Request, Answer],
+    request: Request,
+    *,
+    depends_on: object,
+    env: client.Variables,
+    announce: Callable[[], None],
+) -> client.Reply[Answer]:
+    """Call a worker in the target interpreter. Only success is kept."""
+    key = fingerprint(_software(facts), worker.module, request, depends_on)
+    file = facts.project.state("proofs") / key
     if file.exists():
-        return json.loads(file.read_text()), None
-    reply = ask()
-    problem = (reply.messages or [{}])[-1].get("error") or (
-        reply.failure and f"Python {reply.failure}"
-    )
-    if not problem:
-        atomic_write(file, json.dumps(reply.messages))
-    return reply.messages, problem
+        return client.Reply(worker.module, json.loads(file.read_bytes()), Finished(0, "", ""))
+    announce()
+    python = facts.interpreter.executable
+    reply = client.call(python, worker, request, timeout=WORKER_TIMEOUT, env=env)
+    if not reply.problem:
+        atomic_write(file, json.dumps(reply.answers))
+    return reply

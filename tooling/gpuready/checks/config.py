@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from gpuready.base.commands import short_path
 from gpuready.checks.facts import Facts
@@ -12,35 +11,38 @@ from gpuready.checks.gpu import CPU_RUN
 from gpuready.findings import Finding, failed, passed, skipped
 from gpuready.machine.gpu import Pair, dotted
 from gpuready.machine.target import Target
+from gpuready.run.plan import Setting
+from gpuready.run.precision import overflows_fp16
 
-if TYPE_CHECKING:
-    from gpuready.recipe.schema import Recipe
 
-
-@check("config.recipe")
+@check("config.recipe", title="The config file is valid")
 def recipe(facts: Facts) -> Iterable[Finding]:
     loaded = facts.project.loaded
     assert loaded is not None
     return loaded.problems or [passed(f"{short_path(loaded.path)} is valid")]
 
 
-def _demands(recipe: Recipe) -> Iterator[tuple[str, str, Pair, str]]:
-    """Each setting that not every GPU has: its key, name, capability and alternative."""
-    if recipe.training.bf16:
-        yield "training.bf16", "bf16", (8, 0), "replace it with fp16: true"
-    if recipe.quantization.load_in_4bit:
-        yield "quantization.load_in_4bit", "4-bit loading", (6, 0), "set it to false"
-        if recipe.quantization.bnb_4bit_compute_dtype == "bfloat16":
-            yield "quantization.bnb_4bit_compute_dtype", "bfloat16", (8, 0), "set it to float16"
-    if recipe.model.attn_implementation == "flash_attention_2":
-        yield "model.attn_implementation", "flash attention 2", (8, 0), "set it to sdpa"
+def _demands(facts: Facts) -> Iterator[tuple[Setting[object], str, Pair, str]]:
+    """Each setting that not every GPU has, its name, the capability it needs, and a way out."""
+    plan = facts.plan
+    edits, quantization = plan.edits, plan.quantization
+    if plan.precision.value == "bfloat16" and not plan.hardware.has_bf16:
+        overflows = overflows_fp16(facts.inputs.model_config())
+        yield plan.precision, "bf16", (8, 0), edits.float32 if overflows else edits.float16
+    if bits := quantization.bits.value:
+        yield quantization.bits, f"{bits}-bit loading", (6, 0), edits.unquantized
+        compute = quantization.compute_dtype
+        if compute.value == "bfloat16" and not compute.is_default:
+            yield compute, "bfloat16", (8, 0), f"{compute.key}: float16"
+    if plan.attention.value == "flash_attention_2":
+        yield plan.attention, "flash attention 2", (8, 0), edits.sdpa
 
 
-@check("config.gpu", needs=["config.recipe"])
+@check("config.gpu", title="The GPU supports the run's settings", needs=["config.recipe"])
 def suits_gpu(facts: Facts) -> Iterable[Finding]:
     if not facts.on_gpu and not facts.options.for_gpu:
         return [CPU_RUN]
-    oldest = min(facts.planned_gpus, key=lambda gpu: gpu.capability or (0, 0), default=None)
+    oldest = min(facts.plan.gpus, key=lambda gpu: gpu.capability or (0, 0), default=None)
     if oldest is None or oldest.capability is None:
         return [skipped("there is no usable GPU")]
     has = f"the {oldest.name} has {dotted(oldest.capability)}"
@@ -48,10 +50,10 @@ def suits_gpu(facts: Facts) -> Iterable[Finding]:
         failed(
             "config.unsupported-on-gpu",
             f"{name} needs capability {dotted(needed)}; {has}",
-            fix,
-            facts.recipe_place(key),
+            f"set {edit}",
+            setting.where,
         )
-        for key, name, needed, fix in _demands(facts.recipe)
+        for setting, name, needed, edit in _demands(facts)
         if oldest.capability < needed
     ]
     return findings or [
@@ -60,16 +62,11 @@ def suits_gpu(facts: Facts) -> Iterable[Finding]:
 
 
 def _flash_attention(facts: Facts) -> Finding | None:
-    if facts.recipe.model.attn_implementation != "flash_attention_2" or not isinstance(
-        facts.target_or_error, Target
-    ):
+    plan = facts.plan
+    if plan.attention.value != "flash_attention_2" or not isinstance(facts.target_or_error, Target):
         return None
     if "flash-attn" in facts.environment.packages:
         return None
-    detail = "the recipe asks for flash attention 2, and flash-attn is not installed"
-    return failed(
-        "stack.missing",
-        detail,
-        "set it to sdpa, which needs no package",
-        facts.recipe_place("model.attn_implementation"),
-    )
+    detail = "the run asks for flash attention 2, and flash-attn is not installed"
+    fix = f"set {plan.edits.sdpa}, which needs no package"
+    return failed("stack.missing", detail, fix, plan.attention.where)

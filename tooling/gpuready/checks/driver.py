@@ -25,7 +25,7 @@ _WINDOWS = (
 )
 
 
-@check("driver.status", needs=["gpu.present"])
+@check("driver.status", title="The driver works", needs=["gpu.present"])
 def status(facts: Facts) -> Finding:
     return diagnose(facts.driver, facts.host) if facts.on_gpu else CPU_RUN
 

@@ -9,9 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
-from gpuready.base.process import Command
 from gpuready.findings import Place
 from gpuready.machine.driver import Driver, read_driver
 from gpuready.machine.gpu import Gpu
@@ -19,9 +17,13 @@ from gpuready.machine.host import Host, read_host
 from gpuready.machine.interpreter import Interpreter
 from gpuready.machine.target import Target, choose_target
 from gpuready.project import Project
+from gpuready.run.cluster import Cluster
+from gpuready.run.hardware import Hardware
+from gpuready.run.inputs import Inputs
 from gpuready.workers import client
-from gpuready.workers.protocol import Message
+from gpuready.workers.messages.proofs import KERNELS, KernelRequest, Launched
 
+# The rest is imported on first use, which is after the driver has been asked.
 if TYPE_CHECKING:
     from gpuready.data.scan import Scans
     from gpuready.machine.environment import Environment
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
     from gpuready.recipe.schema import Recipe
-    from gpuready.run.cluster import Cluster
+    from gpuready.run.plan import RunPlan
 
 # A first import of torch from a cold network disk can take minutes.
 WORKER_TIMEOUT = 300
@@ -46,6 +48,8 @@ class Options:
     prefer_own_python: bool = False
     for_gpu: Gpu | None = None  # judge the recipe for this card, and the rest on this CPU
     cluster: Cluster | None = None
+    max_steps: int | None = None
+    every_gpu: bool = False  # judge them all, and not only those that the run will use
 
 
 class Facts:
@@ -56,7 +60,7 @@ class Facts:
         self.project = project
         self.options = options
         self.on_gpu = options.device == "cuda"
-        self.extra: dict[str, object] = {}  # figures that checks add to the report's JSON
+        self.inputs = Inputs(project, offline=options.quick)
 
     # The machine
 
@@ -77,13 +81,21 @@ class Facts:
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
-        """The GPUs that the run would use."""
+        """Every GPU that CUDA offers. The run may use fewer."""
         return self.driver.visible if self.on_gpu else ()
 
     @property
-    def planned_gpus(self) -> tuple[Gpu, ...]:
-        """Those that the recipe is judged for, which may not be here."""
-        return (self.options.for_gpu,) if self.options.for_gpu else self.gpus
+    def _offered(self) -> Hardware:
+        card, cluster = self.options.for_gpu, self.options.cluster
+        if card:
+            return Hardware((card,) * (cluster.processes if cluster else 1), None, cluster)
+        return Hardware(self.gpus, self.driver if self.on_gpu else None, cluster)
+
+    @property
+    def hardware(self) -> Hardware:
+        """What is judged: the plan's devices, or without a plan all that there are."""
+        plan = None if self.options.every_gpu else self.plan_if_any
+        return plan.hardware if plan else self._offered
 
     # The target interpreter
 
@@ -125,21 +137,23 @@ class Facts:
         return self.environment.torch
 
     @cached_property
-    def launch(self) -> client.Reply:
+    def launch(self) -> client.Reply[Launched]:
         """torch imported, and kernels launched on each device."""
-        request = {"device": self.options.device}
+        request: KernelRequest = {"device": self.options.device}
         return client.call(
-            self.interpreter.executable, "launch_kernels", request, timeout=WORKER_TIMEOUT
+            self.interpreter.executable,
+            KERNELS,
+            request,
+            timeout=WORKER_TIMEOUT,
+            env=self.hardware.variables,
         )
 
     @property
     def kernels_ran(self) -> bool:
         """For settling a doubt that the files leave. Never true under `--quick`."""
-        if self.options.quick or self.launch.failure:
-            return False
-        return not any(message.get("error") for message in self.launch.messages)
+        return not self.options.quick and not self.launch.problem
 
-    # The recipe
+    # The run
 
     @property
     def recipe_if_any(self) -> Recipe | None:
@@ -154,48 +168,23 @@ class Facts:
         return self.project.loaded.place(key) if self.project.loaded else []
 
     @cached_property
-    def model(self) -> ModelFiles:
-        from gpuready.model.files import open_model
+    def plan(self) -> RunPlan:
+        from gpuready.run.trainers import native
 
-        return open_model(self.project, self.recipe.model.base_model, offline=self.options.quick)
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        from gpuready.model.tokenizer import Tokenizer
-
-        template = self.recipe.model.chat_template
-        return Tokenizer(self.model.folder, self.project.resolve(template) if template else None)
-
-    @cached_property
-    def scans(self) -> Scans:
-        from gpuready.data.scan import scan_recipe
-
-        return scan_recipe(self.project, self.usable_tokenizer)
+        return native.read(self.project, self._offered, self.inputs, self.options.max_steps)
 
     @property
-    def usable_tokenizer(self) -> Tokenizer | None:
-        """The rows can be checked in part even when the model cannot be had."""
-        try:
-            return self.tokenizer if self.tokenizer.fingerprint else None
-        except UserError:
-            return None
+    def plan_if_any(self) -> RunPlan | None:
+        return self.plan if self.recipe_if_any else None
 
-    def training_job(self) -> Message:
-        from gpuready.run.request import training_job
+    @property
+    def model(self) -> ModelFiles:
+        return self.inputs.model
 
-        return training_job(self.recipe, self.model, self.gpus, self.tokenizer, self.scans)
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.inputs.tokenizer
 
-    def training_variables(self, *, torchrun: bool) -> dict[str, str]:
-        from gpuready.run.variables import training_variables
-
-        return training_variables(self.driver if self.on_gpu else None, torchrun=torchrun)
-
-    # Remedies
-
-    def command(self, task: str, *arguments: str) -> Command:
-        """One of our commands, aimed at the same interpreter as this run."""
-        if self.options.python or self.options.prefer_own_python:
-            target = self.target_or_error
-            if isinstance(target, Target):
-                arguments += ("--python", short_path(target.python))
-        return self.project.command(task, *arguments)
+    @property
+    def scans(self) -> Scans:
+        return self.inputs.scans

@@ -5,11 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast, get_args
 
-from gpuready.base.errors import UserError
+from gpuready.base.errors import EXIT_TERMINATED, UserError
 from gpuready.base.suggestions import suggest
-from gpuready.findings import Finding, skipped
+from gpuready.findings import Finding, Place, skipped_for
+from gpuready.findings.finding import Status
 
 FactsT = TypeVar("FactsT")
 Judge = Callable[[FactsT], Finding | Iterable[Finding]]
@@ -23,13 +24,14 @@ class Check(Generic[FactsT]):
     needs: tuple[str, ...] = ()
     # Checks that explain this one's failure if they failed, but may have been skipped.
     after: tuple[str, ...] = ()
+    title: str = ""  # what is true when it passes, in one line
 
 
 def check(
-    check_id: str, *, needs: Sequence[str] = (), after: Sequence[str] = ()
+    check_id: str, *, title: str = "", needs: Sequence[str] = (), after: Sequence[str] = ()
 ) -> Callable[[Judge[FactsT]], Check[FactsT]]:
     """Turn a function that returns or yields findings into a check named `family.subject`."""
-    return lambda judge: Check(check_id, judge, tuple(needs), tuple(after))
+    return lambda judge: Check(check_id, judge, tuple(needs), tuple(after), title)
 
 
 def run_checks(
@@ -44,12 +46,30 @@ def run_checks(
         outcome = [_skip_for(obstacle)] if obstacle else _judge(item, facts)
         seconds = round((time.perf_counter() - start) / len(outcome), 4)
         results[item.id] = [
-            replace(finding, id=item.id, seconds=seconds, ignored=finding.code in ignore)
+            replace(
+                finding,
+                id=item.id,
+                title=item.title,
+                seconds=seconds,
+                ignored=finding.code in ignore,
+            )
             for finding in outcome
         ]
         if root := obstacle or next(filter(_stops_dependants, results[item.id]), None):
             obstacles[item.id] = root
     return [finding for outcome in results.values() for finding in outcome]
+
+
+def require_distinct_ids(checks: Iterable[Check[FactsT]], taken: Iterable[str] = ()) -> None:
+    """A second check's result would take the place of the first's."""
+    seen = set(taken)
+    for item in checks:
+        if item.id in seen:
+            raise UserError(
+                f"two checks have the id {item.id}",
+                "give yours an id of its own, such as team.rank",
+            )
+        seen.add(item.id)
 
 
 def with_prerequisites(
@@ -81,16 +101,41 @@ def _stops_dependants(finding: Finding) -> bool:
 
 
 def _skip_for(root: Finding) -> Finding:
-    return skipped(root.detail if root.status == "skip" else f"follows from {root.code or root.id}")
+    return (
+        replace(root, fix=None, figures={})
+        if root.status == "skip"
+        else skipped_for(root.code or root.id)
+    )
 
 
 def _judge(item: Check[FactsT], facts: FactsT) -> list[Finding]:
     try:
-        outcome = item.judge(facts)
-        findings = [outcome] if isinstance(outcome, Finding) else list(outcome)
+        outcome: object = item.judge(facts)
+        many = isinstance(outcome, Iterable) and not isinstance(outcome, str | bytes | dict)
+        findings = list(cast("Iterable[object]", outcome)) if many else [outcome]
     except UserError as error:
-        return [Finding(status="error", detail=error.message, fix=error.fix)]
-    except Exception as error:
+        return [Finding(status="error", code=error.code, detail=error.message, fix=error.fix)]
+    except (Exception, SystemExit) as error:  # a user's check that exits with 0 has not passed
+        if isinstance(error, SystemExit) and error.code == EXIT_TERMINATED:
+            raise
         detail = f"the check crashed: {type(error).__name__}: {error}"
         return [Finding(status="error", detail=detail, fix="report this, with --markdown output")]
-    return findings or [Finding(status="error", detail="the check gave no result")]
+    return list(map(_as_finding, findings)) or [
+        Finding(status="error", detail="the check gave no result")
+    ]
+
+
+def _as_finding(value: object) -> Finding:
+    if (
+        isinstance(value, Finding)
+        and value.status in get_args(Status)
+        and isinstance(value.detail, str)
+        and all(isinstance(text, str | None) for text in (value.code, value.fix))
+        and all(isinstance(place, Place) for place in value.where)
+    ):
+        return value
+    return Finding(
+        status="error",
+        detail=f"the check returned {value!r:.80}, which is not a well-formed finding",
+        fix="return gpuready.passed(detail) or gpuready.failed(code, detail, fix), each as text",
+    )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 
 from gpuready.base.console import plural, size
 from gpuready.base.process import Command, quote
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
+from gpuready.checks.remedies import command_for
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import Gpu, dotted
@@ -24,12 +26,12 @@ _OTHER_ACCELERATORS = {
 }
 
 
-@check("gpu.present")
+@check("gpu.present", title="The machine has an NVIDIA GPU")
 def present(facts: Facts) -> Finding:
     if not facts.on_gpu:
         return CPU_RUN
     host, driver = facts.host, facts.driver
-    on_cpu = facts.command("preflight", "--device", "cpu")
+    on_cpu = command_for(facts, "preflight", "--device", "cpu")
     has_nvidia = bool(host.nvidia_devices or host.kernel_driver) or _shows_a_gpu(driver)
     if host.other_accelerator and (host.other_accelerator == "Jetson" or not has_nvidia):
         return failed("gpu.other-vendor", _OTHER_ACCELERATORS[host.other_accelerator], on_cpu)
@@ -69,7 +71,7 @@ def mask_hides_all(driver: Driver) -> bool:
     return not names_one or driver.cuda.error == _INVALID_DEVICE
 
 
-@check("gpu.visible", needs=["driver.status"])
+@check("gpu.visible", title="CUDA_VISIBLE_DEVICES selects a GPU", needs=["driver.status"])
 def visible(facts: Facts) -> Finding:
     if not facts.on_gpu:
         return CPU_RUN
@@ -99,38 +101,40 @@ def visible(facts: Facts) -> Finding:
     return passed(f"{setting} selects {plural(offered, 'GPU')}")
 
 
-@check("gpu.health", needs=["gpu.visible"])
+@check("gpu.health", title="The driver reports no faults", needs=["gpu.visible"])
 def health(facts: Facts) -> Finding:
     if not facts.on_gpu:
         return CPU_RUN
     if facts.driver.nvml.source != "NVML" or facts.driver.nvml.state != "ok":
         return skipped("NVML is not available")
-    replace = "reboot the host; if that does not clear it, ask for another machine"
-    for gpu in facts.gpus:
+    reboot = "reboot the host; if that does not clear it, ask for another machine"
+    for gpu in facts.hardware.gpus:
         if gpu.memory_fault:
-            return failed("gpu.unhealthy", f"{gpu.label} has {gpu.memory_fault}", replace)
+            return failed("gpu.unhealthy", f"{gpu.label} has {gpu.memory_fault}", reboot)
     if lost := [gpu for gpu in facts.driver.nvml.gpus if gpu.lost]:
         report = failed if facts.driver.mask is None else warned
-        return report("gpu.unhealthy", f"GPU {lost[0].index} does not answer the driver", replace)
-    if slowed := [gpu for gpu in facts.gpus if gpu.slowed]:
+        return report("gpu.unhealthy", f"GPU {lost[0].index} does not answer the driver", reboot)
+    if slowed := [gpu for gpu in facts.hardware.gpus if gpu.slowed]:
         detail = f"{slowed[0].label} is slowing itself down, from heat or lack of power"
         return warned("gpu.unhealthy", detail, quote(["nvidia-smi", "-q", "-d", "PERFORMANCE"]))
     return passed("the driver reports no faults")
 
 
-@check("gpu.free", needs=["gpu.visible"])
+@check("gpu.free", title="No other process holds the GPU", needs=["gpu.visible"])
 def free(facts: Facts) -> Finding:
     if not facts.on_gpu:
         return CPU_RUN
-    findings = {gpu: finding for gpu in facts.gpus if (finding := _occupied(gpu))}
+    gpus = facts.hardware.gpus
+    findings = {gpu: finding for gpu in gpus if (finding := _occupied(gpu))}
     if not findings:
-        known = [gpu.free for gpu in facts.gpus if gpu.used is not None and gpu.free is not None]
-        if len(known) < len(facts.gpus):
+        known = [gpu.free for gpu in gpus if gpu.used is not None and gpu.free is not None]
+        if len(known) < len(gpus):
             return skipped("the driver does not say how much memory is in use")
         return passed(f"{size(min(known))} free" + (" or more on each" if len(known) > 1 else ""))
     worst = min(findings.values(), key=lambda finding: finding.status != "fail")
-    if idle := tuple(gpu for gpu in facts.gpus if gpu not in findings):
-        return Finding(status=worst.status, code=worst.code, detail=worst.detail, fix=_select(idle))
+    idle = tuple(gpu for gpu in facts.gpus if not _occupied(gpu))
+    if len(idle) >= (facts.options.cluster.processes if facts.options.cluster else 1):
+        return replace(worst, fix=_select(idle))
     return worst
 
 

@@ -9,12 +9,12 @@ from gpuready.base.console import say
 from gpuready.checks.facts import WORKER_TIMEOUT, Facts, Options
 from gpuready.checks.preflight import gather
 from gpuready.checks.proof import kernel_failure
-from gpuready.checks.stack import reinstall_bitsandbytes
+from gpuready.checks.remedies import reinstall_bitsandbytes
 from gpuready.checks.verdict import conclude
-from gpuready.findings import Finding, Report, failed, not_applicable, passed, skipped
+from gpuready.findings import Finding, Report, failed, not_applicable, passed, skipped, skipped_for
 from gpuready.project import Project
 from gpuready.workers import client
-from gpuready.workers.protocol import Message
+from gpuready.workers.messages.gpu_check import GPU_CHECK, GpuCheckRequest, StepResult
 
 STEPS = (
     "versions", "matmul", "reduction", "memory", "gradients", "fp16", "bf16", "attention",
@@ -36,10 +36,10 @@ def run_gpu_check(project: Project, python: str | None, device: str) -> Report:
         "gpu.health",
         "gpu.free",
     )
-    facts = Facts(project, Options(python=python, device=device, only=diagnosis))
+    facts = Facts(project, Options(python=python, device=device, only=diagnosis, every_gpu=True))
     findings = [finding for finding in gather(facts) if finding.applies]
     if cause := next((finding for finding in findings if finding.blocks()), None):
-        reason = skipped(f"follows from {cause.code or cause.id}")
+        reason = skipped_for(cause.code or cause.id)
         findings += [replace(reason, id=f"gpu.{step}") for step in STEPS]
     else:
         for index, name in enumerate([gpu.label for gpu in facts.gpus] or ["the CPU"]):
@@ -50,24 +50,27 @@ def run_gpu_check(project: Project, python: str | None, device: str) -> Report:
 
 def _test_device(facts: Facts, index: int) -> Iterator[Finding]:
     """In a process of its own, because one CUDA error spoils every later call."""
-    request = {"device": facts.options.device, "index": index, "steps": STEPS}
-    reply = client.call(facts.interpreter.executable, "gpu_check", request, timeout=WORKER_TIMEOUT)
-    messages = {message["step"]: message for message in reply.messages}
+    request: GpuCheckRequest = {"device": facts.options.device, "index": index, "steps": [*STEPS]}
+    python, variables = facts.interpreter.executable, facts.hardware.variables
+    reply = client.call(python, GPU_CHECK, request, timeout=WORKER_TIMEOUT, env=variables)
+    findings = [replace(_judge(facts, a), seconds=round(a["seconds"], 4)) for a in reply.answers]
+    if len(findings) < len(STEPS):
+        findings.append(fatal := kernel_failure(facts, str(reply.problem), _REMEDY))
+        findings += [skipped_for(str(fatal.code))] * (len(STEPS) - len(findings))
     suffix = f".{facts.gpus[index].index}" if len(facts.gpus) > 1 else ""
-    fatal = None
-    for step in STEPS:
-        message = messages.get(step) or {"error": f"the process {reply.failure}", "seconds": 0}
-        finding = skipped(f"follows from {fatal}") if fatal else _judge(facts, step, message)
-        if finding.status == "fail" and (step not in messages or "CUDA error" in finding.detail):
-            fatal = finding.code
-        yield replace(finding, id=f"gpu.{step}{suffix}", seconds=round(message["seconds"], 4))
+    for step, finding in zip(STEPS, findings, strict=True):
+        yield replace(finding, id=f"gpu.{step}{suffix}")
 
 
-def _judge(facts: Facts, step: str, message: Message) -> Finding:
-    if "error" not in message:
-        if "unsupported" in message:
-            return not_applicable(message["unsupported"])
-        return skipped(message["skipped"]) if "skipped" in message else passed(message["detail"])
-    if step == "nf4":
-        return failed("stack.bitsandbytes", message["error"], reinstall_bitsandbytes(facts))
-    return kernel_failure(facts, message["error"], _REMEDY)
+def _judge(facts: Facts, result: StepResult) -> Finding:
+    detail = result["detail"]
+    match result["outcome"]:
+        case "passed":
+            return passed(detail)
+        case "skipped":
+            return skipped(detail)
+        case "unsupported":
+            return not_applicable(detail)
+    if result["step"] == "nf4":
+        return failed("stack.bitsandbytes", detail, reinstall_bitsandbytes(facts))
+    return kernel_failure(facts, detail, _REMEDY)

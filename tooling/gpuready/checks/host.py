@@ -15,6 +15,8 @@ from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
+from gpuready.model.layers import adapter_parameters
+from gpuready.run.memory import least_for_weights
 
 _GIB = 2**30
 _ENOUGH_SHARED_MEMORY = _GIB  # Docker gives 64 MiB unless told otherwise
@@ -24,7 +26,7 @@ _CHECKPOINT_BYTES_A_PARAMETER = 12  # the weight and Adam's two moments, in floa
 _NEAR = 0.9
 
 
-@check("host.shm")
+@check("host.shm", title="/dev/shm is large enough")
 def shared_memory(facts: Facts) -> Finding:
     if not facts.on_gpu:
         return CPU_RUN
@@ -40,7 +42,7 @@ def shared_memory(facts: Facts) -> Finding:
     return passed(f"/dev/shm has {size(total)}")
 
 
-@check("host.disk")
+@check("host.disk", title="The disk has room")
 def disk_without_recipe(facts: Facts) -> Finding:
     free = shutil.disk_usage(facts.project.root).free
     if free < _ENOUGH_DISK_FOR_ANY_RUN:
@@ -51,22 +53,19 @@ def disk_without_recipe(facts: Facts) -> Finding:
     return passed(f"{size(free)} is free here")
 
 
-@check("host.disk", needs=["model.targets"])
+@check("host.disk", title="The disk has room", needs=["model.files"], after=["model.targets"])
 def disk(facts: Facts) -> Finding:
     from gpuready.model.hub import cache_folder
-    from gpuready.model.layers import adapter_parameters
 
-    if facts.options.for_gpu:
+    if facts.plan.hardware.is_elsewhere:
         return not_applicable("the run is for another machine")
-    recipe, model = facts.recipe, facts.model
+    plan, model = facts.plan, facts.model
     checkpoint = (
-        adapter_parameters(recipe.lora, model.weights.shapes) * _CHECKPOINT_BYTES_A_PARAMETER
+        adapter_parameters(plan.lora.targets.value, plan.lora.rank.value, model.weights.shapes)
+        * _CHECKPOINT_BYTES_A_PARAMETER
     )
     # One more than the limit, since a new one is written before the oldest goes; and the adapter.
-    needs = {
-        facts.project.resolve(recipe.training.output_dir): checkpoint
-        * (recipe.training.save_total_limit + 2)
-    }
+    needs = {plan.output_dir.value: checkpoint * (plan.checkpoints_kept + 2)}
     if model.bytes_to_download:
         needs[cache_folder()] = model.bytes_to_download
     disks: dict[int, Path] = {}
@@ -86,29 +85,26 @@ def disk(facts: Facts) -> Finding:
     what = "the download and checkpoints need" if model.bytes_to_download else "checkpoints need"
     detail = f"{what} {size(needed[device])}, and {size(free)} is free"
     if needed[device] > _NEAR * free:
-        fix = "free some space, or move HF_HOME or training.output_dir to a larger disk"
+        fix = f"free some space, or move HF_HOME or {plan.output_dir.key} to a larger disk"
         return (failed if needed[device] > free else warned)(
             "host.disk", f"{detail} at {disks[device]}", fix
         )
     return passed(detail)
 
 
-@check("host.ram", needs=["model.files"])
+@check("host.ram", title="There is enough RAM to load the model", needs=["model.files"])
 def memory(facts: Facts) -> Finding:
     """A floor: for a GPU run, weights pass through memory a tensor at a time."""
     weights, total = facts.model.weights, facts.host.memory
     if total is None or not weights.shapes:
         return skipped("the size of the memory or of the model is unknown")
-    if facts.options.for_gpu:
+    if facts.plan.hardware.is_elsewhere:
         return not_applicable("the run is for another machine")
     if facts.on_gpu:
-        needed = (_PYTHON_AND_TORCH + 4 * max(map(math.prod, weights.shapes.values()))) * max(
-            len(facts.gpus), 1
-        )
+        each = 4 * max(map(math.prod, weights.shapes.values()))
     else:
-        needed = _PYTHON_AND_TORCH + int(
-            weights.parameters * (0.6 if facts.recipe.quantization.load_in_4bit else 4)
-        )
+        each = least_for_weights(facts.plan, weights.shapes)
+    needed = (_PYTHON_AND_TORCH + each) * facts.plan.hardware.processes
     detail = f"loading the model needs at least {size(needed)} of {size(total)}"
     if needed > _NEAR * total:
         return (failed if needed > total else warned)(

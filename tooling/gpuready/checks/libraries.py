@@ -9,6 +9,7 @@ from pathlib import Path
 from gpuready.base.console import plural
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
+from gpuready.checks.remedies import command_for
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine import library_path
 from gpuready.machine.environment import Environment
@@ -18,9 +19,11 @@ from gpuready.machine.loader import Trace, trace_torch
 _SYMBOLS_TELL_ALL = "libnvJitLink"
 
 
-@check("torch.files", needs=["torch.installed"], after=["torch.arch"])
+@check(
+    "torch.files", title="torch's files are whole", needs=["torch.installed"], after=["torch.arch"]
+)
 def files(facts: Facts) -> Finding:
-    environment, repair = facts.environment, facts.command("fix-torch")
+    environment, repair = facts.environment, command_for(facts, "fix-torch")
     for damage in environment.damage:
         if damage.overwritten_by:
             name = os.path.basename(damage.file)
@@ -46,7 +49,7 @@ def _supplied_elsewhere(environment: Environment, file: str) -> bool:
     return path is not None and not str(path).endswith(file)
 
 
-@check("torch.libraries", needs=["torch.files"])
+@check("torch.libraries", title="The loader finds torch's own libraries", needs=["torch.files"])
 def libraries(facts: Facts) -> Finding:
     environment = facts.environment
     trace = environment.trace
@@ -59,22 +62,21 @@ def libraries(facts: Facts) -> Finding:
     ) or trace
     if bound.problems and (cause := _explain(facts, bound, intruders)):
         return cause
-    repair = facts.command("fix-torch")
+    repair = command_for(facts, "fix-torch")
     if trace.problems:
         return failed("torch.damaged", f"torch cannot load: {trace.problems[0]}", repair)
-    doubt = _doubt(facts, intruders)
+    doubt, copy = _doubt(facts, intruders)
     if bound.problems:  # a build may leave a symbol to a library that is loaded before it
         doubt = warned("torch.damaged", f"torch may not load: {bound.problems[0]}", repair)
     if doubt and not facts.kernels_ran:
-        proven = (
-            not facts.options.quick and "cudnn" in doubt.detail and "cudnn" in _last_words(facts)
-        )
+        of_cudnn = any("cudnn" in name for name in (copy, *bound.problems[:1]))
+        proven = of_cudnn and not facts.options.quick and "cudnn" in _last_words(facts)
         return replace(doubt, status="fail") if proven else doubt
     return passed(f"the loader finds all {len(trace.loaded)} libraries")
 
 
 def _last_words(facts: Facts) -> str:
-    return f"{facts.launch.messages} {facts.launch.finished.stderr}".lower()
+    return f"{facts.launch.problem} {facts.launch.finished.stderr}".lower()
 
 
 def _bind(environment: Environment, without: tuple[str, ...] = ()) -> Trace | None:
@@ -95,7 +97,7 @@ def _from_library_path(environment: Environment, trace: Trace) -> dict[Path, lis
 
 
 def _explain(facts: Facts, trace: Trace, intruders: dict[Path, list[str]]) -> Finding | None:
-    environment, repair = facts.environment, facts.command("fix-torch")
+    environment, repair = facts.environment, command_for(facts, "fix-torch")
     # A loader that met an unreadable file lists nothing, so every entry is then a suspect.
     entries = [e for variable in library_path.VARIABLES for e in library_path.entries(variable)]
     offering = [
@@ -131,8 +133,8 @@ def _shadowed(trace: Trace, mended: Trace, suspects: tuple[str, ...]) -> Finding
     return failed("torch.shadowed", f"{detail}: {problem}", fix)
 
 
-def _doubt(facts: Facts, intruders: dict[Path, list[str]]) -> Finding | None:
-    """What has every symbol, and may still clash once it runs."""
+def _doubt(facts: Facts, intruders: dict[Path, list[str]]) -> tuple[Finding | None, str]:
+    """What has every symbol and may still clash once it runs, and that library's name."""
     environment = facts.environment
     for name, own in environment.wheel_libraries.items():
         # cuDNN opens its parts by name later, so the trace does not show them.
@@ -142,18 +144,15 @@ def _doubt(facts: Facts, intruders: dict[Path, list[str]]) -> Finding | None:
             if _differs(copy, own) and not name.startswith(_SYMBOLS_TELL_ALL):
                 detail = f"{copy} comes before torch's own copy and differs, so the two may clash"
                 fix = library_path.without(library_path.entries_offering(copy, name))
-                return warned("torch.shadowed", detail, fix)
+                return warned("torch.shadowed", detail, fix), name
     for demand, found in environment.unmet:
         if found and environment.is_older_than_wanted(demand):
             detail = (
                 f"torch was built with {demand.name}{demand.specifier}; {found.version} is older"
             )
-            return warned(
-                "torch.mixed-cuda",
-                detail,
-                facts.interpreter.pip_install(f"{demand.name}{demand.specifier}"),
-            )
-    return None
+            fix = facts.interpreter.pip_install(f"{demand.name}{demand.specifier}")
+            return warned("torch.mixed-cuda", detail, fix), demand.name
+    return None, ""
 
 
 def _differs(copy: Path, own: Path) -> bool:

@@ -3,76 +3,107 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpuready.base.console import say, size
 from gpuready.catalog.cards import CARDS
-from gpuready.checks.cache import remembered
-from gpuready.checks.facts import WORKER_TIMEOUT, Facts
+from gpuready.checks.cache import call_cached
+from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
-from gpuready.findings import Finding, failed, passed, skipped, warned
+from gpuready.checks.proof import QUICK
+from gpuready.checks.rehearsal import worker_failure
+from gpuready.findings import Finding, failed, passed, skipped, skipped_for, warned
 from gpuready.model.errors import ModelError
+from gpuready.run.memory import Estimate, least_for_weights, smaller_runs, tensor_budget
+from gpuready.run.plan import RunPlan
 from gpuready.workers import client
+from gpuready.workers.messages.training import MEMORY_TRACE, Trace, TraceRequest
 
 if TYPE_CHECKING:
     from gpuready.model.files import ModelFiles
-    from gpuready.recipe.schema import Recipe
-    from gpuready.run.fit import Estimate
 
+_TITLE = "A training step fits in memory"
 _NEAR = 0.9
+_SHORTEST_USEFUL_ROW = 128
 _OFTEN_RENTED = (
     "T4", "L4", "A10G", "RTX 3090", "RTX 4090", "RTX 5090", "L40S", "RTX A6000", "A100", "H100",
     "H200",
 )  # fmt: skip
+_UNKNOWN = skipped("the free memory is unknown")
+_LARGER = "use a smaller model or more memory"
 
 
-class _Tracer:
-    def __init__(self, facts: Facts, model: ModelFiles):
-        self._facts, self._model = facts, model
-        cluster = facts.options.cluster
-        self.gpus = facts.planned_gpus[: cluster.processes if cluster else 1]
-        self.length = _longest_row(facts)
-
-    def trace(self, recipes: Sequence[Recipe], enough: float) -> tuple[list[Estimate], str | None]:
-        """Each recipe in turn, until one needs no more than `enough`, and any failure."""
-        from gpuready.run.fit import Estimate, tensor_budget
-        from gpuready.run.request import model_job
-
-        jobs = [model_job(recipe, self._model, self.gpus) for recipe in recipes]
-        request = {"jobs": jobs, "length": self.length, "budget": tensor_budget(enough)}
-
-        def ask() -> client.Reply:
-            say("Tracing the memory of a training step...")
-            python = self._facts.interpreter.executable
-            return client.call(python, "training.memory", request, timeout=WORKER_TIMEOUT)
-
-        messages, problem = remembered(self._facts, [request, self._model.config], ask)
-        return [Estimate(message["parts"]) for message in messages if "parts" in message], problem
+@check("run.memory", title=_TITLE, needs=["model.files"], after=["gpu.free", "config.gpu"])
+def weights_fit(facts: Facts) -> Finding:
+    """What `--quick` can say without a trace."""
+    if not (free := _free_memory(facts)):
+        return _UNKNOWN
+    return _weights_too_large(facts.plan, facts.model, free) or QUICK
 
 
-@check("run.memory", needs=["stack.works", "config.recipe"], after=["config.gpu"])
+@check(
+    "run.memory",
+    title=_TITLE,
+    needs=["stack.works", "config.recipe"],
+    after=["config.gpu", "model.targets", "run.rehearsal"],
+)
 def fits(facts: Facts) -> Finding:
+    plan, length = facts.plan, _longest_row(facts)
     if (model := _described_model(facts)) is None:
-        return skipped("follows from the faults of the model")
-    tracer = _Tracer(facts, model)
-    free = min(gpu.free or 0 for gpu in tracer.gpus) if tracer.gpus else facts.host.memory
-    if not free:
-        return skipped("the free memory is unknown")
-    estimates, problem = tracer.trace([facts.recipe], 0)
-    if problem:
-        return _untraceable(facts.recipe, model, problem, free)
-    (estimate,) = estimates
-    figures = {"total": estimate.total, "available": free, "length": tracer.length}
-    facts.extra["memory"] = estimate.parts | figures
-    where = f"on the {tracer.gpus[0].name}" if tracer.gpus else "of RAM"
+        return skipped_for("model.files")
+    if not (free := _free_memory(facts)):
+        return _UNKNOWN
+    reply = _trace(facts, model, [(plan, length)], 0)
+    if reply.error:
+        return worker_failure(facts, reply)
+    if obstacle := reply.problem or reply.answers[0]["obstacle"]:
+        return _weights_too_large(plan, model, free) or skipped(
+            f"a step cannot be traced: {obstacle}"
+        )
+    estimate = Estimate(reply.answers[0]["parts"])
     detail = (
-        f"{tracer.length:,} tokens a row need {size(estimate.total)} of {size(free)} {where}:"
-        f" {estimate.describe()}{_cards_that_fit(estimate) if facts.options.for_gpu else ''}"
+        f"{length:,} tokens a row need {size(estimate.total)} of {size(free)} {_where(plan)}:"
+        f" {estimate.describe()}{_cards_that_fit(estimate) if plan.hardware.is_elsewhere else ''}"
     )
-    if estimate.total <= _NEAR * free:
-        return passed(detail)
-    report = failed if estimate.total > free else warned
-    return report("run.out-of-memory", detail, _remedy(facts.recipe, tracer, free))
+    finding = passed(detail)
+    if estimate.total > _NEAR * free:
+        report = failed if estimate.total > free else warned
+        finding = report("run.out-of-memory", detail, _remedy(facts, model, length, free))
+    figures = {"total": estimate.total, "available": free, "length": length}
+    return replace(finding, figures={"memory": estimate.parts | figures})
+
+
+def _free_memory(facts: Facts) -> int | None:
+    gpus = facts.plan.gpus
+    if gpus or facts.on_gpu:
+        return min((gpu.free or 0 for gpu in gpus), default=None)
+    return facts.host.memory and facts.host.memory // facts.plan.hardware.processes
+
+
+def _where(plan: RunPlan) -> str:
+    smallest = min(plan.gpus, key=lambda gpu: gpu.free or 0, default=None)
+    return f"on the {smallest.name}" if smallest else "of RAM"
+
+
+def _trace(
+    facts: Facts, model: ModelFiles, runs: Sequence[tuple[RunPlan, int]], enough: float
+) -> client.Reply[Trace]:
+    """Each plan with rows of that length in turn, until one needs no more than `enough`."""
+    from gpuready.run.jobs import traced_step
+
+    request: TraceRequest = {
+        "steps": [traced_step(plan, model, length) for plan, length in runs],
+        "budget": tensor_budget(enough),
+    }
+    return call_cached(
+        facts,
+        MEMORY_TRACE,
+        request,
+        depends_on=model.config,
+        env=client.WITHOUT_GPU,
+        announce=lambda: say("Tracing the memory of a training step..."),
+    )
 
 
 def _described_model(facts: Facts) -> ModelFiles | None:
@@ -83,7 +114,7 @@ def _described_model(facts: Facts) -> ModelFiles | None:
     try:
         return facts.model if facts.model.config else None
     except ModelError:
-        name = facts.recipe.model.base_model
+        name = facts.plan.base_model.value
         bare = ModelFiles(name, facts.project.resolve(name), Weights({}, {}))
     try:
         return bare if bare.config else None
@@ -93,7 +124,7 @@ def _described_model(facts: Facts) -> ModelFiles | None:
 
 def _longest_row(facts: Facts) -> int:
     """Before there is data, the longest that there could be."""
-    limit = facts.recipe.model.max_seq_length
+    limit = facts.plan.max_seq_length.value
     try:
         lengths = [length for scan in facts.scans.both for length in scan.summary.lengths]
     except FileNotFoundError:
@@ -101,24 +132,29 @@ def _longest_row(facts: Facts) -> int:
     return min(max(lengths, default=limit), limit)
 
 
-def _remedy(recipe: Recipe, tracer: _Tracer, free: int) -> str:
-    from gpuready.run.fit import changes, savings
+def _remedy(facts: Facts, model: ModelFiles, length: int, free: int) -> str:
+    """The first change that the trace shows to fit."""
+    smaller = list(smaller_runs(facts.plan, length, _SHORTEST_USEFUL_ROW))
+    # If the last and smallest does not fit, none does, and the others need not be traced.
+    for tried in (smaller[-1:], smaller):
+        runs = [(run.plan, run.length or length) for run in tried]
+        traces = _trace(facts, model, runs, _NEAR * free).answers if runs else []
+        if not traces or not traces[-1]["parts"] or Estimate(traces[-1]["parts"]).total > free:
+            return _LARGER
+    needed = Estimate(traces[-1]["parts"]).total
+    return f"set {smaller[len(traces) - 1].edits}, which needs {size(needed)}"
 
-    smaller = list(savings(recipe))
-    tried = tracer.trace(smaller, _NEAR * free)[0] if smaller else []
-    if not tried or tried[-1].total > free:
-        return "lower model.max_seq_length, or use a smaller model or more memory"
-    lines = " and ".join(changes(recipe, smaller[len(tried) - 1]))
-    return f"set {lines}, which needs {size(tried[-1].total)}"
 
-
-def _untraceable(recipe: Recipe, model: ModelFiles, problem: str, free: int) -> Finding:
-    """Some models choose their shapes from the data. Their weights are still a floor."""
-    least = model.weights.parameters * (0.5 if recipe.quantization.load_in_4bit else 2)
-    if least > free:
-        detail = f"the weights alone need {size(least)}, and there is {size(free)}"
-        return failed("run.out-of-memory", detail, "use a smaller model or more memory")
-    return skipped(f"a step cannot be traced: {problem}")
+def _weights_too_large(plan: RunPlan, model: ModelFiles, free: int) -> Finding | None:
+    least = least_for_weights(plan, model.weights.shapes)
+    if least <= free:
+        return None
+    detail = f"the weights alone need {size(least)}, and there is {size(free)} {_where(plan)}"
+    *_, smallest = [plan, *(run.plan for run in smaller_runs(plan))]
+    fix = _LARGER
+    if Estimate({"weights": least_for_weights(smallest, model.weights.shapes)}).total <= free:
+        fix = f"set {plan.edits.four_bit}, or {fix}"
+    return failed("run.out-of-memory", detail, fix, plan.base_model.where)
 
 
 def _cards_that_fit(estimate: Estimate) -> str:

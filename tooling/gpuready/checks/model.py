@@ -9,9 +9,14 @@ from gpuready.base.console import plural, size
 from gpuready.base.suggestions import suggest
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
+from gpuready.checks.remedies import command_for
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine.target import Target
+from gpuready.model.consistency import require_trainable
 from gpuready.model.errors import ModelError, NotCached
+from gpuready.model.layers import adaptable, adapter_parameters, embedding_shape, targeted
+from gpuready.run.precision import overflows_fp16
+from gpuready.run.remedies import instead_of_fp16
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
@@ -19,13 +24,11 @@ _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_l
 def _finding(facts: Facts, error: ModelError) -> Finding:
     if isinstance(error, NotCached):
         return skipped(f"{error.message}, and --quick uses no network")
-    return failed(error.code, error.message, error.fix, facts.recipe_place("model.base_model"))
+    return failed(error.code, error.message, error.fix, facts.plan.base_model.where)
 
 
-@check("model.files", needs=["config.recipe"])
+@check("model.files", title="The base model is available and whole", needs=["config.recipe"])
 def files(facts: Facts) -> Finding:
-    from gpuready.model.consistency import require_trainable
-
     try:
         model = facts.model
         require_trainable(model.config, model.weights.shapes)
@@ -41,13 +44,41 @@ def files(facts: Facts) -> Finding:
     torch = facts.environment.torch if isinstance(facts.target_or_error, Target) else None
     if torch and torch.version.release < (2, 6):
         detail = f"{model.name} has only pickled weights, which need torch 2.6; this is {torch}"
-        return failed("model.unavailable", detail, facts.command("fix-torch", "--torch", ">=2.6"))
+        return failed(
+            "model.unavailable", detail, command_for(facts, "fix-torch", "--torch", ">=2.6")
+        )
     return passed(f"{model.name}: pickled weights{download}")
 
 
-@check("model.context", needs=["model.files"])
+@check(
+    "model.precision",
+    title="The model can train in this precision",
+    needs=["model.files"],
+    after=["config.gpu"],
+)
+def precision(facts: Facts) -> Finding:
+    plan = facts.plan
+    family, compute = overflows_fp16(facts.model.config), plan.quantization.compute_dtype
+    overflow = f"{family}'s activations overflow fp16, so its loss would be NaN"
+    if family and plan.precision.value == "float16":
+        return failed(
+            "config.unsupported-on-gpu", overflow, instead_of_fp16(plan), plan.precision.where
+        )
+    if family and plan.quantization.bits.value and compute.value == "float16":
+        fix = f"set {compute.key}: {plan.precision.value}"
+        return failed("config.unsupported-on-gpu", overflow, fix, compute.where)
+    chosen = family and plan.gpus and plan.precision.value == "float32"
+    return passed(plan.precision.value + (f", since {family} overflows fp16" if chosen else ""))
+
+
+@check(
+    "model.context",
+    title="The sequence length is within the model's context",
+    needs=["model.files"],
+)
 def context(facts: Facts) -> Finding:
-    config, wanted = facts.model.config, facts.recipe.model.max_seq_length
+    config, setting = facts.model.config, facts.plan.max_seq_length
+    wanted = setting.value
     limit = next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), None)
     if limit is None:
         return passed("the model states no limit")
@@ -58,26 +89,24 @@ def context(facts: Facts) -> Finding:
             int(scaling.get("factor", 1) * scaling.get("original_max_position_embeddings", limit)),
         )
     if wanted > limit:
-        detail = f"max_seq_length is {wanted:,}, and the model's context is {limit:,}"
+        detail = f"{setting.key} is {wanted:,}, and the model's context is {limit:,}"
         return failed(
             "model.context-exceeded",
             detail,
             f"set it to {limit} or less",
-            facts.recipe_place("model.max_seq_length"),
+            setting.where,
         )
     return passed(f"{wanted:,} of {limit:,} tokens")
 
 
-@check("model.targets", needs=["model.files"])
+@check("model.targets", title="Every LoRA target matches a layer", needs=["model.files"])
 def targets(facts: Facts) -> Iterable[Finding]:
-    from gpuready.model.layers import adaptable, adapter_parameters, targeted
-
-    lora, shapes = facts.recipe.lora, facts.model.weights.shapes
-    where = facts.recipe_place("lora.target_modules")
+    lora, shapes = facts.plan.lora, facts.model.weights.shapes
+    wanted, where = lora.targets.value, lora.targets.where
     if not shapes:
         return [skipped("pickled weights do not show their layers")]
     try:
-        found = targeted(lora, shapes)
+        found = targeted(wanted, shapes)
     except re.error as error:
         detail = f"a lone target is a regular expression, and this one is broken: {error}"
         return [
@@ -86,13 +115,16 @@ def targets(facts: Facts) -> Iterable[Finding]:
     names = sorted({name.rpartition(".")[2] for name in adaptable(shapes)})
 
     def remedy(target: str) -> str:
-        as_list = isinstance(lora.target_modules, str) and target.split(",")[0] in names
+        as_list = isinstance(wanted, str) and target.split(",")[0] in names
         return (
             f"write it as a list, [{target}]"
             if as_list
             else suggest(target, [*names, "all-linear"])
         )
 
+    renamed = "text_config" in facts.model.config and isinstance(wanted, str)
+    if renamed and not any(found.values()):
+        return [skipped("a multimodal model's layers get other names on loading")]
     layers = len({name for matched in found.values() for name in matched})
     return [
         failed(
@@ -106,15 +138,13 @@ def targets(facts: Facts) -> Iterable[Finding]:
     ] or [
         passed(
             f"{plural(layers, 'layer')},"
-            f" {adapter_parameters(lora, shapes) / 1e6:.2f}M trained parameters"
+            f" {adapter_parameters(wanted, lora.rank.value, shapes) / 1e6:.2f}M trained parameters"
         )
     ]
 
 
-@check("model.tokenizer", needs=["model.files"])
+@check("model.tokenizer", title="The tokenizer matches the embedding", needs=["model.files"])
 def tokenizer(facts: Facts) -> Finding:
-    from gpuready.model.layers import embedding_shape
-
     try:
         largest = facts.tokenizer.largest_id
     except ModelError as error:
@@ -140,7 +170,7 @@ def tokenizer(facts: Facts) -> Finding:
     return (warned if spare else failed)("model.vocab-mismatch", detail, fix)
 
 
-@check("model.template", needs=["model.tokenizer"])
+@check("model.template", title="There is a chat template", needs=["model.tokenizer"])
 def template(facts: Facts) -> Finding:
     try:
         lines = facts.tokenizer.template.source.count("\n") + 1

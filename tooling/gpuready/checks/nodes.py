@@ -14,10 +14,10 @@ from gpuready.base.console import plural, say, size
 from gpuready.base.errors import UserError
 from gpuready.base.files import fingerprint
 from gpuready.checks.facts import Facts
-from gpuready.findings import Finding, failed, passed, skipped, warned
+from gpuready.findings import Finding, failed, passed, skipped, skipped_for, warned
 from gpuready.machine.stack import STACK
 from gpuready.workers import client
-from gpuready.workers.protocol import Message
+from gpuready.workers.messages.proofs import NODES, Meeting, NodeReport, NodesRequest
 
 _HARMLESS = ("driver", "GPU")  # the run works, at the pace of the slowest
 _START_UP_SECONDS = 60
@@ -27,8 +27,11 @@ def check_nodes(facts: Facts, cause: Finding | None) -> list[Finding]:
     """`cause` is this node's own. It joins regardless, so that the others learn why."""
     nodes, collective = _judge(facts, cause)
     return [
-        *(replace(finding, id="run.nodes") for finding in nodes),
-        replace(collective, id="run.collective"),
+        *(
+            replace(finding, id="run.nodes", title="Every node is ready, and they are alike")
+            for finding in nodes
+        ),
+        replace(collective, id="run.collective", title="An all-reduce gives the right sums"),
     ]
 
 
@@ -53,31 +56,29 @@ def _judge(facts: Facts, cause: Finding | None) -> tuple[list[Finding], Finding]
         )
         cause = failed("run.collective-failed", detail, f"use --nproc-per-node {len(facts.gpus)}")
     say(f"Waiting up to {cluster.join_timeout} s for {plural(cluster.nodes, 'node')} to join...")
-    request = {"report": _own_report(facts, cause), "timeout": cluster.join_timeout}
+    request: NodesRequest = {"report": _own_report(facts, cause), "timeout": cluster.join_timeout}
     limit = 2 * cluster.join_timeout + _START_UP_SECONDS
     reply = client.call_ranks(
         cluster.launcher(facts.interpreter.executable),
-        "nodes",
+        NODES,
         request,
         timeout=limit,
-        env=facts.training_variables(torchrun=True),
+        env=facts.hardware.variables,
     )
-    heard: Message = {key: value for message in reply.messages for key, value in message.items()}
-    if "reports" not in heard:
-        return [skipped("follows from run.collective-failed")], _not_joined(facts, heard, reply)
-    facts.extra["nodes"] = heard["reports"]
-    differences = list(_differences(heard["reports"], cause))
-    if cause and cause.code == "run.collective-failed":
-        return differences, cause
-    return differences, _collective(heard, reply)
+    reports = next(filter(None, (answer["reports"] for answer in reply.answers)), None)
+    if reports is None:
+        return [skipped_for("run.collective-failed")], _not_joined(facts, reply)
+    differences = list(_differences(reports, cause))
+    collective = cause if cause and cause.code == "run.collective-failed" else _collective(reply)
+    return differences, replace(collective, figures={"nodes": reports})
 
 
-def _own_report(facts: Facts, cause: Finding | None) -> Message:
+def _own_report(facts: Facts, cause: Finding | None) -> NodeReport:
     packages, recipe = facts.environment.packages, facts.recipe_if_any
-    compared = {
+    compared: dict[str, str | None] = {
         "device": facts.options.device,
         "driver": facts.driver.version if facts.on_gpu else None,
-        "GPU": ", ".join(sorted({gpu.name for gpu in facts.gpus})),
+        "GPU": ", ".join(sorted({gpu.name for gpu in facts.hardware.gpus})),
         "torch": str(facts.environment.torch),
         **{name: str(packages[name].version) if name in packages else None for name in STACK},
     }
@@ -89,15 +90,15 @@ def _own_report(facts: Facts, cause: Finding | None) -> Message:
         with contextlib.suppress(FileNotFoundError):  # which is then this node's cause
             compared["data"] = fingerprint(facts.scans.hashes)[:8]
     problem = f"[{cause.code or cause.id}] {cause.detail}" if cause else None
-    return {"host": socket.gethostname(), "cause": problem, "facts": compared}
+    return {"node": 0, "host": socket.gethostname(), "cause": problem, "facts": compared}
 
 
-def _differences(reports: list[Message], own: Finding | None) -> Iterator[Finding]:
-    def name(report: Message) -> str:
+def _differences(reports: list[NodeReport], own: Finding | None) -> Iterator[Finding]:
+    def name(report: NodeReport) -> str:
         return f"node {report['node']} ({report['host']})"
 
     if own:
-        yield skipped(f"follows from {own.code or own.id}")
+        yield skipped_for(own.code or own.id)
         return
     findings = [
         failed(
@@ -125,18 +126,20 @@ def _differences(reports: list[Message], own: Finding | None) -> Iterator[Findin
     ]
 
 
-def _not_joined(facts: Facts, heard: Message, reply: client.Reply) -> Finding:
+def _not_joined(facts: Facts, reply: client.Reply[Meeting]) -> Finding:
     cluster = facts.options.cluster
     assert cluster is not None
     said = [
         line for line in reply.finished.stderr.splitlines() if "Error" in line or "error:" in line
     ]
-    why = heard.get("error") or (
-        said[-1].strip()[:200] if said else f"torchrun {reply.finished.ending}"
+    why = (
+        reply.error["text"]
+        if reply.error
+        else (said[-1].strip()[:200] if said else f"torchrun {reply.finished.ending}")
     )
     what = (
         "the nodes joined but cannot talk"
-        if heard.get("joined")
+        if reply.answers
         else f"not all {cluster.nodes} nodes joined within {cluster.join_timeout} s"
     )
     fix = (
@@ -146,14 +149,15 @@ def _not_joined(facts: Facts, heard: Message, reply: client.Reply) -> Finding:
     return failed("run.collective-failed", f"{what}: {why}", fix)
 
 
-def _collective(heard: Message, reply: client.Reply) -> Finding:
-    if problem := heard.get("error") or (reply.failure and f"torchrun {reply.finished.ending}"):
+def _collective(reply: client.Reply[Meeting]) -> Finding:
+    if reply.problem:
+        problem = reply.error["text"] if reply.error else f"torchrun {reply.finished.ending}"
         fix = (
             "run again with NCCL_DEBUG=INFO; NCCL_SOCKET_IFNAME or"
             " GLOO_SOCKET_IFNAME picks the network"
         )
         return failed("run.collective-failed", f"the all-reduce failed: {problem}", fix)
-    if "seconds" not in heard:
+    if (heard := next(filter(None, (a["all_reduce"] for a in reply.answers)), None)) is None:
         return skipped("not every node is ready for it")
     speed = heard["bytes"] / heard["seconds"] / 1e9
     return passed(

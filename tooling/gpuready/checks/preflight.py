@@ -17,15 +17,17 @@ from gpuready.checks import (
     libraries,
     memory,
     model,
+    output,
     proof,
     python,
     rehearsal,
     safety,
     stack,
+    steps,
     torch,
 )
 from gpuready.checks.facts import Facts
-from gpuready.checks.framework import Check, run_checks, with_prerequisites
+from gpuready.checks.framework import Check, require_distinct_ids, run_checks, with_prerequisites
 from gpuready.checks.user_checks import named_checks
 from gpuready.checks.verdict import conclude, root_cause
 from gpuready.findings import Finding, Report
@@ -57,10 +59,12 @@ RECIPE_CHECKS: tuple[Check[Facts], ...] = (
     config.recipe,
     config.suits_gpu,
     model.files,
+    model.precision,
     model.context,
     model.targets,
     model.tokenizer,
     model.template,
+    output.usable,
     host.disk,
     host.memory,
     data.files,
@@ -69,6 +73,7 @@ RECIPE_CHECKS: tuple[Check[Facts], ...] = (
     data.rendering,
     data.length,
     data.tokens,
+    steps.enough,
     data.duplicates,
     data.leakage,
     safety.probes,
@@ -107,7 +112,10 @@ def gather(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> list[Findin
     checks = MACHINE_CHECKS + (
         RECIPE_CHECKS if facts.project.recipe_path else (host.disk_without_recipe,)
     )
-    checks += tuple(own_checks)
+    if options.quick:
+        checks = tuple(memory.weights_fit if item is memory.fits else item for item in checks)
+    checks += tuple(dict.fromkeys(own_checks))  # one may be both passed in and named in the recipe
+    require_distinct_ids(checks, taken=("run.nodes", "run.collective"))
     wanted = _select(checks, options.only)
     for code in options.ignore:
         if is_misspelt(code):

@@ -4,75 +4,83 @@ from __future__ import annotations
 
 from gpuready.checks.facts import WORKER_TIMEOUT, Facts
 from gpuready.checks.framework import check
-from gpuready.checks.stack import install_tested_set, needs_bitsandbytes, reinstall_bitsandbytes
+from gpuready.checks.remedies import (
+    command_for,
+    lacking_from_python,
+    mend_import,
+    reinstall_bitsandbytes,
+)
+from gpuready.checks.stack import needs_bitsandbytes
 from gpuready.findings import Finding, failed, passed, skipped
+from gpuready.findings.signatures import recognise
 from gpuready.machine.stack import STACK
 from gpuready.workers import client
+from gpuready.workers.messages.proofs import NF4_STAGE, STACK_TRIAL, StackRequest
 
-QUICK = skipped("--quick runs nothing in the target interpreter")
-
-# What torch says, and the cause that it shows. Anything else is `gpu.kernel-failed`.
-_CAUSES = {
-    "no kernel image": "torch.arch",
-    "unsupported toolchain": "torch.arch",
-    "is too old": "torch.driver-too-old",
-    "driver version is insufficient": "torch.driver-too-old",
-    "not compiled with CUDA": "torch.cpu-build",
-    "out of memory": "gpu.busy",
-    "busy or unavailable": "gpu.busy",
-    "ECC error": "gpu.unhealthy",
-}
+QUICK = skipped("--quick imports no torch")
 
 
 @check(
     "torch.import",
+    title="torch imports",
     needs=["torch.installed"],
     after=["gpu.health", "gpu.free", "torch.companions"],
 )
 def imports(facts: Facts) -> Finding:
     if facts.options.quick:
         return QUICK
-    first = (facts.launch.messages or [{"error": f"Python {facts.launch.failure}"}])[0]
-    if "error" in first:
-        detail = f"`import torch` fails: {first['error']}"
-        return failed("torch.damaged", detail, facts.command("fix-torch"))
-    return passed(f"torch {first['version']} imports")
+    launch = facts.launch
+    if not launch.answers:
+        fix = lacking_from_python(launch.error) or command_for(facts, "fix-torch")
+        return failed("torch.damaged", f"`import torch` fails: {launch.problem}", fix)
+    return passed(f"torch {launch.answers[0]['version']} imports")
 
 
-@check("gpu.kernel", needs=["torch.import"])
+@check("gpu.kernel", title="Kernels launch and give the right results", needs=["torch.import"])
 def kernel(facts: Facts) -> Finding:
-    launches = facts.launch.messages[1:]
-    for launch in launches:
-        if "error" in launch:
-            return kernel_failure(facts, f"on {launch['device']}: {launch['error']}")
-    if facts.launch.failure:
-        return kernel_failure(facts, f"the process that launched kernels {facts.launch.failure}")
-    if len(launches) < max(len(facts.gpus), 1):
-        detail = f"torch sees {len(launches)} of the {len(facts.gpus)} GPUs that the driver offers"
+    launch, expected = facts.launch, len(facts.hardware.gpus) if facts.on_gpu else 1
+    if launch.problem:
+        return kernel_failure(facts, f"on {launch.stage}: {launch.problem}")
+    devices = launch.result()["devices"]
+    if len(devices) < expected:
+        detail = f"torch sees {len(devices)} of the {expected} GPUs that the driver offers"
         return kernel_failure(facts, detail)
-    return passed(f"kernels give the right results on {', '.join(m['device'] for m in launches)}")
+    return passed(f"kernels give the right results on {', '.join(devices)}")
 
 
 def kernel_failure(facts: Facts, detail: str, otherwise: str | None = None) -> Finding:
-    code = next((code for text, code in _CAUSES.items() if text in detail), "gpu.kernel-failed")
+    signature = recognise(detail)
+    code = signature.code if signature else "gpu.kernel-failed"
     if code.startswith("torch."):
-        return failed(code, detail, facts.command("fix-torch"))
-    if code == "gpu.busy":
-        return failed(code, detail, "stop what `nvidia-smi` shows to be using the GPU")
-    return failed(
-        code, detail, otherwise or facts.command("gpu-check", "--device", facts.options.device)
-    )
+        return failed(code, detail, command_for(facts, "fix-torch"))
+    if code in ("gpu.busy", "run.out-of-memory"):  # these kernels need almost no memory
+        return failed("gpu.busy", detail, "stop what `nvidia-smi` shows to be using the GPU")
+    fix = otherwise or command_for(facts, "gpu-check", "--device", facts.options.device)
+    return failed(code if code.startswith("gpu.") else "gpu.kernel-failed", detail, fix)
 
 
-@check("stack.works", needs=["stack.versions", "gpu.kernel"], after=["stack.bitsandbytes"])
+@check(
+    "stack.works",
+    title="The training stack imports and runs a step",
+    needs=["stack.versions", "gpu.kernel"],
+    after=["stack.bitsandbytes"],
+)
 def stack_works(facts: Facts) -> Finding:
     nf4 = needs_bitsandbytes(facts)
-    request = {"packages": STACK, "device": facts.options.device, "nf4": nf4}
-    reply = client.call(facts.interpreter.executable, "try_stack", request, timeout=WORKER_TIMEOUT)
-    last = (reply.messages or [{"step": "starting"}])[-1]
-    if problem := last.get("error") or (reply.failure and f"Python {reply.failure}"):
-        detail = f"{last['step']} fails: {problem}"
-        if "bitsandbytes" in last["step"]:
-            return failed("stack.bitsandbytes", detail, reinstall_bitsandbytes(facts))
-        return failed("stack.incompatible", detail, install_tested_set(facts))
-    return passed("the stack imports, and runs a LoRA step" + (" and an NF4 layer" if nf4 else ""))
+    request: StackRequest = {"packages": [*STACK], "device": facts.options.device, "nf4": nf4}
+    reply = client.call(
+        facts.interpreter.executable,
+        STACK_TRIAL,
+        request,
+        timeout=WORKER_TIMEOUT,
+        env=facts.hardware.variables,
+    )
+    if not reply.problem:
+        return passed(
+            "the stack imports, and runs a LoRA step" + (" and an NF4 layer" if nf4 else "")
+        )
+    detail = f"{reply.stage} fails: {reply.problem}"
+    in_bitsandbytes = reply.error and "bitsandbytes" in reply.error["modules"]
+    if (reply.stage == NF4_STAGE or in_bitsandbytes) and not lacking_from_python(reply.error):
+        return failed("stack.bitsandbytes", detail, reinstall_bitsandbytes(facts))
+    return failed("stack.incompatible", detail, mend_import(facts, reply.error))

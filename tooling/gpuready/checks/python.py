@@ -10,7 +10,7 @@ from gpuready.machine.gpu import dotted
 from gpuready.machine.interpreter import PythonTooOld
 
 
-@check("python.version")
+@check("python.version", title="There is a Python to train with")
 def version(facts: Facts) -> Finding:
     target = facts.target_or_error
     if isinstance(target, UserError):

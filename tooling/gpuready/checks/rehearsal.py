@@ -1,37 +1,33 @@
-"""Does the real trainer run on a miniature of the model?"""
+"""Do the real libraries take the real settings, and does a small copy of the model train?"""
 
 from __future__ import annotations
 
 import os
 import platform
+from typing import Any
 
 from gpuready.base.console import say
-from gpuready.checks.cache import remembered
-from gpuready.checks.facts import WORKER_TIMEOUT, Facts
+from gpuready.checks.cache import call_cached
+from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
-from gpuready.checks.stack import install_tested_set
-from gpuready.findings import Finding, failed, passed
+from gpuready.checks.remedies import command_for, has_tested_set, install_tested_set
+from gpuready.findings import Finding, failed, passed, skipped
 from gpuready.workers import client
-from gpuready.workers.protocol import Message
+from gpuready.workers.messages.training import REHEARSAL, RehearsalRequest
 
-_INCOMPLETE = "IncompleteWeights: "
-# What the libraries say, where that does not name a key of the recipe.
-_REMEDIES = {
-    "ParamWrapper does not work with lora_dropout": (
-        "adapters on experts cannot have dropout: set lora.dropout to 0, or name only the"
-        " attention layers in lora.target_modules"
-    ),
-    "trust_remote_code": "read the model's own code, and then set model.trust_remote_code to true",
-    "does not recognize this architecture": "name another model, or upgrade transformers",
-}
-_SETTINGS_PREFIXES = ("CUDA", "LD_", "BNB_", "PYTORCH_", "TORCH_", "TRITON_", "ACCELERATE_", "CC")
+# These change from one command or login to the next. Any other variable may steer a library.
+_SHELL_VARIABLES = (
+    "_", "PWD", "OLDPWD", "SHLVL", "TERM", "COLUMNS", "LINES", "SSH_", "TMUX", "XDG_SESSION",
+)  # fmt: skip
 
 
 @check(
     "run.rehearsal",
+    title="A small copy of the model trains, saves and resumes",
     needs=["stack.works", "model.template", "data.files"],
     after=[
         "config.gpu",
+        "model.precision",
         "model.context",
         "model.targets",
         "data.rows",
@@ -41,45 +37,49 @@ _SETTINGS_PREFIXES = ("CUDA", "LD_", "BNB_", "PYTORCH_", "TORCH_", "TRITON_", "A
     ],
 )
 def runs(facts: Facts) -> Finding:
-    from gpuready.model.layers import targeted
+    from gpuready.run.jobs import training_job
 
-    lora, shapes = facts.recipe.lora, facts.model.weights.shapes
-    job: Message = facts.training_job() | {"shapes": shapes}
-    # A target may name layers that the miniature lacks, so only the kinds of layer are kept.
-    matched = [name for names in targeted(lora, shapes).values() for name in names]
-    if matched and "all-linear" not in lora.target_modules:
-        job["recipe"]["lora"]["target_modules"] = sorted(
-            {name.rpartition(".")[2] for name in matched}
-        )
-    machine = [
-        platform.uname(),
-        facts.on_gpu
-        and (facts.driver.version, facts.driver.cuda.version, [g.uuid for g in facts.gpus]),
-    ]
-    settings = {
-        name: value for name, value in os.environ.items() if name.startswith(_SETTINGS_PREFIXES)
-    }
-
-    def ask() -> client.Reply:
-        say("Rehearsing the run on a two-layer copy of the model...")
-        return client.call(
-            facts.interpreter.executable,
-            "training.rehearse",
-            job,
-            timeout=WORKER_TIMEOUT,
-            env=facts.training_variables(torchrun=False),
-        )
-
-    messages, problem = remembered(facts, [job, facts.model.config, machine, settings], ask)
-    if problem and problem.startswith(_INCOMPLETE):
-        fix = "use the config.json that came with these weights, or download the model again"
-        where = facts.recipe_place("model.base_model")
-        return failed("model.damaged", problem.removeprefix(_INCOMPLETE), fix, where)
-    if problem:
-        stage = messages[-1]["stage"] if messages else "starting"
-        fix = f"correct the setting that this names, or run `{install_tested_set(facts)}`"
-        fix = next((remedy for text, remedy in _REMEDIES.items() if text in problem), fix)
-        return failed("run.rehearsal-failed", f"{stage} fails: {problem}", fix)
+    job, hardware = training_job(facts.plan, facts.inputs), facts.plan.hardware.first(1)
+    request: RehearsalRequest = {"job": job, "shapes": facts.model.weights.shapes}
+    driver = hardware.driver
+    machine = [platform.uname(), driver and [driver.version, driver.cuda.version]]
+    variables = {n: v for n, v in os.environ.items() if not n.startswith(_SHELL_VARIABLES)}
+    reply = call_cached(
+        facts,
+        REHEARSAL,
+        request,
+        depends_on=[facts.model.config, machine, [gpu.uuid for gpu in hardware.gpus], variables],
+        env=hardware.variables,
+        announce=lambda: say("Rehearsing the run on a small copy of the model..."),
+    )
+    if reply.problem:
+        return worker_failure(facts, reply)
+    if (layers := reply.result()["layers"]) is None:
+        return skipped("the model loads and takes the adapter, but no small copy of it runs")
     return passed(
-        f"a two-layer copy trains in {job['precision']} on the longest rows, saves and resumes"
+        f"a {layers}-layer copy trains in {job['model']['precision']} on the longest rows, saves"
+        " and resumes"
+    )
+
+
+def worker_failure(facts: Facts, reply: client.Reply[Any]) -> Finding:
+    """The real run would fail as this worker did."""
+    from gpuready.run.remedies import cause_of
+
+    plan, problem = facts.plan, str(reply.problem)
+    code, fix = cause_of(problem, reply.error, plan)
+    diagnosed = reply.error and reply.error["code"]
+    if code and code.startswith("torch."):
+        fix = command_for(facts, "fix-torch")
+    elif code == "stack.incompatible":
+        fix = install_tested_set(facts)
+    elif fix is None:
+        fix = "correct the setting that this names, in the recipe or the model's config.json"
+        fix += "" if has_tested_set(facts) else f", or run `{install_tested_set(facts)}`"
+    setting = {"model.damaged": plan.base_model, "model.unknown-target": plan.lora.targets}
+    return failed(
+        code or "run.rehearsal-failed",
+        problem if diagnosed else f"{reply.stage} fails: {problem}",
+        fix,
+        setting[code].where if code in setting else (),
     )

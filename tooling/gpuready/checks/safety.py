@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gpuready.data.guard import Case
 
 
-@check("safety.probes", needs=["config.recipe"])
+@check("safety.probes", title="The guard blocks and allows what it must", needs=["config.recipe"])
 def probes(facts: Facts) -> Iterator[Finding]:
     from gpuready.data.guard import GuardFailed, disagreements, read_probes
     from gpuready.data.record import BadFile

@@ -13,6 +13,7 @@ from gpuready.base.process import Command
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
+from gpuready.checks.remedies import install_tested_set, reinstall_bitsandbytes
 from gpuready.findings import Finding, failed, not_applicable, passed, warned
 from gpuready.machine import stack
 from gpuready.machine.architectures import listed, read_architectures
@@ -22,33 +23,12 @@ from gpuready.machine.packages import Package
 _FIRST_TO_TRY_NEIGHBOURS = (0, 50)  # older bitsandbytes needs a binary for the exact CUDA version
 
 
-def _tested_pins(facts: Facts) -> dict[str, str] | None:
-    from gpuready.catalog.builds import tested_stack
-
-    return tested_stack(facts.torch.version, facts.interpreter.version)
-
-
-def install_tested_set(facts: Facts) -> Command:
-    if (pins := _tested_pins(facts)) is None:
-        return facts.command("fix-torch", "--torch", ">=2.5")
-    # torch is named so that the installer cannot replace it along the way.
-    torch = facts.environment.packages.get("torch")
-    held = [f"torch=={torch.version}"] if torch else []
-    return facts.interpreter.pip_install(*(f"{name}=={pin}" for name, pin in pins.items()), *held)
-
-
-def reinstall_bitsandbytes(facts: Facts) -> Command:
-    pin = (_tested_pins(facts) or {}).get("bitsandbytes")
-    wanted = f"bitsandbytes=={pin}" if pin else "bitsandbytes"
-    return facts.interpreter.pip_install("--force-reinstall", "--no-deps", wanted)
-
-
 def needs_bitsandbytes(facts: Facts) -> bool:
-    recipe = facts.recipe_if_any
-    return recipe is None or recipe.quantization.load_in_4bit or "bit" in recipe.training.optim
+    plan = facts.plan_if_any
+    return plan is None or plan.needs_bitsandbytes
 
 
-@check("stack.installed", needs=["torch.installed"])
+@check("stack.installed", title="The training stack is installed", needs=["torch.installed"])
 def installed(facts: Facts) -> Finding:
     packages = facts.environment.packages
     if missing := stack.missing(packages):
@@ -57,14 +37,23 @@ def installed(facts: Facts) -> Finding:
     return passed(", ".join(str(packages[name]) for name in stack.STACK))
 
 
-@check("stack.versions", needs=["stack.installed"], after=["torch.arch"])
+@check(
+    "stack.versions",
+    title="The stack's versions work together",
+    needs=["stack.installed"],
+    after=["torch.arch"],
+)
 def versions(facts: Facts) -> Finding:
     if conflicts := list(stack.conflicts(facts.environment.packages, facts.torch.version)):
         return failed("stack.incompatible", "; ".join(conflicts), install_tested_set(facts))
     return passed("they accept this torch and each other")
 
 
-@check("stack.bitsandbytes", needs=["stack.installed", "torch.arch"])
+@check(
+    "stack.bitsandbytes",
+    title="bitsandbytes has a binary for this CUDA and GPU",
+    needs=["stack.installed", "torch.arch"],
+)
 def bitsandbytes(facts: Facts) -> Finding:
     if not facts.on_gpu or facts.torch.cuda is None:
         return CPU_RUN
@@ -83,18 +72,16 @@ def bitsandbytes(facts: Facts) -> Finding:
         detail = f"{package} has binaries for CUDA {found}; torch needs {dotted(facts.torch.cuda)}"
         return report("stack.bitsandbytes", detail, reinstall_bitsandbytes(facts))
     architectures = read_architectures(binary)
-    for gpu in facts.gpus if architectures else ():
+    for gpu in facts.hardware.gpus if architectures else ():
         if gpu.capability and not any(a.runs_on(gpu.capability) for a in architectures):
             detail = (
                 f"{package} has code for {listed(architectures)}; {gpu.label}"
                 f" needs {dotted(gpu.capability)}"
             )
             too_old = gpu.capability < architectures[0].capability
-            fix = (
-                "set quantization.load_in_4bit to false"
-                if too_old
-                else reinstall_bitsandbytes(facts)
-            )
+            fix: str = reinstall_bitsandbytes(facts)
+            if too_old:
+                fix = "use a newer GPU, or neither 4-bit weights nor an 8-bit optimizer"
             return report("stack.bitsandbytes", detail, fix)
     return passed(f"it will load {binary.name}")
 
@@ -119,7 +106,7 @@ def _choose(
     return usable[max((version for version in usable if version <= cuda), default=min(usable))]
 
 
-@check("stack.compiler", needs=["gpu.visible", "torch.installed"])
+@check("stack.compiler", title="Triton has a C compiler", needs=["gpu.visible", "torch.installed"])
 def compiler(facts: Facts) -> Finding:
     if not facts.on_gpu:
         return CPU_RUN

@@ -7,15 +7,16 @@ from gpuready.catalog.cards import oldest_driver
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
+from gpuready.checks.remedies import command_for
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine.architectures import listed
 from gpuready.machine.companions import COMPANIONS, numpy_is_too_new, unsuitable_companions
 from gpuready.machine.gpu import dotted
 
 
-@check("torch.installed", needs=["python.version"])
+@check("torch.installed", title="torch is installed", needs=["python.version"])
 def installed(facts: Facts) -> Finding:
-    environment, repair = facts.environment, facts.command("fix-torch")
+    environment, repair = facts.environment, command_for(facts, "fix-torch")
     if facts.interpreter.half_changed:
         return failed("torch.damaged", "a change to this environment was interrupted", repair)
     if environment.torch:
@@ -27,14 +28,18 @@ def installed(facts: Facts) -> Finding:
     return failed("torch.missing", f"{python} has no torch", fix)
 
 
-@check("torch.build", needs=["gpu.visible", "torch.installed"])
+@check(
+    "torch.build",
+    title="torch's CUDA version suits the driver",
+    needs=["gpu.visible", "torch.installed"],
+)
 def build(facts: Facts) -> Finding:
     if not facts.on_gpu:
         return CPU_RUN
-    torch, driver, repair = facts.torch, facts.driver, facts.command("fix-torch")
+    torch, driver, repair = facts.torch, facts.driver, command_for(facts, "fix-torch")
     if torch.cuda is None:
         kind = f"is built for {torch.vendor}" if torch.vendor else "is a CPU-only build"
-        detail = f"torch {torch} {kind}; the {facts.gpus[0].name} needs a CUDA build"
+        detail = f"torch {torch} {kind}; the {facts.hardware.gpus[0].name} needs a CUDA build"
         return failed("torch.cpu-build", detail, repair)
     if driver.cuda_version is None:
         return skipped("the driver does not say which CUDA it runs")
@@ -50,12 +55,12 @@ def build(facts: Facts) -> Finding:
     return failed("torch.driver-too-old", detail, repair)
 
 
-@check("torch.arch", needs=["torch.build"])
+@check("torch.arch", title="torch has code for this GPU", needs=["torch.build"])
 def arch(facts: Facts) -> Finding:
     if not facts.on_gpu:
         return CPU_RUN
-    torch, repair = facts.torch, facts.command("fix-torch")
-    gpus = {gpu.capability: gpu for gpu in reversed(facts.gpus) if gpu.capability}
+    torch, repair = facts.torch, command_for(facts, "fix-torch")
+    gpus = {gpu.capability: gpu for gpu in reversed(facts.hardware.gpus) if gpu.capability}
     lacking = {wanted: gpu for wanted, gpu in gpus.items() if not torch.has_binary_for(wanted)}
     if not lacking:
         return passed(f"has code for capability {', '.join(map(dotted, sorted(gpus)))}")
@@ -74,12 +79,19 @@ def arch(facts: Facts) -> Finding:
     if (torch.cuda or ()) > (facts.driver.cuda_version or ()):
         detail += f", and a CUDA {facts.driver.cuda.version} driver cannot compile newer PTX"
         return failed("torch.arch", detail, repair)
-    return warned("torch.arch", f"{detail}: the first start is slow", facts.command("gpu-check"))
+    return warned(
+        "torch.arch", f"{detail}: the first start is slow", command_for(facts, "gpu-check")
+    )
 
 
-@check("torch.companions", needs=["torch.installed"], after=["torch.libraries"])
+@check(
+    "torch.companions",
+    title="torchvision, xformers and the like suit this torch",
+    needs=["torch.installed"],
+    after=["torch.libraries"],
+)
 def companions(facts: Facts) -> Finding:
-    packages, repair = facts.environment.packages, facts.command("fix-torch")
+    packages, repair = facts.environment.packages, command_for(facts, "fix-torch")
     if problems := unsuitable_companions(packages, facts.torch):
         return failed("torch.companion", "; ".join(problems.values()), repair)
     if numpy_is_too_new(packages, facts.torch.version):

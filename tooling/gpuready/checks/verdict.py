@@ -8,6 +8,7 @@ from gpuready.base.console import plural
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
 from gpuready.base.process import Command
 from gpuready.checks.facts import Facts, Options
+from gpuready.checks.remedies import command_for
 from gpuready.findings import Finding, Report
 
 _GPU_FAMILIES = ("gpu", "driver", "torch")
@@ -46,12 +47,14 @@ def conclude(
         summary = f"{cause.detail.rstrip('.')}." + (
             f" {others} more to mend after that." if others else ""
         )
-    target = facts.target_if_chosen
+    target, plan = facts.target_if_chosen, None if options.every_gpu else facts.plan_if_any
+    figures = {name: value for finding in findings for name, value in finding.figures.items()}
+    steps = figures.pop("steps", None)
     return Report(
         title=title,
         verdict=verdict,
         exit_code=exit_code,
-        summary=summary + _unchecked(findings, cause is not None),
+        summary=summary + _unchecked(findings, cause is not None) + _own_code(facts, findings),
         checks=tuple(findings),
         cause=cause.code if cause else None,
         next_command=_next(title, facts, cause),
@@ -61,7 +64,8 @@ def conclude(
             "device": options.device,
             "quick": options.quick,
             "strict": options.strict,
-            **facts.extra,
+            "plan": plan.to_json(steps) if plan else None,
+            **figures,
         },
     )
 
@@ -89,26 +93,43 @@ def _ready_summary(title: str, facts: Facts, findings: Sequence[Finding]) -> str
 def _unchecked(findings: Sequence[Finding], blocked: bool) -> str:
     by_reason: dict[str, list[str]] = {}
     for finding in findings:
-        explained = blocked and finding.detail.startswith("follows from")
+        explained = blocked and finding.blocked_by
         if finding.status == "skip" and finding.applies and not explained:
             by_reason.setdefault(finding.detail, []).append(finding.id)
-    parts = [
-        f"{', '.join(ids) if len(ids) <= 3 else plural(len(ids), 'check')} ({reason})"
-        for reason, ids in by_reason.items()
-    ]
+    parts = [f"{', '.join(ids)} ({reason})" for reason, ids in by_reason.items()]
     return f" Not checked: {'; '.join(parts)}." if parts else ""
 
 
+def _own_code(facts: Facts, findings: Sequence[Finding]) -> str:
+    """Someone who asks for `--quick` on a stranger's project may expect that none of it runs."""
+    ran = any(f.id == "safety.probes" and f.status != "skip" for f in findings)
+    safety = facts.recipe.safety if ran and facts.options.quick else None
+    return f" --quick still ran the recipe's guard, {safety.guard}." if safety else ""
+
+
+def run_flags(options: Options) -> tuple[str, ...]:
+    """Those that make another command judge or start the same run."""
+    if options.for_gpu:
+        flags: tuple[str, ...] = ("--for-gpu", options.for_gpu.name)
+    else:
+        flags = () if options.device == "cuda" else ("--device", "cpu")
+    flags += tuple(options.cluster.flags) if options.cluster else ()
+    return flags + (("--ignore", ",".join(options.ignore)) if options.ignore else ())
+
+
 def _next(title: str, facts: Facts, cause: Finding | None) -> str | None:
-    device: tuple[str, ...] = () if facts.on_gpu else ("--device", "cpu")
-    device += tuple(facts.options.cluster.flags) if facts.options.cluster else ()
-    if cause is None and facts.options.for_gpu:
-        return f"on that machine, run {facts.project.command('all')}"
-    if cause is None:
-        partial = title != "preflight" or facts.options.quick or facts.options.only
-        if partial:
-            return facts.command("preflight", *device)
-        return facts.command("train" if facts.project.recipe_path else "gpu-check", *device)
-    if isinstance(cause.fix, Command):
+    options, flags = facts.options, run_flags(facts.options)
+    if cause and isinstance(cause.fix, Command):
         return cause.fix
-    return f"apply the fix for {cause.code or cause.id}, then run {facts.command(title, *device)}"
+    steps = ("--max-steps", str(options.max_steps)) if options.max_steps else ()
+    strict = ("--strict",) if options.strict else ()
+    if cause:
+        again = command_for(facts, "train" if steps else title, *flags, *steps, *strict)
+        return f"apply the fix for {cause.code or cause.id}, then run {again}"
+    if title != "preflight" or options.quick or options.only:
+        return command_for(facts, "preflight", *flags, *strict)
+    if options.for_gpu:
+        return f"on that machine, run {facts.project.command('all')}"
+    if facts.project.recipe_path:
+        return command_for(facts, "train", *flags)
+    return command_for(facts, "gpu-check", *run_flags(Options(device=options.device)))

@@ -18,6 +18,7 @@ from gpuready.findings import Place
 from gpuready.project import Project
 from gpuready.recipe.schema import Safety
 from gpuready.workers import client
+from gpuready.workers.messages.proofs import GUARD, GuardRequest
 
 _BATCH = 2000  # the time limit is for each batch
 
@@ -84,23 +85,24 @@ def _expectation(value: Any, path: Path, line: int) -> bool:
 def disagreements(
     project: Project, python: Argument, safety: Safety, cases: Iterable[Case]
 ) -> Iterator[Case]:
-    request = {"guard": safety.guard, "path": project.import_path}
+    path = [str(folder) for folder in project.import_path]
     remaining = iter(cases)
     while batch := list(itertools.islice(remaining, _BATCH)):
         texts = [case.text for case in batch]
+        request: GuardRequest = {"guard": safety.guard, "path": path, "texts": texts}
         reply = client.call(
             python,
-            "guard",
-            request | {"texts": texts},
+            GUARD,
+            request,
             timeout=safety.timeout,
             env={
                 "PYTHONDONTWRITEBYTECODE": "1",
                 "HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE"),
             },
         )
-        answers = [message["allowed"] for message in reply.messages if "allowed" in message]
+        answers = reply.answers
         if len(answers) < len(batch):
-            problem = (reply.messages or [{}])[-1].get("error") or f"it {reply.finished.ending}"
+            problem = reply.error["text"] if reply.error else f"it {reply.finished.ending}"
             raise GuardFailed(safety, problem, batch[len(answers)])
         yield from (
             case for case, allowed in zip(batch, answers, strict=True) if allowed != case.allow

@@ -8,7 +8,18 @@ from gpuready.findings.finding import (
     not_applicable,
     passed,
     skipped,
+    skipped_for,
     warned,
 )
 
-__all__ = ["Finding", "Place", "Report", "failed", "not_applicable", "passed", "skipped", "warned"]
+__all__ = [
+    "Finding",
+    "Place",
+    "Report",
+    "failed",
+    "not_applicable",
+    "passed",
+    "skipped",
+    "skipped_for",
+    "warned",
+]

@@ -156,8 +156,13 @@ CODES = {
         "Use a value that the finding allows.",
     ),
     "config.unsupported-on-gpu": Code(
-        "The recipe asks for bf16, flash attention or 4-bit weights, and the GPU is too old.",
-        "Use fp16 and `sdpa`, or a newer GPU.",
+        "The run asks for bf16, flash attention or 4-bit weights, and the GPU is too old; or for"
+        " fp16, which the model overflows.",
+        "Use the precision or attention that the finding names, or a newer GPU.",
+    ),
+    "config.no-gradients": Code(
+        "No gradient reaches the weights that are to be trained.",
+        "Adapt layers that the loss depends on.",
     ),
     "model.unavailable": Code(
         "The base model does not exist, is gated, cannot be reached or is already quantized, or"
@@ -242,8 +247,17 @@ CODES = {
         " within 10% of the limit.",
         "Make the change that the finding names, or use a larger GPU.",
     ),
+    "run.too-few-steps": Code(
+        "The run would change no weight. It warns when the warm-up lasts as long as the run.",
+        "Shorten the warm-up, or train for more steps.",
+    ),
+    "run.diverged": Code(
+        "The loss or the gradients became NaN or infinite.",
+        "Lower the learning rate, and use bf16 or float32 rather than fp16.",
+    ),
     "run.rehearsal-failed": Code(
-        "The real trainer failed on a two-layer copy of the model, so it would on the real one.",
+        "The real libraries refused the model or the adapter, or the trainer failed on a small copy"
+        " of the model, so it would on the real one.",
         "Correct the setting that the error names, or install the tested set of packages.",
     ),
     "run.nodes-differ": Code(

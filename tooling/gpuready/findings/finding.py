@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -29,7 +29,7 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One outcome of one check. The runner fills in `id`, `seconds` and `ignored`."""
+    """One outcome of one check. The runner fills in `id`, `title`, `seconds` and `ignored`."""
 
     id: str = ""
     status: Status
@@ -41,6 +41,11 @@ class Finding:
     ignored: bool = False
     # False for a skip that leaves nothing open, such as a GPU check in a CPU run.
     applies: bool = True
+    title: str = ""
+    # For a skip that follows from a fault: that fault's code, or its check's id if it has none.
+    blocked_by: str | None = None
+    # What it measured, for the top of the report's JSON.
+    figures: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def family(self) -> str:
@@ -49,6 +54,10 @@ class Finding:
     def blocks(self, strict: bool = False) -> bool:
         serious = self.status in ("fail", "error") or (strict and self.status == "warn")
         return serious and not self.ignored
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name != "figures"}
+        return fields | {"where": [asdict(place) for place in self.where]}
 
 
 def passed(detail: str) -> Finding:
@@ -68,6 +77,11 @@ def failed(code: str, detail: str, fix: str | None, where: Iterable[Place] = ())
 def skipped(reason: str, fix: str | None = None) -> Finding:
     """The question stays open, and the verdict says so."""
     return Finding(status="skip", detail=reason, fix=fix)
+
+
+def skipped_for(cause: str) -> Finding:
+    """The question cannot be asked until that fault is mended."""
+    return Finding(status="skip", detail=f"follows from {cause}", blocked_by=cause)
 
 
 def not_applicable(reason: str) -> Finding:
@@ -97,8 +111,5 @@ class Report:
             "summary": self.summary,
             "next": self.next_command,
             **self.extra,
-            "checks": [
-                {**asdict(finding), "where": [asdict(place) for place in finding.where]}
-                for finding in self.checks
-            ],
+            "checks": [finding.to_json() for finding in self.checks],
         }

@@ -6,11 +6,13 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gpuready.base.errors import UserError
 from gpuready.machine.gpu import Answer, Gpu, Pair, pair
 from gpuready.workers import client
-from gpuready.workers.protocol import Message
+from gpuready.workers.messages.driver import LIBCUDA, NVML, DriverReading, GpuReading
+from gpuready.workers.protocol import Worker
 
 TIMEOUT_VARIABLE = "GPUREADY_DRIVER_TIMEOUT"
 # Without persistence mode, a machine with eight GPUs takes several seconds to wake them.
@@ -49,8 +51,8 @@ def timeout() -> float:
 def read_driver() -> Driver:
     limit = timeout()
     with ThreadPoolExecutor(1) as pool:
-        cuda = pool.submit(_ask, "libcuda", "libcuda", limit)
-        nvml = _ask("NVML", "nvml", limit)
+        cuda = pool.submit(_ask, "libcuda", LIBCUDA, limit)
+        nvml = _ask("NVML", NVML, limit)
         # nvidia-smi is built on NVML, so after a hang it would only hang too.
         if nvml.state in ("absent", "crashed"):
             from gpuready.machine import smi
@@ -66,9 +68,9 @@ def _combine(offered: Gpu, managed: Gpu | None) -> Gpu:
     return replace(managed, capability=offered.capability, total=managed.total or offered.total)
 
 
-def _ask(source: str, worker: str, limit: float) -> Answer:
-    reply = client.call(sys.executable, worker, timeout=limit)
-    if reply.failure:
+def _ask(source: str, worker: Worker[None, DriverReading], limit: float) -> Answer:
+    reply = client.call(sys.executable, worker, None, timeout=limit)
+    if reply.problem:
         return Answer(source, "hung" if reply.finished.timed_out else "crashed")
     message = reply.result()
     if message.get("absent"):
@@ -80,6 +82,6 @@ def _ask(source: str, worker: str, limit: float) -> Answer:
     )
 
 
-def _gpu(fields: Message) -> Gpu:
-    frozen: Message = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
+def _gpu(fields: GpuReading) -> Gpu:
+    frozen: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
     return Gpu(**frozen)

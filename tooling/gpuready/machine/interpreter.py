@@ -92,12 +92,18 @@ class Interpreter:
 
     def pip_install(self, *requirements: str) -> process.Command:
         """The command with which a user installs into this interpreter."""
+        return self._pip("install", *requirements)
+
+    def pip_uninstall(self, name: str) -> process.Command:
+        return self._pip("uninstall", name)
+
+    def _pip(self, action: str, *arguments: str) -> process.Command:
         python = short_path(self.executable)
         if any((folder / "pip").is_dir() for folder in self.path):
-            return process.quote([python, "-m", "pip", "install", *requirements])
-        installer = ["uv", "pip", "install"] if self.kind == "uv" else ["pip"]
-        rest = requirements if self.kind == "uv" else ("install", *requirements)
-        return process.quote([*installer, "--python", python, *rest])
+            return process.quote([python, "-m", "pip", action, *arguments])
+        if self.kind == "uv":
+            return process.quote(["uv", "pip", action, "--python", python, *arguments])
+        return process.quote(["pip", "--python", python, action, *arguments])
 
 
 def read_interpreter(name: process.Argument) -> Interpreter:

@@ -5,17 +5,22 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from gpuready.recipe.schema import Lora
-
 Shapes = Mapping[str, tuple[int, ...]]
+Targets = str | tuple[str, ...]
 
 ALL_LINEAR = "all-linear"
+_PREFIXES = ("model.", "transformer.")
 _EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings")
 
 
 def embedding_shape(shapes: Shapes) -> tuple[int, ...] | None:
     suffixes = tuple(f"{name}.weight" for name in _EMBEDDINGS)
     return next((shape for name, shape in shapes.items() if name.endswith(suffixes)), None)
+
+
+def is_quantized_on_loading(name: str, shape: tuple[int, ...]) -> bool:
+    """bitsandbytes takes the linear layers, and leaves the embedding and the output layer."""
+    return len(shape) > 1 and not name.removesuffix(".weight").endswith((*_EMBEDDINGS, "lm_head"))
 
 
 def adaptable(shapes: Shapes) -> dict[str, tuple[int, ...]]:
@@ -37,19 +42,20 @@ def matches(target: str, layers: Shapes, *, is_pattern: bool) -> list[str]:
     if not is_pattern:
         return [name for name in layers if name == target or name.endswith(f".{target}")]
     # Some checkpoints leave out the prefix that the loaded model has.
-    prefixes = ("", "model.", "transformer.")
+    whole = any(name.startswith(_PREFIXES) for name in layers)
+    prefixes = ("",) if whole else ("", *_PREFIXES)
     return [name for name in layers if any(re.fullmatch(target, p + name) for p in prefixes)]
 
 
-def targeted(lora: Lora, shapes: Shapes) -> dict[str, list[str]]:
+def targeted(targets: Targets, shapes: Shapes) -> dict[str, list[str]]:
     """The layers that each target matches."""
-    targets, layers = lora.target_modules, adaptable(shapes)
+    layers = adaptable(shapes)
     is_pattern = isinstance(targets, str)
     names = [targets] if isinstance(targets, str) else targets
     return {target: matches(target, layers, is_pattern=is_pattern) for target in names}
 
 
-def adapter_parameters(lora: Lora, shapes: Shapes) -> int:
+def adapter_parameters(targets: Targets, rank: int, shapes: Shapes) -> int:
     layers = adaptable(shapes)
-    names = {name for found in targeted(lora, shapes).values() for name in found}
-    return sum(lora.r * sum(layers[name]) for name in names)
+    names = {name for found in targeted(targets, shapes).values() for name in found}
+    return sum(rank * sum(layers[name]) for name in names)

@@ -23,6 +23,7 @@ from gpuready.machine.interpreter import Interpreter
 from gpuready.project import Project
 from gpuready.regression.compare import Limits, limits_for
 from gpuready.workers import client
+from gpuready.workers.messages.reference import REFERENCE, ReferenceJob
 
 # More than two of the CPU's panels of positions, and no multiple of any tile.
 _POSITIONS = 71
@@ -95,13 +96,15 @@ class Fixture:
 
     def _compute(self, python: Path, paths: dict[str, Path]) -> None:
         self.source.files.download()
-        job = {"folder": self.source.files.folder, "ids": self.ids}
+        job: ReferenceJob = {"folder": self.source.files.folder, "ids": self.ids}
         with contextlib.ExitStack() as stack:
-            jobs = [
+            jobs: list[ReferenceJob] = [
                 {**job, "quant": quant, "out": stack.enter_context(replacing(path))}
                 for quant, path in paths.items()
             ]
-            client.call(python, "reference", {"jobs": jobs}, timeout=_REFERENCE_TIMEOUT).result()
+            client.call(
+                python, REFERENCE, jobs, timeout=_REFERENCE_TIMEOUT, env=client.WITHOUT_GPU
+            ).result()
 
 
 def open_fixture(project: Project, name: str, *, oracle: bool = True) -> Fixture:

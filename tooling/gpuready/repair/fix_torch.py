@@ -15,6 +15,7 @@ from gpuready.base.process import quote
 from gpuready.catalog.cards import find_card, imagine_driver
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import MACHINE_FAMILIES, first_fault
+from gpuready.checks.remedies import command_for
 from gpuready.findings import Finding
 from gpuready.machine.driver import Driver, read_driver
 from gpuready.project import Project
@@ -98,7 +99,9 @@ class _Repair:
         self.python = request.python
 
     def facts(self, *, quick: bool, device: str = "cuda") -> Facts:
-        options = Options(python=self.python, device=device, quick=quick, only=MACHINE_FAMILIES)
+        options = Options(
+            python=self.python, device=device, quick=quick, only=MACHINE_FAMILIES, every_gpu=True
+        )
         return Facts(self.project, options, self.driver)
 
     def run(self) -> Outcome:
@@ -192,10 +195,10 @@ class _Repair:
         )
         lines = [
             f"Repaired: torch {staged.plan.build} {proof}.",
-            f"To go back: {facts.command('fix-torch', '--undo')}",
+            f"To go back: {command_for(facts, 'fix-torch', '--undo')}",
             f"That keeps {size(transaction.undo_size())}. To free it:"
             f" {quote(['rm', '-r', short_path(transaction.folder)])}",
-            f"Next: {facts.command('preflight')}",
+            f"Next: {command_for(facts, 'preflight')}",
         ]
         return replace(outcome, text="\n".join(lines))
 
@@ -224,7 +227,7 @@ def _unless_owned_by_another(plan: Plan, facts: Facts) -> Plan:
         fix = f"run `{remove}` and then this command again; or {setup}"
         return Plan("cannot", f"{plan.reason}, but conda installed it and must remove it", fix)
     if is_protected(interpreter):
-        again = facts.command("fix-torch")
+        again = command_for(facts, "fix-torch")
         fix = f"{setup}; to change this one, run `PIP_BREAK_SYSTEM_PACKAGES=1 {again}`"
         return Plan(
             "cannot", f"{plan.reason}, but the system's package manager owns this Python", fix

@@ -18,6 +18,7 @@ from packaging.utils import parse_wheel_filename
 
 from gpuready.base import process
 from gpuready.base.errors import UserError
+from gpuready.findings.signatures import recognise
 from gpuready.machine.interpreter import Interpreter
 
 _LISTING_TIMEOUT = 90
@@ -81,7 +82,7 @@ class Pip:
         lines = [line for line in done.stderr.splitlines() if not _ROUTINE_WARNING.match(line)]
         crashed = any(line.startswith("Traceback") for line in lines)
         said = "".join(f"\n  {line[:300]}" for line in lines[-1 if crashed else -8 :])
-        full = "No space left" in done.stderr
+        full = (signature := recognise(done.stderr)) and signature.code == "host.disk"
         fix = (
             f"free space on the disk of {self.work}"
             if full

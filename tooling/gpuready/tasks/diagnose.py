@@ -14,7 +14,7 @@ _DEVICE = "What the run will use: cuda (default) or cpu."
 
 @task(
     device=_DEVICE,
-    quick="Judge from files alone: import no torch and use no network.",
+    quick="Import no torch and use no network. The recipe's guard and own checks still run.",
     only="Only these families or checks, such as gpu,driver,torch or data.length.",
     ignore="Finding codes that are shown but do not block, such as data.duplicates.",
     strict="Let warnings block too.",

@@ -36,13 +36,14 @@ def train(
     from gpuready.project import Project
     from gpuready.report.terminal import describe
     from gpuready.training import train as training
+    from gpuready.workflow.start import judged_run
 
-    steps = whole_number("max-steps", max_steps) if max_steps else None
     options = Options(
         python=python,
         device=choice("device", device, ("cuda", "cpu")),
         ignore=comma_list(ignore),
         cluster=torchrun.read_cluster(cluster),
+        max_steps=whole_number("max-steps", max_steps) if max_steps else None,
     )
     project = Project.find(config)
     project.require_recipe()
@@ -54,7 +55,7 @@ def train(
         if finding.code:
             console.say(f"warning: {describe(finding)}")
     console.say(f"Preflight: {report.summary}")
-    result = training.train(facts, max_steps=steps, resume=resume)
+    result = training.train(judged_run(facts), resume=resume)
     show_result(result.describe(), result.summary, json=json)
     return result.exit_code
 

@@ -23,6 +23,7 @@ from gpuready.model.tokenizer import Tokenizer
 from gpuready.model.weights import INDEX, read_json
 from gpuready.project import Project
 from gpuready.workers import client
+from gpuready.workers.messages.export import MERGE, MergeRequest
 
 EXPORT_VERSION = 1
 _MARKER = "export.json"
@@ -163,23 +164,22 @@ def _merge(
 ) -> float:
     _base_of(adapter)
     say(f"Merging {short_path(adapter)} into {base.name}...")
-    request = {
-        "base": base.folder,
-        "adapter": adapter,
-        "out": out,
+    request: MergeRequest = {
+        "base": str(base.folder),
+        "adapter": str(adapter),
+        "out": str(out),
         "dtype": _dtype(base),
         "ids": Tokenizer(base.folder).encode(_PROBE),
         "trust_remote_code": bool(project.recipe and project.recipe.model.trust_remote_code),
     }
-    result = client.call(
-        choose_target(project, python).python, "training.merge", request, timeout=None
-    ).result()
-    if "error" in result:
+    target = choose_target(project, python).python
+    reply = client.call(target, MERGE, request, timeout=None, env=client.WITHOUT_GPU)
+    if reply.problem:
         raise UserError(
-            f"merging failed: {result['error']}",
+            f"merging failed: {reply.problem}",
             f"check that the adapter was trained on {base.name}",
         )
-    error, limit = float(result["error_share"]), _TOLERANCES[_dtype(base)]
+    error, limit = reply.result()["error_share"], _TOLERANCES[_dtype(base)]
     if not error <= limit:
         raise UserError(
             f"the merged model's logits are {error:.1e} from base plus adapter, past the"

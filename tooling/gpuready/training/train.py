@@ -16,14 +16,18 @@ from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write, locked
 from gpuready.base.process import Command
 from gpuready.base.version import __version__
-from gpuready.checks.facts import Facts
+from gpuready.machine.environment import Environment
 from gpuready.machine.gpu import dotted
 from gpuready.machine.stack import STACK
-from gpuready.model.errors import Damaged
+from gpuready.recipe.schema import Model, Recipe
+from gpuready.run.folder import RunFolder
+from gpuready.run.inputs import Inputs
+from gpuready.run.jobs import training_job
+from gpuready.run.plan import RunPlan
+from gpuready.run.remedies import cause_of
 from gpuready.training.plot import loss_plot
-from gpuready.training.run_folder import RunFolder
 from gpuready.workers import client
-from gpuready.workers.protocol import Message
+from gpuready.workers.messages.training import RUN, RunRequest, RunResult
 
 # These may change between a checkpoint and its resumption without changing what is learnt.
 _FREE_TO_CHANGE = (
@@ -60,140 +64,160 @@ class Trained:
         )
 
 
-def identity(facts: Facts) -> dict[str, Any]:
-    """What must be the same for a checkpoint to continue this run."""
-    recipe, cluster = msgspec.to_builtins(facts.recipe), facts.options.cluster
-    settings = {
+@dataclass(frozen=True)
+class Run:
+    plan: RunPlan
+    inputs: Inputs
+    environment: Environment
+    # For the commands that we print: what chooses this Python, and what else chose this run.
+    python_flag: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.plan.output_dir.value)
+
+    def command(self, task: str, *arguments: str) -> Command:
+        return self.inputs.project.command(task, *arguments, *self.python_flag)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a checkpoint to continue this run."""
+        return _settings(self.inputs.project.require_recipe()) | {
+            "the data": [scan.sha256 for scan in self.inputs.scans.both],
+            "the tokenizer": self.inputs.tokenizer.fingerprint,
+            "the number of processes": self.plan.hardware.world_size,
+        }
+
+    def changed_since(self, earlier: dict[str, Any]) -> list[str]:
+        """A key that the recipe has gained since then counts as having had its default."""
+        then = _settings(Recipe(model=Model(base_model=""))) | earlier.get("identity", {})
+        return [key for key, value in self.identity.items() if then.get(key) != value]
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    sections = msgspec.json.decode(msgspec.json.encode(recipe))  # as they are stored
+    return {
         f"{section}.{key}": value
         for section in ("model", "quantization", "lora", "training")
-        for key, value in recipe[section].items()
+        for key, value in sections[section].items()
         if key not in _FREE_TO_CHANGE
     }
-    settings["the data"] = [scan.sha256 for scan in facts.scans.both]
-    settings["the tokenizer"] = facts.tokenizer.fingerprint
-    settings["the number of processes"] = cluster.nodes * cluster.processes if cluster else 1
-    same_as_stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(settings))
-    return same_as_stored
 
 
-def run_folder(facts: Facts) -> RunFolder:
-    return RunFolder(facts.project.resolve(facts.recipe.training.output_dir))
-
-
-def train(facts: Facts, *, max_steps: int | None = None, resume: bool = False) -> Trained:
-    folder, cluster = run_folder(facts), facts.options.cluster
+def train(run: Run, *, resume: bool = False) -> Trained:
+    folder, hardware = run.folder, run.plan.hardware
+    cluster = hardware.cluster
     rank = cluster.options.get("node-rank", platform.node()) if cluster else "0"
+    export = run.command("export", "--adapter", short_path(folder.adapter))
     with locked(folder.path / f".lock-{rank}", f"training into {short_path(folder.path)}"):
-        step, max_steps = _begin(facts, folder, max_steps, resume)
+        folder.require_ours()
+        step, max_steps = _begin(run, resume)
         if (done := folder.read("summary")) and done["finished"] and folder.adapter.exists():
             say("That run has already finished.")
-            return Trained(done, _export_command(facts, folder))
-        facts.model.download()
-        job = facts.training_job() | {
-            "output": folder.path,
+            return Trained(done, export)
+        run.inputs.model.download()
+        request: RunRequest = {
+            "job": training_job(run.plan, run.inputs),
+            "output": str(folder.path),
             "max_steps": max_steps,
             "resume_step": step,
             "supervisor": os.getpid(),
         }
-        if not cluster and len(facts.gpus) > 1:
-            say(f"Using one GPU; --nproc-per-node {len(facts.gpus)} would use them all.")
-        python, start = facts.interpreter.executable, time.monotonic()
+        if not cluster and hardware.driver and (count := len(hardware.driver.visible)) > 1:
+            say(f"Using one GPU; --nproc-per-node {count} would use them all.")
+        python, start = run.environment.interpreter.executable, time.monotonic()
         launcher = cluster.launcher(python) if cluster else [python]
-        variables = facts.training_variables(torchrun=cluster is not None)
-        reply = client.call_ranks(launcher, "training.run", job, env=variables, supervise=True)
-        device = () if facts.on_gpu else ("--device", "cpu")
-        again = facts.command("train", "--resume", *device, *(cluster.flags if cluster else ()))
-        result = _result(reply, again)
-        summary = _summary(facts, folder, job, result) | {
-            "seconds": round(time.monotonic() - start, 1)
-        }
-        evaluations = [
+        reply = client.call_ranks(launcher, RUN, request, env=hardware.variables, supervise=True)
+        result = _result(run, reply)
+        summary = _summary(run, result) | {"seconds": round(time.monotonic() - start, 1)}
+        evaluations = (
             (0, result["eval_loss_before"]),
             (result["steps"], result["eval_loss_after"]),
-        ]
-        atomic_write(
-            folder.plot, loss_plot(result["losses"], [p for p in evaluations if p[1] is not None])
         )
+        points = [(step, loss) for step, loss in evaluations if loss is not None]
+        atomic_write(folder.plot, loss_plot(result["losses"], points))
         folder.write("summary", summary)
     if result["finished"]:
-        return Trained(summary, _export_command(facts, folder))
-    return Trained(summary, again, 128 + (reply.finished.forwarded or 15))
+        return Trained(summary, export)
+    return Trained(summary, _again(run), 128 + (reply.finished.forwarded or 15))
 
 
-def _export_command(facts: Facts, folder: RunFolder) -> Command:
-    return facts.command("export", "--adapter", short_path(folder.adapter))
+def _again(run: Run) -> Command:
+    if run.folder.checkpoints:
+        return run.command("train", "--resume", *run.flags)
+    steps = run.plan.schedule.max_steps.value
+    return run.command("train", *run.flags, *(("--max-steps", str(steps)) if steps else ()))
 
 
-def _begin(
-    facts: Facts, folder: RunFolder, max_steps: int | None, resume: bool
-) -> tuple[int, int | None]:
+def _begin(run: Run, resume: bool) -> tuple[int, int | None]:
     """The step to go on from, and the step to stop at."""
-    now, earlier = identity(facts), folder.read("run")
+    folder, schedule = run.folder, run.plan.schedule
+    earlier, max_steps = folder.read("run"), schedule.max_steps.value
     step = max(folder.checkpoints, default=0) if resume else 0
     if step:
-        if changed := [
-            key for key, value in earlier.get("identity", {}).items() if now.get(key) != value
-        ]:
+        if not earlier:
+            raise UserError(
+                f"the checkpoints in {short_path(folder.path)} have no run.json",
+                "leave out --resume",
+            )
+        if changed := run.changed_since(earlier):
             raise UserError(
                 f"cannot resume: {changed[0]} has changed since the checkpoint",
                 "change it back, or leave out --resume",
-            )
-        if not earlier:
-            raise UserError(
-                f"the checkpoints in {short_path(folder.path)} are not ours", "leave out --resume"
             )
         max_steps = max_steps or earlier["max_steps"]
         say(f"Resuming from step {step}.")
     elif resume:
         say("There is no checkpoint, so training starts from the beginning.")
-    run = {
-        "identity": now,
-        "max_steps": max_steps,
-        "epochs": facts.recipe.training.num_train_epochs,
-    }
-    continues = step and all(earlier.get(key) == value for key, value in run.items())
+    length = {"max_steps": max_steps, "epochs": schedule.epochs.value}
+    continues = step and all(earlier.get(key) == value for key, value in length.items())
     if not continues and (aside := folder.set_aside(keep_checkpoints=bool(step))):
         say(f"The earlier run's files are now in {short_path(aside)}.")
-    folder.write("run", run)
+    folder.write("run", {"identity": run.identity, **length})
     return step, max_steps
 
 
-def _result(reply: client.Reply, again: Command) -> Message:
-    for message in reply.messages:
-        if "diverged" in message:
-            fix = "lower training.learning_rate, or use bf16 rather than fp16"
-            raise UserError(f"{message['diverged']}, so training was stopped", fix)
-        if "out_of_memory" in message:
-            fix = "halve training.per_device_train_batch_size, or turn on gradient_checkpointing"
-            raise UserError(message["out_of_memory"], fix)
-        if "incomplete" in message:
-            raise Damaged(message["incomplete"])
-    if not reply.messages:
-        if reply.finished.forwarded:
-            raise UserError("stopped before it could save", again, 128 + reply.finished.forwarded)
-        raise UserError(f"the trainer {reply.finished.ending}; its own words are above", again)
-    return reply.messages[0]
+def _result(run: Run, reply: client.Reply[RunResult]) -> RunResult:
+    """Running it again is the remedy only where nothing says that it would fail again."""
+    finished = reply.finished
+    if reply.answers and not reply.error:
+        return reply.answers[0]
+    if finished.forwarded:
+        raise UserError("stopped before it could save", _again(run), 128 + finished.forwarded)
+    if reply.error is None:
+        fix = f"see in `dmesg` whether memory ran out or a GPU failed, then run `{_again(run)}`"
+        raise UserError(f"the trainer {finished.ending}", fix)
+    problem = reply.error["text"]
+    code, known_fix = cause_of(problem, reply.error, run.plan)
+    if code in ("host.disk", "gpu.busy", "gpu.unhealthy"):  # the run's settings can stay
+        known_fix = f"{known_fix}, then run `{_again(run)}`"
+    raise UserError(
+        f"training stopped: {problem}",
+        known_fix or "the traceback above shows where; mend that before you train again",
+        code=code,
+    )
 
 
-def _summary(facts: Facts, folder: RunFolder, job: Message, result: Message) -> dict[str, Any]:
-    packages = facts.environment.packages
+def _summary(run: Run, result: RunResult) -> dict[str, Any]:
+    environment, hardware = run.environment, run.plan.hardware
     return {
         **result,
-        "adapter": str(folder.adapter) if result["finished"] else None,
-        "precision": job["precision"],
-        "recipe": job["recipe"],
-        "model_commit": facts.model.commit,
-        "data": {scan.path.name: scan.sha256 for scan in facts.scans.both},
+        "adapter": str(run.folder.adapter) if result["finished"] else None,
+        "precision": run.plan.precision.value,
+        "recipe": msgspec.to_builtins(run.inputs.project.require_recipe()),
+        "model_commit": run.inputs.model.commit,
+        "data": {scan.path.name: scan.sha256 for scan in run.inputs.scans.both},
         "versions": {
             "gpuready": __version__,
-            "python": dotted(facts.interpreter.version),
-            "torch": str(facts.torch),
-            **{name: str(packages[name].version) for name in STACK},
+            "python": dotted(environment.interpreter.version),
+            "torch": str(environment.torch),
+            **{name: str(environment.packages[name].version) for name in STACK},
         },
         "hardware": {
-            "device": facts.options.device,
-            "gpus": [gpu.name for gpu in facts.gpus],
-            "driver": facts.driver.version if facts.on_gpu else None,
+            "device": hardware.local_device,
+            "gpus": [gpu.name for gpu in hardware.gpus],
+            "driver": hardware.driver.version if hardware.driver else None,
             "cpus": os.cpu_count(),
         },
     }

@@ -2,5 +2,5 @@
 
 They are the only code that imports torch or loads the GPU driver, either of which can crash or
 hang. The target interpreter need not have gpuready installed, so a worker imports nothing from it
-but `gpuready.workers.protocol` and other workers.
+but this package. `messages` has the types of each worker's request and answers.
 """

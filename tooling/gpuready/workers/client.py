@@ -7,83 +7,110 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Generic
 
 from gpuready.base import process
 from gpuready.base.errors import UserError
-from gpuready.workers.protocol import Message
+from gpuready.workers.protocol import Answer, Error, Request, Worker
 
-_LAUNCH = Path(__file__).with_name("launch.py")
+Variables = Mapping[str, str | None]  # changes to the environment, where None unsets
+
+WITHOUT_GPU: Variables = {"CUDA_VISIBLE_DEVICES": ""}
+# Left by a launcher that started us, or by hand. A worker that saw them would wait for other ranks.
+ALONE: Variables = dict.fromkeys(
+    (
+        "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PMI_SIZE", "PMI_RANK",
+        "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE",
+        "MV2_COMM_WORLD_RANK",
+    )
+)  # fmt: skip
 # We fetch all that a worker needs, so it has no business on the network.
 _OFFLINE = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
-# A script under torchrun may call the preflight, whose workers must not join its ranks.
-_ALONE = dict.fromkeys(("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+_LAUNCH = Path(__file__).with_name("launch.py")
 
 
 @dataclass(frozen=True)
-class Reply:
+class Reply(Generic[Answer]):
     worker: str
-    messages: list[Message]
+    answers: list[Answer]
     finished: process.Finished
+    stage: str = "starting"  # the last that it began
+    error: Error | None = None
 
     @property
-    def failure(self) -> str | None:
+    def problem(self) -> str | None:
         """Why the worker stopped short, if it did."""
-        if self.finished.ok and self.messages:
+        if self.error:
+            return self.error["text"]
+        if self.finished.ok and self.answers:
             return None
         last_words = self.finished.stderr.strip().rpartition("\n")[2]
-        return self.finished.ending + (f": {last_words}" if last_words else "")
+        return f"Python {self.finished.ending}" + (f": {last_words}" if last_words else "")
 
-    def result(self) -> Message:
-        """The last message of a worker that must have succeeded."""
-        if self.failure:
-            raise UserError(f"the {self.worker} worker {self.failure}")
-        return self.messages[-1]
+    def result(self) -> Answer:
+        """The last answer of a worker that must have succeeded."""
+        if self.problem:
+            raise UserError(f"the {self.worker} worker failed: {self.problem}")
+        return self.answers[-1]
 
 
 def call(
     python: process.Argument,
-    worker: str,
-    request: Message | None = None,
+    worker: Worker[Request, Answer],
+    request: Request,
     *,
     timeout: float | None,
-    env: Mapping[str, str | None] | None = None,
-) -> Reply:
-    """Run `handle(request)` of the module `gpuready.workers.<worker>` in that interpreter."""
+    env: Variables | None = None,
+) -> Reply[Answer]:
     finished = process.run(
-        [python, _LAUNCH, worker],
-        stdin=json.dumps(request or {}, default=os.fspath),
+        [python, _LAUNCH, worker.module],
+        stdin=json.dumps(request, default=os.fspath),
         timeout=timeout,
-        env={**_OFFLINE, **_ALONE, **(env or {})},
+        env={**_OFFLINE, **ALONE, **(env or {})},
     )
-    return Reply(worker, parse_messages(finished.stdout), finished)
+    return _reply(worker, finished.stdout, finished)
 
 
 def call_ranks(
     launcher: Sequence[process.Argument],
-    worker: str,
-    request: Message,
+    worker: Worker[Request, Answer],
+    request: Request,
     *,
     timeout: float | None = None,
-    env: Mapping[str, str | None] | None = None,
+    env: Variables | None = None,
     supervise: bool = False,
-) -> Reply:
-    """Like `call`, under a Python or a torchrun. The messages are those of every local rank."""
+) -> Reply[Answer]:
+    """Like `call`, under a Python or a torchrun. The answers are those of every local rank."""
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="gpuready-") as mailbox:
-        Path(mailbox, "request").write_text(json.dumps(request, default=os.fspath))
+        Path(mailbox, "request").write_text(json.dumps(request), encoding="utf-8")
         finished = process.run(
-            [*launcher, _LAUNCH, worker, mailbox],
+            [*launcher, _LAUNCH, worker.module, mailbox],
             timeout=timeout,
-            env={**_OFFLINE, **(env or {})},
+            env={**_OFFLINE, **ALONE, **(env or {})},
             show=supervise,
             forward_signals=supervise,
         )
-        answers = [file.read_text() for file in sorted(Path(mailbox).glob("answers-*"))]
-    return Reply(worker, parse_messages("\n".join(answers)), finished)
+        files = sorted(Path(mailbox).glob("answers-*"))
+        lines = "\n".join(file.read_text(encoding="utf-8") for file in files)
+    return _reply(worker, lines, finished)
 
 
-def parse_messages(stdout: str) -> list[Message]:
+def _reply(
+    worker: Worker[Request, Answer], lines: str, finished: process.Finished
+) -> Reply[Answer]:
+    messages = parse_messages(lines)
+    answers, stages, errors = (
+        [message[kind] for message in messages if kind in message]
+        for kind in ("answer", "stage", "error")
+    )
+    # When one rank meets a known fault, the others only lose their connection to it.
+    error = min(errors, key=lambda error: error["code"] is None, default=None)
+    return Reply(worker.module, answers, finished, stages[-1] if stages else "starting", error)
+
+
+def parse_messages(stdout: str) -> list[dict[str, Any]]:
     """The whole JSON lines. A start-up hook may have printed others, and a crash cuts one short."""
     messages = []
     for line in stdout.split("\n"):

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 import torch
 
 from gpuready.workers import numerics
+from gpuready.workers.messages.gpu_check import GPU_CHECK, GpuCheckRequest, Outcome, StepResult
 from gpuready.workers.numerics import Device, Unsupported, WrongResult
-from gpuready.workers.protocol import Message, explain
+from gpuready.workers.protocol import explain
 
 _MEASURE_SECONDS = 0.5
 _MIB = 2**20
@@ -76,18 +77,24 @@ def _time(work: Callable[[], object], device: Device) -> float:
         calls *= 2
 
 
-def handle(request: Message) -> Iterator[Message]:
+@GPU_CHECK.handler
+def handle(request: GpuCheckRequest) -> Iterator[StepResult]:
     device = numerics.devices(request["device"])[request["index"]]
     for step in request["steps"]:
-        function = globals().get(step) or getattr(numerics, step)
         start = time.perf_counter()
-        try:
-            if step == "nf4" and importlib.util.find_spec("bitsandbytes") is None:
-                outcome = {"skipped": "bitsandbytes is not installed"}
-            else:
-                outcome = {"detail": function(device)}
-        except Unsupported as reason:
-            outcome = {"unsupported": str(reason)}
-        except Exception as error:
-            outcome = {"error": explain(error)}
-        yield {"step": step, "seconds": time.perf_counter() - start, **outcome}
+        outcome, detail = _attempt(step, device)
+        seconds = time.perf_counter() - start
+        yield {"step": step, "outcome": outcome, "detail": detail, "seconds": seconds}
+
+
+def _attempt(step: str, device: Device) -> tuple[Outcome, str]:
+    if step == "nf4" and importlib.util.find_spec("bitsandbytes") is None:
+        return "skipped", "bitsandbytes is not installed"
+    try:
+        return "passed", (globals().get(step) or getattr(numerics, step))(device)
+    except Unsupported as reason:
+        return "unsupported", str(reason)
+    except Exception as error:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # raises again if the error has spoilt the context
+        return "failed", explain(error)

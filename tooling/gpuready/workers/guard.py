@@ -6,19 +6,17 @@ import importlib
 import sys
 from collections.abc import Iterator
 
-from gpuready.workers.protocol import Message, explain
+from gpuready.workers.messages.proofs import GUARD, GuardRequest
 
 
-def handle(request: Message) -> Iterator[Message]:
+@GUARD.handler
+def handle(request: GuardRequest) -> Iterator[bool]:
     sys.path[:0] = request["path"]
     module, _, function = request["guard"].partition(":")
-    try:
-        guard = getattr(importlib.import_module(module), function)
-        for text in request["texts"]:
-            answer = guard(text)
-            # An object or a message is truthy whatever it says, so nothing else is accepted.
-            if not isinstance(answer, bool):
-                raise TypeError(f"it returned {answer!r:.60}, not True (allow) or False (block)")
-            yield {"allowed": answer}
-    except Exception as error:
-        yield {"error": explain(error)}
+    guard = getattr(importlib.import_module(module), function)
+    for text in request["texts"]:
+        answer = guard(text)
+        # An object or a message is truthy whatever it says, so nothing else is accepted.
+        if not isinstance(answer, bool):
+            raise TypeError(f"it returned {answer!r:.60}, not True (allow) or False (block)")
+        yield answer

@@ -15,6 +15,5 @@ if __name__ == "__main__":
     package.__path__ = [os.path.dirname(here)]
     sys.modules["gpuready"] = package
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(here)]
-    worker = importlib.import_module(f"gpuready.workers.{sys.argv[1]}")
     mailbox = sys.argv[2] if len(sys.argv) > 2 else None
-    importlib.import_module("gpuready.workers.protocol").serve(worker.handle, mailbox)
+    importlib.import_module("gpuready.workers.protocol").serve(sys.argv[1], mailbox)

@@ -4,28 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gpuready.workers.protocol import Message, explain
+import torch
+
+from gpuready.workers.messages.proofs import KERNELS, KernelRequest, Launched
+from gpuready.workers.protocol import Stage
 
 
-def handle(request: Message) -> Iterator[Message]:
-    try:
-        import torch
-    except Exception as error:
-        yield {"step": "import", "error": explain(error)}
-        return
-    yield {"step": "import", "version": torch.__version__}
+@KERNELS.handler
+def handle(request: KernelRequest) -> Iterator[Launched | Stage]:
+    version, proven = torch.__version__, list[str]()
+    yield {"version": version, "devices": []}
+    yield Stage(request["device"])
+    from gpuready.workers import numerics  # an error here is not one of `import torch`
 
-    from gpuready.workers import numerics
-
-    try:
-        devices = numerics.devices(request["device"])
-    except Exception as error:
-        yield {"step": "launch", "device": request["device"], "error": explain(error)}
-        return
-    for device in devices:
-        try:
-            numerics.smoke(device)
-        except Exception as error:
-            yield {"step": "launch", "device": str(device), "error": explain(error)}
-            return  # CUDA errors are sticky, so later devices would only repeat this one
-        yield {"step": "launch", "device": str(device)}
+    for device in numerics.devices(request["device"]):
+        yield Stage(str(device))
+        numerics.smoke(device)
+        proven.append(str(device))
+        yield {"version": version, "devices": proven}

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
-from gpuready.workers.protocol import Message
+from gpuready.workers.messages.driver import LIBCUDA, DriverReading, GpuReading
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 
 
-def handle(request: Message) -> Message:
+@LIBCUDA.handler
+def handle(_: None) -> Iterator[DriverReading]:
+    yield _read()
+
+
+def _read() -> DriverReading:
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -31,11 +37,11 @@ def handle(request: Message) -> Message:
 
 def _loaded_from() -> str | None:
     maps = Path("/proc/self/maps")
-    lines = maps.read_text(errors="replace").splitlines() if maps.exists() else []
+    lines = maps.read_text(encoding="utf-8", errors="replace").splitlines() if maps.exists() else []
     return next((line.split(maxsplit=5)[5] for line in lines if "/libcuda.so" in line), None)
 
 
-def _describe(cuda: ctypes.CDLL, index: int) -> Message:
+def _describe(cuda: ctypes.CDLL, index: int) -> GpuReading:
     device, major, minor, total = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
     name, identity = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
     cuda.cuDeviceGet(ctypes.byref(device), index)

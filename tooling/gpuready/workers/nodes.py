@@ -11,31 +11,27 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-from gpuready.workers.protocol import Message, explain
+from gpuready.workers.messages.proofs import NODES, AllReduce, Meeting, NodeReport, NodesRequest
 
 _FLOATS, _ROUNDS = 4 * 2**20, 5
 
 
-def handle(request: Message) -> Iterator[Message]:
-    timeout = timedelta(seconds=request["timeout"])
-    yield {"joined": True}
-    try:
-        distributed.init_process_group("gloo", timeout=timeout)
-        reports = _trade({"node": int(os.environ["GROUP_RANK"]), **request["report"]})
-        yield {"reports": reports}
-        # A node that cannot use its GPU would leave the others waiting in NCCL.
-        if (
-            not any(report["cause"] for report in reports)
-            and len({r["facts"]["device"] for r in reports}) == 1
-        ):
-            yield _all_reduce(request["report"]["facts"]["device"], timeout)
-        distributed.barrier()
-        distributed.destroy_process_group()
-    except Exception as error:
-        yield {"error": explain(error)}
+@NODES.handler
+def handle(request: NodesRequest) -> Iterator[Meeting]:
+    timeout, own = timedelta(seconds=request["timeout"]), request["report"]
+    yield {"reports": None, "all_reduce": None}
+    distributed.init_process_group("gloo", timeout=timeout)
+    reports = _trade({**own, "node": int(os.environ["GROUP_RANK"])})
+    yield {"reports": reports, "all_reduce": None}
+    # A node that cannot use its GPU would leave the others waiting in NCCL.
+    devices = {report["facts"]["device"] for report in reports}
+    if len(devices) == 1 and not any(report["cause"] for report in reports):
+        yield {"reports": reports, "all_reduce": _all_reduce(devices.pop() or "cpu", timeout)}
+    distributed.barrier()
+    distributed.destroy_process_group()
 
 
-def _trade(report: Message) -> list[Message]:
+def _trade(report: NodeReport) -> list[NodeReport]:
     """As JSON in tensors: `all_gather_object` would unpickle what other machines send."""
     data, world = json.dumps(report).encode(), distributed.get_world_size()
     size = torch.tensor([len(data)])
@@ -47,7 +43,7 @@ def _trade(report: Message) -> list[Message]:
     return list({report["node"]: report for report in reports}.values())
 
 
-def _all_reduce(kind: str, timeout: timedelta) -> Message:
+def _all_reduce(kind: str, timeout: timedelta) -> AllReduce:
     backend = "nccl" if kind == "cuda" else "gloo"
     device = (
         torch.device("cuda", int(os.environ["LOCAL_RANK"]))

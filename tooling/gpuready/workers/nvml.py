@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pynvml
 
-from gpuready.workers.protocol import Message
+from gpuready.workers.messages.driver import NVML, DriverReading, GpuReading
 
 _HARDWARE_SLOWDOWN = 0x8 | 0x40 | 0x80  # general, thermal and power brake
 
 
-def handle(request: Message) -> Message:
+@NVML.handler
+def handle(_: None) -> Iterator[DriverReading]:
+    yield _read()
+
+
+def _read() -> DriverReading:
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -33,7 +38,7 @@ def _ask(function: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def _describe(index: int) -> Message:
+def _describe(index: int) -> GpuReading:
     try:
         device = pynvml.nvmlDeviceGetHandleByIndex(index)
     except pynvml.NVMLError as error:

@@ -2,35 +2,107 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import Generic, NamedTuple, TypedDict, TypeVar
 
-Message = dict[str, Any]
+Request = TypeVar("Request")
+Answer = TypeVar("Answer")
 
 
-def serve(handle: Callable[[Message], Message | Iterator[Message]], mailbox: str | None) -> None:
-    """Answer with what `handle` returns, or with each message as it yields it.
+class Stage(NamedTuple):
+    """Yielded before a part of the work, so that an error or a crash can be placed in it."""
 
-    Yielding lets the caller keep the results so far if the process then dies. Ranks under
-    torchrun share their pipes, so they use files in the `mailbox` folder instead.
+    name: str
+
+
+class Worker(Generic[Request, Answer]):
+    """Ties a module of this package to the types that both sides are checked against."""
+
+    def __init__(self, module: str):
+        self.module = module
+
+    def handler(
+        self, function: Callable[[Request], Iterator[Answer | Stage]]
+    ) -> Callable[[Request], Iterator[Answer | Stage]]:
+        """Decorates that module's `handle`."""
+        return function
+
+
+class KnownFault(Exception):
+    """A fault that the worker has diagnosed itself."""
+
+    def __init__(self, code: str, message: str, fix: str | None = None):
+        super().__init__(message)
+        self.code, self.fix = code, fix
+
+
+class Error(TypedDict):
+    """The exception that ended a worker."""
+
+    text: str
+    code: str | None  # these two are a KnownFault's
+    fix: str | None
+    modules: list[str]  # the top-level modules in its traceback, outermost first
+    missing_module: str | None
+
+
+def serve(module: str, mailbox: str | None) -> None:
+    """Send each answer as the module's `handle` yields it, so that a crash loses only the rest.
+
+    Ranks under torchrun share their pipes, so they use files in the `mailbox` folder instead.
     """
-    request = json.loads(Path(mailbox, "request").read_text() if mailbox else sys.stdin.read())
+    with open(os.path.join(mailbox, "request") if mailbox else os.dup(0), "rb") as file:
+        request = json.load(file)
     rank = os.environ.get("LOCAL_RANK", "0")
     # Libraries print as they please, so they get stderr and the answers keep the real stdout.
-    with open(Path(mailbox, f"answers-{rank}") if mailbox else os.dup(1), "w") as answers:
+    outbox = os.path.join(mailbox, f"answers-{rank}") if mailbox else os.dup(1)
+    with open(outbox, "w", encoding="utf-8") as answers:
         os.dup2(2, 1)
-        result = handle(request)
-        for message in [result] if isinstance(result, dict) else result:
+
+        def send(**message: object) -> None:
             print(json.dumps(message), file=answers, flush=True)
+
+        try:
+            for item in importlib.import_module(f"gpuready.workers.{module}").handle(request):
+                send(stage=item.name) if isinstance(item, Stage) else send(answer=item)
+        except Exception as error:
+            send(error=_describe(error))
+            if not isinstance(error, KnownFault):
+                sys.excepthook(type(error), error, error.__traceback__)
+            sys.stderr.flush()
+            # An orderly exit could wait in NCCL for ranks that are waiting for this one.
+            os._exit(1)
 
 
 def explain(error: BaseException) -> str:
     """The first line of an exception's root cause, since wrappers tend to hide it."""
-    while error.__cause__:
-        error = error.__cause__
+    error = _causes(error)[-1]
     first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}"
+    return first_line if isinstance(error, KnownFault) else f"{type(error).__name__}: {first_line}"
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while chain[-1].__cause__ and not isinstance(chain[-1], KnownFault):
+        chain.append(chain[-1].__cause__)
+    return chain
+
+
+def _describe(error: Exception) -> Error:
+    import traceback
+
+    chain = _causes(error)
+    root = chain[-1]
+    frames = (frame for link in chain for frame, _ in traceback.walk_tb(link.__traceback__))
+    modules = (frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames)
+    return {
+        "text": explain(error),
+        "code": root.code if isinstance(root, KnownFault) else None,
+        "fix": root.fix if isinstance(root, KnownFault) else None,
+        "modules": list(dict.fromkeys(modules)),
+        "missing_module": root.name if isinstance(root, ModuleNotFoundError) else None,
+    }

@@ -7,32 +7,30 @@ takes quantization. The rounding here shares no code with the converter, which i
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from gpuready.workers.protocol import Message
+from gpuready.workers.messages.reference import REFERENCE, ReferenceJob
 
 _BLOCK = 32
 
 
-def handle(request: Message) -> Message:
-    """Each job has a `folder` and `ids`, and either a `quant` and an `out` path for the logits, or
-    a number of `greedy` tokens to add."""
+@REFERENCE.handler
+def handle(jobs: list[ReferenceJob]) -> Iterator[list[int]]:
     import numpy
     import torch
 
-    continuations = []
     with torch.no_grad():
-        for job in request["jobs"]:
-            model = _load(job["folder"], job.get("quant", "f32"))
+        for job in jobs:
+            model = _load(str(job["folder"]), job.get("quant", "f32"))
             ids = list(job["ids"])
             for _ in range(job.get("greedy", 0)):
                 ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
-            continuations.append(ids[len(job["ids"]) :])
             if "out" in job:
                 with open(job["out"], "wb") as file:
                     numpy.save(file, model(torch.tensor([ids])).logits[0].numpy())
             del model
-    return {"greedy": continuations}
+            yield ids[len(job["ids"]) :]
 
 
 def _load(folder: str, quant: str) -> Any:

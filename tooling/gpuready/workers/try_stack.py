@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from gpuready.workers.protocol import Message, explain
+from gpuready.workers.messages.proofs import NF4_STAGE, STACK_TRIAL, StackRequest
+from gpuready.workers.protocol import Stage
 
 
-def handle(request: Message) -> Iterator[Message]:
-    steps: dict[str, Callable[[], object]] = {
-        f"importing {name}": lambda name=name: importlib.import_module(name)  # type: ignore[misc]
-        for name in request["packages"]
-    }
-    steps["importing trl's SFTTrainer"] = lambda: importlib.import_module("trl").SFTTrainer
-    steps["a LoRA step on a tiny model"] = lambda: _lora_step(request["device"])
+@STACK_TRIAL.handler
+def handle(request: StackRequest) -> Iterator[bool | Stage]:
+    for name in request["packages"]:
+        yield Stage(f"importing {name}")
+        importlib.import_module(name)
+    yield Stage("importing trl's SFTTrainer")
+    importlib.import_module("trl").SFTTrainer  # noqa: B018  # trl imports it on first use
+    yield Stage("a LoRA step on a tiny model")
+    _lora_step(request["device"])
     if request["nf4"]:
-        steps["a bitsandbytes NF4 layer"] = lambda: _nf4(request["device"])
-    for name, step in steps.items():
-        yield {"step": name}
-        try:
-            step()
-        except Exception as error:
-            yield {"step": name, "error": explain(error)}
-            return
+        yield Stage(NF4_STAGE)
+        _nf4(request["device"])
+    yield True
 
 
 def _lora_step(device: str) -> None:

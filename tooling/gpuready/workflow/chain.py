@@ -24,8 +24,9 @@ from gpuready.repair.setup import set_up
 from gpuready.report.output import exit_code_of, show_report
 from gpuready.report.terminal import table
 from gpuready.training.export import export
-from gpuready.training.train import identity, run_folder, train
+from gpuready.training.train import train
 from gpuready.workflow import run_nox
+from gpuready.workflow.start import judged_run
 
 _DETAIL_WIDTH = 38
 
@@ -147,17 +148,18 @@ class Chain:
         return Outcome("passed", f"ready on {self.device}")
 
     def _train(self) -> Outcome:
-        earlier = run_folder(self.facts).read("run")
+        run = judged_run(self.facts)
+        earlier = run.folder.read("run")
         # A trial cut short by --max-steps is not the run that the recipe asks for.
-        same_run = earlier.get("identity") == identity(self.facts) and not earlier["max_steps"]
-        result = train(self.facts, resume=same_run and not self.force)
+        same_run = not run.changed_since(earlier) and not earlier["max_steps"]
+        result = train(run, resume=same_run and not self.force)
         say(result.describe())
         self.next_command = result.next_command
         status = "interrupted" if result.exit_code else "passed"
         return Outcome(status, result.describe().partition("\n")[0], result.exit_code)
 
     def _export(self) -> Outcome:
-        adapter, quant = run_folder(self.facts).adapter, self.recipe.engine.quant
+        adapter, quant = judged_run(self.facts).folder.adapter, self.recipe.engine.quant
         result = export(
             self.project, model=None, adapter=adapter, quant=quant, out=None, python=self.python
         )
@@ -183,7 +185,7 @@ class Chain:
             done = run_nox.run_session(session, self.project.root / ".nox", arguments)
             if not file.exists():
                 return Outcome("failed", f"nox {done.ending}", EXIT_BLOCKED)
-            report = json.loads(file.read_text())
+            report = json.loads(file.read_bytes())
         return Outcome(report["verdict"], report["summary"], report["exit_code"])
 
     def _has_gpu(self) -> bool:

@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
+import copy
 import gc
+import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate.utils import convert_to_fp32
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpuready.workers.protocol import Message, explain
-from gpuready.workers.training.model import (
-    add_adapter,
-    dtype_of,
-    loading_options,
-    read_config,
-    steady_attention,
+from gpuready.workers.messages.training import (
+    MEMORY_TRACE,
+    Dtype,
+    ModelJob,
+    Quantization,
+    Step,
+    Trace,
+    TraceRequest,
 )
+from gpuready.workers.protocol import Stage, explain
+from gpuready.workers.training import patches
+from gpuready.workers.training.adapter import add_adapter
+from gpuready.workers.training.model import build, dtype_of, read_config
+from gpuready.workers.training.rehearse import save_small_copy
 
+_NEEDS_REAL_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 # bitsandbytes keeps a scale for each 64 weights: a float, or a byte if that is quantized too.
 _BITS_A_WEIGHT = {False: 4 + 32 / 64, True: 4 + 8 / 64 + 32 / 64 / 256}
 
@@ -71,10 +85,10 @@ class _Dequantizing(torch.autograd.Function):  # type: ignore[misc]
         return gradient @ gradient.new_empty(context.shape), None
 
 
-def _pack(model: Any, job: Message) -> None:
+def _pack(model: Any, quantization: Quantization) -> None:
     """Give each linear layer the size and the habits of a 4-bit one."""
-    bits = _BITS_A_WEIGHT[job["recipe"]["quantization"]["bnb_4bit_use_double_quant"]]
-    compute, head = dtype_of(job["compute_4bit"]), model.get_output_embeddings()
+    bits = _BITS_A_WEIGHT[quantization["double_quant"]]
+    compute, head = _traceable(quantization["compute_dtype"]), model.get_output_embeddings()
 
     def forward_of(shape: tuple[int, int]) -> Callable[[Any], Any]:
         return lambda inputs: _Dequantizing.apply(inputs.to(compute), shape).to(inputs.dtype)
@@ -88,17 +102,19 @@ def _pack(model: Any, job: Message) -> None:
             packed = torch.empty(int(module.weight.numel() * bits / 8), dtype=torch.uint8)
             module.forward = forward_of(tuple(module.weight.shape))
             module.weight = torch.nn.Parameter(packed, requires_grad=False)
-        if hasattr(module, "cast_input_dtype_enabled"):  # peft's 4-bit layer leaves it to autocast
-            module.cast_input_dtype_enabled = job["precision"] == "float32"
 
 
-def _build(job: Message) -> Any:
-    steady_attention()
-    options = loading_options(job) | (
-        {} if job["attention"] == "eager" else {"attn_implementation": None}
-    )
+def _traceable(dtype: Dtype) -> Any:
+    """bf16 has the size of fp16, and is the only half precision in which experts can be traced."""
+    return dtype_of("bfloat16" if dtype == "float16" else dtype)
+
+
+def _build(job: ModelJob) -> Any:
+    patches.use_fused_attention()
+    attention = "eager" if job["attention"] == "eager" else None
+    dtype = _traceable(job["precision"])
+    model = build(job, read_config(job), dtype=dtype, attn_implementation=attention)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(read_config(job), **options)
         return add_adapter(model, job).train()
 
 
@@ -122,26 +138,26 @@ def _optimizer_bytes(name: str) -> int:
     return moments * (1 if "8bit" in name else 4)
 
 
-def predict(job: Message, length: int) -> dict[str, int]:
-    # The same size, and the only half precision in which experts can be traced.
-    job = job | {key: "bfloat16" for key in ("precision", "compute_4bit") if job[key] == "float16"}
-    training, model = job["recipe"]["training"], _build(job)
+def predict(step: Step, model: Any) -> dict[str, int]:
+    job = step["model"]
     with FakeTensorMode(allow_non_fake_inputs=True):
         _make_fake(model)
-        if job["recipe"]["quantization"]["load_in_4bit"]:
-            _pack(model, job)
+        if job["quantization"]:
+            _pack(model, job["quantization"])
+            if job["precision"] != "float32":
+                patches.leave_casts_to_autocast(model)
         live = _LiveStorage(model.config.get_text_config().vocab_size)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        for parameter in trained if training["gradient_accumulation_steps"] > 1 else ():
+        for parameter in trained if step["accumulates"] else ():
             parameter.grad = torch.empty_like(parameter)  # from the step's earlier batches
             live.count(parameter.grad, "adapter")
         for tensor in (*model.parameters(), *model.buffers()):
             live.count(tensor, "adapter" if tensor.requires_grad else "weights")
         with live:
-            _step(model, job, (training["per_device_train_batch_size"], length))
+            _step(model, job, (step["batch_size"], step["length"]))
     gc.collect()
     optimizer = sum(parameter.numel() for parameter in trained) * _optimizer_bytes(
-        training["optim"]
+        step["optimizer"]
     )
     parts = {"optimizer": optimizer, **live.peak}
     return {
@@ -150,25 +166,44 @@ def predict(job: Message, length: int) -> dict[str, int]:
     }
 
 
-def _step(model: Any, job: Message, shape: tuple[int, int]) -> None:
+def _step(model: Any, job: ModelJob, shape: tuple[int, int]) -> None:
     ids = torch.zeros(shape, dtype=torch.long)
     mixed = job["precision"] != "float32"
-    with torch.autocast("cpu", dtype_of(job["precision"]) if mixed else None, enabled=mixed):
+    with torch.autocast("cpu", _traceable(job["precision"]) if mixed else None, enabled=mixed):
         outputs = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids)
     loss = (convert_to_fp32(outputs) if mixed else outputs)["loss"]  # as accelerate does
     del outputs
     loss.backward()
 
 
-def handle(request: Message) -> Iterator[Message]:
-    """Trace the job with each set of changes in turn, until one needs no more than `budget`."""
+@MEMORY_TRACE.handler
+def handle(request: TraceRequest) -> Iterator[Trace | Stage]:
     transformers.logging.set_verbosity_error()
-    for job in request["jobs"]:
+    for step in request["steps"]:
+        yield Stage("building the model")
+        model = _build(step["model"])
+        yield Stage("a training step of the full model")
         try:
-            parts = predict(job, request["length"])
+            parts = predict(step, model)
         except Exception as error:
-            yield {"error": explain(error)}
+            if not isinstance(error, _NEEDS_REAL_VALUES) and not _only_the_trace_fails(step):
+                raise
+            yield {"parts": {}, "obstacle": explain(error)}
             return
-        yield {"parts": parts}
+        yield {"parts": parts, "obstacle": None}
         if sum(parts.values()) <= request["budget"]:
             return
+
+
+def _only_the_trace_fails(step: Step) -> bool:
+    """A control: a small copy runs on real tensors, so if its trace fails too, tracing is why."""
+    small = copy.deepcopy(step)
+    with tempfile.TemporaryDirectory() as scratch:
+        list(save_small_copy(small["model"], {}, Path(scratch)))
+        if small == step:  # no copy runs either
+            return False
+        try:
+            predict(small, _build(small["model"]))
+        except Exception:
+            return True
+    return False

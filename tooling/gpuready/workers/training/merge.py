@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import peft
 import torch
 import transformers
 
-from gpuready.workers.protocol import Message, explain
+from gpuready.workers.messages.export import MERGE, Merged, MergeRequest
 
 
 def _logits(model: Any, ids: list[int]) -> Any:
@@ -16,7 +17,9 @@ def _logits(model: Any, ids: list[int]) -> Any:
         return model.eval()(input_ids=torch.tensor([ids])).logits.float()
 
 
-def _merge(request: Message) -> Message:
+@MERGE.handler
+def handle(request: MergeRequest) -> Iterator[Merged]:
+    transformers.logging.set_verbosity_error()
     options = {
         "dtype": getattr(torch, request["dtype"]),
         "trust_remote_code": request["trust_remote_code"],
@@ -31,12 +34,4 @@ def _merge(request: Message) -> Message:
     merged = _logits(
         transformers.AutoModelForCausalLM.from_pretrained(request["out"], **options), request["ids"]
     )
-    return {"error_share": float((merged - expected).norm() / expected.norm())}
-
-
-def handle(request: Message) -> Message:
-    transformers.logging.set_verbosity_error()
-    try:
-        return _merge(request)
-    except Exception as error:
-        return {"error": explain(error)}
+    yield {"error_share": float((merged - expected).norm() / expected.norm())}

@@ -1,111 +1,126 @@
-"""The model of a job: its precision, its quantization and its adapter."""
+"""The base model of a job: its class, its precision and its quantization."""
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import peft
 import torch
 import transformers
-from transformers.integrations import sdpa_attention
 
-from gpuready.workers.protocol import Message
+from gpuready.workers.messages.training import ModelJob
+from gpuready.workers.protocol import KnownFault
+from gpuready.workers.training import patches
 
-
-class IncompleteWeights(Exception):
-    """transformers would make up the rest at random, and only log it."""
+_SAVE_AGAIN = "use the config.json that came with these weights, or download the model again"
 
 
 def dtype_of(name: str) -> Any:
     return getattr(torch, name)
 
 
-def read_config(job: Message) -> Any:
-    trusted = job["recipe"]["model"]["trust_remote_code"]
-    config = transformers.AutoConfig.from_pretrained(job["model_folder"], trust_remote_code=trusted)
+def read_config(job: ModelJob) -> Any:
+    trusted = job["trust_remote_code"]
+    config = transformers.AutoConfig.from_pretrained(job["folder"], trust_remote_code=trusted)
     config.get_text_config().use_cache = False
     return config
 
 
-def loading_options(job: Message) -> Message:
-    return {
-        "dtype": dtype_of(job["precision"]),
-        "attn_implementation": job["attention"],
-        "trust_remote_code": job["recipe"]["model"]["trust_remote_code"],
-    }
+def auto_class(config: Any) -> Any:
+    """Some multimodal wrappers, such as Mistral 3, are not registered as causal language models."""
+    only_multimodal = (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    if only_multimodal:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
-def steady_attention() -> None:
-    """Keep torch's attention on kernels whose memory and speed do not depend on the batch."""
-    # For a batch without padding, transformers asks torch to share the key heads. Before Ampere,
-    # and in float32, only the kernel that stores every pair of tokens can do that.
-    sdpa_attention.use_gqa_in_sdpa = lambda *_, **__: False
-    # cuDNN builds a plan for each new length, and nearly every batch has one.
-    torch.backends.cuda.enable_cudnn_sdp(False)
+def build(job: ModelJob, config: Any, device: str = "meta", **options: Any) -> Any:
+    """With random weights, or on the meta device with none."""
+    with torch.device(device):
+        return auto_class(config).from_config(
+            config, trust_remote_code=job["trust_remote_code"], **options
+        )
 
 
-def load_model(job: Message) -> Any:
-    steady_attention()
-    settings, options = job["recipe"]["quantization"], loading_options(job)
-    if settings["load_in_4bit"]:
+def load_model(job: ModelJob) -> Any:
+    patches.use_fused_attention()
+    config, quantization, options = read_config(job), job["quantization"], {}
+    if quantization:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
-            bnb_4bit_quant_type=settings["bnb_4bit_quant_type"],
-            bnb_4bit_use_double_quant=settings["bnb_4bit_use_double_quant"],
-            bnb_4bit_compute_dtype=dtype_of(job["compute_4bit"]),
+            bnb_4bit_quant_type=quantization["quant_type"],
+            bnb_4bit_use_double_quant=quantization["double_quant"],
+            bnb_4bit_compute_dtype=dtype_of(quantization["compute_dtype"]),
         )
     device = "cpu" if job["device"] == "cpu" else int(os.environ.get("LOCAL_RANK", "0"))
-    options |= {"config": read_config(job), "device_map": {"": device}, "output_loading_info": True}
-    model, loaded = transformers.AutoModelForCausalLM.from_pretrained(
-        job["model_folder"], **options
+    model, loading = auto_class(config).from_pretrained(
+        job["folder"],
+        config=config,
+        dtype=dtype_of(job["precision"]),
+        attn_implementation=job["attention"],
+        trust_remote_code=job["trust_remote_code"],
+        device_map={"": device},
+        output_loading_info=True,
+        use_kernels=False,  # they come from the Hub, and only on a GPU, so no rehearsal tries them
+        **options,
     )
-    if missing := sorted(loaded["missing_keys"]):
-        raise IncompleteWeights(f"the model's weights lack {', '.join(missing[:3])}")
-    for module in model.modules():
-        # On such a CPU, evaluating would repack the 4-bit weights into a form that cannot train.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-    model.name_or_path = model.config.name_or_path = job["recipe"]["model"]["base_model"]
+    _require_all_weights(loading)
+    if quantization:
+        patches.keep_4bit_weights_trainable(model)
+    model.name_or_path = model.config.name_or_path = job["name"]
     return model
 
 
-def compare_with_weights(job: Message, stored: Mapping[str, Sequence[int]]) -> None:
-    """Raise unless tensors of these shapes can fill the model that config.json describes."""
-    trusted = job["recipe"]["model"]["trust_remote_code"]
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            read_config(job), trust_remote_code=trusted
-        )
-    wanted = {name: list(tensor.shape) for name, tensor in model.named_parameters()}
-    # transformers renames, joins and transposes some tensors as it loads, so only sizes are sure.
-    for name, shape in wanted.items():
-        if name in stored and math.prod(stored[name]) != math.prod(shape):
-            raise IncompleteWeights(
-                f"config.json makes {name} {shape}, and the weights hold {list(stored[name])}"
-            )
-    needed, held = (sum(map(math.prod, shapes.values())) for shapes in (wanted, stored))
-    if held < needed:
-        example = next(name for name in reversed(wanted) if name not in stored)
-        raise IncompleteWeights(
-            f"config.json describes {needed:,} parameters, and the weights hold {held:,};"
-            f" they have no {example}"
-        )
-
-
-def add_adapter(model: Any, job: Message) -> Any:
-    lora = job["recipe"]["lora"]
-    targets = lora["target_modules"]
-    config = peft.LoraConfig(
-        r=lora["r"],
-        lora_alpha=lora["alpha"],
-        lora_dropout=lora["dropout"],
-        bias=lora["bias"],
-        task_type=lora["task_type"],
-        target_modules="all-linear" if "all-linear" in targets else targets,
+def load_on_meta(job: ModelJob, shapes: Mapping[str, Sequence[int]]) -> Any:
+    """The real model, loaded by transformers from tensors with these names and shapes, no data."""
+    empty = build(job, read_config(job))
+    if not shapes:
+        return empty
+    tensors = {name: torch.empty(tuple(shape), device="meta") for name, shape in shapes.items()}
+    _, loading = type(empty).from_pretrained(
+        None,
+        config=empty.config,
+        state_dict=tensors,
+        device_map="meta",
+        use_kernels=False,
+        ignore_mismatched_sizes=True,  # so that they are listed, not just logged
+        output_loading_info=True,
     )
-    if job["recipe"]["training"]["gradient_checkpointing"]:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    return peft.get_peft_model(model, config)
+    for mismatch in sorted(loading["mismatched_keys"]):
+        name = mismatch if isinstance(mismatch, str) else mismatch[0]
+        held = f", and the weights hold {list(shapes[name])}" if name in shapes else ""
+        wanted = list(empty.state_dict()[name].shape)
+        raise KnownFault("model.damaged", f"config.json makes {name} {wanted}{held}", _SAVE_AGAIN)
+    _require_all_weights(loading)
+    return empty
+
+
+def _require_all_weights(loading: Mapping[str, Any]) -> None:
+    """transformers makes up the missing ones at random, and only logs it."""
+    if not (missing := sorted(loading["missing_keys"])):
+        return
+    lack = f"the model's weights lack {', '.join(missing[:3])}"
+    lack += f" and {len(missing) - 3:,} more" if len(missing) > 3 else ""
+    unexpected = sorted(loading["unexpected_keys"])
+    if twin := next((name for name in unexpected if name.endswith(f".{missing[-1]}")), None):
+        prefix = twin.removesuffix(missing[-1])
+        raise KnownFault(
+            "model.damaged",
+            f"{lack}: their names begin with `{prefix}`, from a wrapper such as torch.compile",
+            f"save the unwrapped model, or take `{prefix}` off the tensors' names",
+        )
+    raise KnownFault("model.damaged", lack, _SAVE_AGAIN)
+
+
+def weights_not_finite(model: Any) -> list[str]:
+    """The names of those that hold NaN or infinity. A 4-bit weight shows it in its scales."""
+
+    def values(parameter: Any) -> Any:
+        state = getattr(parameter, "quant_state", None)
+        return parameter if state is None else (state.state2 or state).absmax
+
+    return [name for name, p in model.named_parameters() if not torch.isfinite(values(p)).all()]

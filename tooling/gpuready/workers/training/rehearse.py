@@ -1,82 +1,123 @@
-"""The real trainer on a miniature of the model: two steps, a save and a resume."""
+"""The real trainer on a small copy of the model: two steps, a save and a resume."""
 
 from __future__ import annotations
 
-import copy
 import heapq
 import os
+import re
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
-from gpuready.workers.protocol import Message, explain
+from gpuready.workers.messages.training import (
+    REHEARSAL,
+    ModelJob,
+    RehearsalRequest,
+    Rehearsed,
+    RunRequest,
+    TrainingJob,
+)
+from gpuready.workers.protocol import Stage
 from gpuready.workers.token_store import IGNORED_LABEL, TokenReader, TokenWriter
 
 # Attention's cost grows with the square of the length, and on a CPU length chooses no kernel.
 _LONGEST_ON_A_CPU = 2048
-_FIRST_LOSS_SCALE = 2**16
 
 
-def handle(job: Message) -> Iterator[Message]:
+@REHEARSAL.handler
+def handle(request: RehearsalRequest) -> Iterator[Rehearsed | Stage]:
+    job = request["job"]
     with tempfile.TemporaryDirectory() as scratch:
-        stage = "starting"
-        try:
-            for stage in _rehearse(copy.deepcopy(job), Path(scratch)):
-                yield {"stage": stage}
-        except Exception as error:
-            yield {"stage": stage, "error": explain(error)}
+        yield Stage("importing the trainer")
+        from gpuready.workers.training import run, trainer
+
+        layers = yield from save_small_copy(job["model"], request["shapes"], Path(scratch, "model"))
+        if layers is not None:
+            _shorten(job, Path(scratch))
+            output = Path(scratch, "output")
+            first: RunRequest = {
+                "job": job,
+                "output": str(output),
+                "max_steps": 2,
+                "resume_step": 0,
+                "supervisor": os.getppid(),
+            }
+            yield Stage("training")
+            run.train(first, rehearsal=True)
+            yield Stage("resuming from a checkpoint")
+            checkpoint = str(output / "checkpoint-1")
+            arguments = trainer.make_arguments(job, str(Path(scratch, "resumed")), 2)
+            resumed = trainer.make_trainer(job, arguments, checkpoint=checkpoint)
+            resumed.train(resume_from_checkpoint=checkpoint)
+            yield Stage("loading the saved adapter")
+            _load_adapter(job["model"], output / "adapter")
+    yield {"layers": layers}
 
 
-def _rehearse(job: Message, scratch: Path) -> Iterator[str]:
-    yield "importing the trainer"
-    from gpuready.workers.training import model, run, small_model, trainer
+def save_small_copy(
+    job: ModelJob, shapes: dict[str, tuple[int, ...]], folder: Path
+) -> Generator[Stage, None, int | None]:
+    """Try the real weights' names and the real adapter, then point `job` at a small copy.
 
-    if job["shapes"]:
-        yield "reading the model's config"
-        model.compare_with_weights(job, job["shapes"])
-    yield "building the model"
-    vocabulary = small_model.save(job, scratch / "model")
-    training = job["recipe"]["training"]
-    training |= {"gradient_accumulation_steps": min(training["gradient_accumulation_steps"], 2)}
-    training |= {"per_device_train_batch_size": min(training["per_device_train_batch_size"], 2)}
-    training |= {"save_steps": 1, "save_total_limit": 2}
-    rows = training["gradient_accumulation_steps"] * training["per_device_train_batch_size"]
-    longest = _longest_rows(job, rows, vocabulary, scratch / "tokens")
-    job |= {
-        "model_folder": str(scratch / "model"),
-        "output": str(scratch / "output"),
-        "tokens": {"train": longest, "eval": longest},
-        "pad_id": job["pad_id"] % vocabulary,
-        "max_steps": 2,
-        "supervisor": os.getppid(),
-    }
-    yield "training"
-    run.train(job)
-    yield "resuming from a checkpoint"
-    resumed = trainer.make_trainer(job | {"output": str(scratch / "resumed")}, [])
-    resumed.train(resume_from_checkpoint=str(scratch / "output/checkpoint-1"))
-    yield "loading the saved adapter"
-    resumed.model.load_adapter(scratch / "output/adapter", "saved")
-    saved = [p for name, p in resumed.model.named_parameters() if "_B.saved" in name]
-    # In fp16, steps are skipped by design until the loss scale has fallen far enough.
-    scaler = resumed.accelerator.scaler
-    skipped = scaler is not None and scaler.get_scale() < _FIRST_LOSS_SCALE
-    if not skipped and not any(parameter.any() for parameter in saved):
-        raise ValueError("two steps left the adapter as it began")
+    That is saved, so that it is loaded and quantized as the real one will be. Returns its depth.
+    """
+    from gpuready.workers.training.adapter import add_adapter
+    from gpuready.workers.training.model import load_on_meta
+    from gpuready.workers.training.small_model import make_small_model, without_numbers
+
+    yield Stage("loading the model")
+    real = load_on_meta(job, shapes)
+    yield Stage("adding the adapter")
+    adapted = add_adapter(real, job).targeted_module_names
+    yield Stage("making a small copy of the model")
+    if (small := make_small_model(job)) is None:
+        return None
+    small.save_pretrained(folder)
+    job["folder"] = str(folder)
+    if adapted and re.search(r"\d", str(job["lora"]["targets"])):  # perhaps layers that it lacks
+        job["lora"]["targets"] = "|".join(sorted(set(map(without_numbers, adapted))))
+    return int(getattr(small.config.get_text_config(), "num_hidden_layers", 0))
 
 
-def _longest_rows(job: Message, count: int, vocabulary: int, folder: Path) -> str:
-    reader = TokenReader(Path(job["tokens"]["train"]))
+def _load_adapter(job: ModelJob, folder: Path) -> None:
+    import peft
+
+    from gpuready.workers.training.model import load_model
+
+    peft.PeftModel.from_pretrained(load_model(job), folder)
+
+
+def _shorten(job: TrainingJob, scratch: Path) -> None:
+    from gpuready.workers.training.model import read_config
+
+    vocabulary = read_config(job["model"]).get_text_config().vocab_size
+    arguments = job["arguments"]
+    batches = arguments["gradient_accumulation_steps"] = min(
+        arguments["gradient_accumulation_steps"], 2
+    )
+    batch = arguments["per_device_train_batch_size"] = min(
+        arguments["per_device_train_batch_size"], 2
+    )
+    arguments["save_steps"], job["checkpoints_kept"] = 1, 2
+    rows = scratch / "tokens"
+    copy_longest_rows(
+        Path(job["tokens"]["train"]), rows, batches * batch, vocabulary, job["model"]["device"]
+    )
+    job["tokens"] = {"train": str(rows), "eval": str(rows)}
+    job["pad_id"] %= vocabulary
+
+
+def copy_longest_rows(source: Path, folder: Path, count: int, vocabulary: int, device: str) -> None:
+    reader = TokenReader(source)
     folder.mkdir()
     with TokenWriter(folder) as writer:
         for index in heapq.nlargest(count, range(len(reader)), key=reader.length):
             row = reader[index]
             ids = array("I", (token % vocabulary for token in row["input_ids"]))
             trained = bytearray(label != IGNORED_LABEL for label in row["labels"])
-            if job["device"] == "cpu" and len(ids) > _LONGEST_ON_A_CPU:
+            if device == "cpu" and len(ids) > _LONGEST_ON_A_CPU:
                 end = max(trained.rindex(1) + 1, _LONGEST_ON_A_CPU)
                 kept = slice(end - _LONGEST_ON_A_CPU, end)
                 ids, trained = ids[kept], trained[kept]
             writer.add(ids, trained)
-    return str(folder)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import os
 import resource
-import shutil
 import signal
 import sys
 import time
@@ -19,9 +17,13 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from gpuready.workers.protocol import Message
-from gpuready.workers.training.model import IncompleteWeights
-from gpuready.workers.training.trainer import Diverged, Trainer, make_trainer, publish
+from gpuready.workers.checkpoints import find_checkpoints
+from gpuready.workers.messages.training import RUN, RunRequest, RunResult
+from gpuready.workers.protocol import KnownFault
+from gpuready.workers.training.adapter import has_learnt
+from gpuready.workers.training.trainer import Trainer, make_arguments, make_trainer, publish
+
+_FIRST_LOSS_SCALE = 2**16
 
 
 class _SaveOnSignal(transformers.TrainerCallback):  # type: ignore[misc]
@@ -60,7 +62,7 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
         self._bar.update()
         control.should_log |= state.global_step == state.max_steps
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Message, **_: Any) -> None:
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "eval_loss" in logs and state.is_local_process_zero:
             tqdm.write(
                 f"eval loss at step {state.global_step}: {logs['eval_loss']:.4f}", sys.stderr
@@ -103,30 +105,46 @@ def _require_one_adapter(trainer: Trainer) -> None:
         raise RuntimeError("the processes ended with different adapters, so none was saved")
 
 
-def _common_checkpoint(job: Message, device: Any) -> str | None:
+def _require_change(trainer: Trainer, rehearsal: bool) -> None:
+    # In fp16, steps are skipped by design until the loss scale has fallen far enough.
+    scaler = trainer.accelerator.scaler
+    skipped = scaler is not None and scaler.get_scale() < _FIRST_LOSS_SCALE
+    if has_learnt(trainer.model) or (rehearsal and skipped):
+        return
+    steps = trainer.state.global_step
+    unchanged = f"the adapter is unchanged after step {steps}"
+    if skipped:
+        raise KnownFault("run.too-few-steps", f"{unchanged}: fp16 skipped each step for overflow")
+    if steps == 1 and trainer.args.get_warmup_steps(steps):
+        raise KnownFault("run.too-few-steps", f"{unchanged}, whose learning rate was 0")
+    raise KnownFault("config.no-gradients", f"{unchanged}: no gradient reaches its layers")
+
+
+def _common_checkpoint(request: RunRequest, device: Any) -> str | None:
     """The newest that every node has: one may have been stopped before it could save."""
-    step = min(_from_every_rank(job.get("resume_step") or 0, device))
-    return str(Path(job["output"], f"checkpoint-{step}")) if step else None
+    step = min(_from_every_rank(request["resume_step"], device))
+    return str(find_checkpoints(Path(request["output"]))[step]) if step else None
 
 
-def train(job: Message) -> Message:
-    stopper = _SaveOnSignal(job["supervisor"])
-    trainer = make_trainer(job, [stopper, _Progress()])
-    checkpoint = _common_checkpoint(job, trainer.args.device)
+def train(request: RunRequest, *, rehearsal: bool = False) -> RunResult:
+    job, stopper = request["job"], _SaveOnSignal(request["supervisor"])
+    arguments = make_arguments(job, request["output"], request["max_steps"])
+    checkpoint = _common_checkpoint(request, arguments.device)
+    trainer = make_trainer(job, arguments, [stopper, _Progress()], checkpoint)
     # Inside `train`: a model that was evaluated first is never wrapped to share its gradients.
     trainer.args.eval_on_start = checkpoint is None and trainer.eval_dataset is not None
     trainer.train(resume_from_checkpoint=checkpoint)
     _require_one_adapter(trainer)
+    if not stopper.stopped:
+        _require_change(trainer, rehearsal)
     history = trainer.state.log_history
     before = next((entry["eval_loss"] for entry in history if "eval_loss" in entry), None)
     after = None if stopper.stopped or before is None else trainer.evaluate()["eval_loss"]
     if not stopper.stopped and trainer.is_local_process_zero():
-        partial = Path(job["output"], f".partial-{trainer.args.process_index}")
-        shutil.rmtree(partial, ignore_errors=True)
-        trainer.save_adapter(partial)
-        publish(partial, Path(job["output"], "adapter"))
-    on_gpu = job["device"] == "cuda"
-    result = {
+        trainer.save_adapter(partial := trainer.partial_folder())
+        publish(partial, Path(request["output"], "adapter"))
+    on_gpu = job["model"]["device"] == "cuda"
+    result: RunResult = {
         "finished": not stopper.stopped,
         "steps": trainer.state.global_step,
         "planned_steps": trainer.state.max_steps,
@@ -143,22 +161,12 @@ def train(job: Message) -> Message:
     return result
 
 
-def handle(job: Message) -> Iterator[Message]:
+@RUN.handler
+def handle(request: RunRequest) -> Iterator[RunResult]:
     transformers.logging.set_verbosity_error()
     for library in ("bitsandbytes", "kernels"):  # they complain of being offline
         logging.getLogger(library).setLevel(logging.ERROR)
     warnings.simplefilter("ignore", FutureWarning)  # about our calls, which a user cannot change
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    try:
-        yield train(job)
-        return
-    except Diverged as error:
-        yield {"diverged": str(error)}
-    except torch.cuda.OutOfMemoryError as error:
-        yield {"out_of_memory": str(error).partition(". ")[0]}
-    except IncompleteWeights as error:
-        yield {"incomplete": str(error)}
-    # Only a failure makes torchrun end the other ranks, which would wait in NCCL for this one.
-    # An orderly exit could wait there too.
-    os._exit(1)
+    yield train(request)

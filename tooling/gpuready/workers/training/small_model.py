@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from pathlib import Path
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import transformers
 
-from gpuready.workers.protocol import Message
-from gpuready.workers.training.model import read_config
+from gpuready.workers.messages.training import ModelJob
+from gpuready.workers.training.model import build, read_config
 
-_LAYERS, _LEAST_HEADS = 2, 2
+_LEAST_LAYERS, _LEAST_HEADS = 2, 2
+_MOST_PARAMETERS = 500_000_000
 # These sizes cost most of the time and choose no kernels. The width of a head does, and stays.
 _AT_MOST = {
     "vocab_size": 1024,
@@ -22,53 +23,71 @@ _AT_MOST = {
     "moe_intermediate_size": 128,
 }
 _QUANTIZED_BLOCK = 64  # a real model's width is whole blocks, which bitsandbytes' kernels assume
+_OTHER_TOWERS = ("vision_config", "audio_config")
 
 
-def save(job: Message, folder: Path) -> int:
-    """Saved, so that it is loaded and quantized just as the real one will be.
+def make_small_model(job: ModelJob) -> Any | None:
+    """The smallest copy that has every kind of weight and runs, with random weights.
 
-    Returns the size of its vocabulary.
+    One size can be tied to another in ways that only the model's code knows, so a copy that fails
+    says nothing about the real model. None if they all fail.
     """
-    config = _shallow(read_config(job))
-    trusted = job["recipe"]["model"]["trust_remote_code"]
-    model = _narrow(config, trusted) or _build(config, trusted)
-    model.save_pretrained(folder)
-    return int(config.get_text_config().vocab_size)
+    real = read_config(job)
+    kinds = _kinds_of_weight(build(job, copy.deepcopy(real)))
+    for config in _candidates(real):
+        with contextlib.suppress(Exception):
+            empty = build(job, copy.deepcopy(config))
+            if _kinds_of_weight(empty) >= kinds and empty.num_parameters() <= _MOST_PARAMETERS:
+                model = build(job, config, "cpu")
+                with torch.no_grad():
+                    model(input_ids=torch.arange(8)[None])
+                return model
+    return None
 
 
-def _build(config: Any, trusted: bool) -> Any:
-    return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
+def without_numbers(name: str) -> str:
+    """A pattern for a module's or a weight's name in any layer."""
+    return r"\.".join(r"\d+" if part.isdecimal() else re.escape(part) for part in name.split("."))
 
 
-def _shallow(config: Any) -> Any:
+def _kinds_of_weight(model: Any) -> set[str]:
+    return {without_numbers(name) for name, _ in model.named_parameters()}
+
+
+def _candidates(real: Any) -> Iterator[Any]:
+    layers = getattr(real.get_text_config(), "num_hidden_layers", _LEAST_LAYERS)
+    for depth in sorted({min(depth, layers) for depth in (_LEAST_LAYERS, 4, 8, layers)}):
+        for narrow in (True, False):
+            with contextlib.suppress(Exception):  # a config can refuse a value
+                config = _shallow(copy.deepcopy(real), depth)
+                yield _narrow(config) if narrow else config
+
+
+def _shallow(config: Any, depth: int) -> Any:
     text = config.get_text_config()
-    layers = text.num_hidden_layers
+    layers = getattr(text, "num_hidden_layers", depth)
     for name, value in list(vars(text).items()):
-        if isinstance(value, list) and len(value) == layers > _LAYERS and "layer" in name:
-            other_kind = next((kind for kind in value if kind != value[0]), value[0])
-            setattr(text, name, [value[0], other_kind])
-    for name, most in {**_AT_MOST, "num_hidden_layers": _LAYERS}.items():
+        if isinstance(value, list) and len(value) == layers > depth and "layer" in name:
+            # The last of them is of another kind than those before it, if there is one.
+            first = value[: depth - 1]
+            setattr(text, name, [*first, next((k for k in value if k not in first), value[depth])])
+    for name, most in {**_AT_MOST, "num_hidden_layers": depth}.items():
         if isinstance(getattr(text, name, None), int):
             setattr(text, name, min(getattr(text, name), most))
     text.pad_token_id = text.bos_token_id = text.eos_token_id = 0
-    if (vision := getattr(config, "vision_config", None)) and hasattr(vision, "num_hidden_layers"):
-        vision.num_hidden_layers = 1  # text never reaches it
+    for tower in filter(None, (getattr(config, name, None) for name in _OTHER_TOWERS)):
+        for name in {"num_hidden_layers", "depth"} & vars(tower).keys():
+            setattr(tower, name, 1)  # text never reaches it
     return config
 
 
-def _narrow(config: Any, trusted: bool) -> Any | None:
-    """With fewer heads. None if it has few already, or if another size is tied to their number."""
-    config = copy.deepcopy(config)
+def _narrow(config: Any) -> Any:
+    """With fewer heads. Raises if it has few already."""
     text = config.get_text_config()
-    with contextlib.suppress(Exception):
-        heads = text.num_attention_heads
-        share = text.hidden_size // heads
-        fewer = next(n for n in range(_LEAST_HEADS, heads) if n * share % _QUANTIZED_BLOCK == 0)
-        if shared := getattr(text, "num_key_value_heads", None):
-            text.num_key_value_heads = fewer if shared == heads else 1
-        text.num_attention_heads, text.hidden_size = fewer, fewer * share
-        model = _build(config, trusted)
-        with torch.no_grad():
-            model(input_ids=torch.arange(8)[None])
-        return model
-    return None
+    heads = text.num_attention_heads
+    width = text.hidden_size // heads
+    fewer = min(n for n in range(_LEAST_HEADS, heads) if n * width % _QUANTIZED_BLOCK == 0)
+    if key_heads := getattr(text, "num_key_value_heads", None):
+        text.num_key_value_heads = fewer if key_heads == heads else 1
+    text.num_attention_heads, text.hidden_size = fewer, fewer * width
+    return config

@@ -26,13 +26,13 @@ def save_state(state: dict[str, Any], folder: Path) -> None:
         return [encode(item) for item in value] if isinstance(value, list) else value
 
     (folder / "state.json").write_text(
-        json.dumps({"version": STATE_VERSION, "state": encode(state)})
+        json.dumps({"version": STATE_VERSION, "state": encode(state)}), encoding="utf-8"
     )
     safetensors.torch.save_file(tensors, folder / "state.safetensors")
 
 
 def load_state(folder: Path) -> dict[str, Any]:
-    stored = json.loads((folder / "state.json").read_text())
+    stored = json.loads((folder / "state.json").read_bytes())
     if stored["version"] > STATE_VERSION:
         raise ValueError(f"{folder} was written by a newer gpuready")
     tensors = safetensors.torch.load_file(folder / "state.safetensors")

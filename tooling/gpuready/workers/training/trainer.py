@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,51 +14,62 @@ import transformers
 import trl
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from gpuready.workers.protocol import Message
+from gpuready.workers import checkpoints
+from gpuready.workers.messages.training import TrainingJob
+from gpuready.workers.protocol import KnownFault
 from gpuready.workers.token_store import TokenReader
-from gpuready.workers.training.model import add_adapter, load_model
+from gpuready.workers.training import patches
+from gpuready.workers.training.adapter import add_adapter
+from gpuready.workers.training.model import load_model, weights_not_finite
 from gpuready.workers.training.state import load_state, save_state
 
-_PASSED_THROUGH = (
-    "num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps",
-    "learning_rate", "lr_scheduler_type", "weight_decay", "logging_steps", "save_steps", "optim",
-    "max_grad_norm", "seed",
-)  # fmt: skip
 
-
-class Diverged(Exception):
-    pass
-
-
-class Trainer(trl.SFTTrainer):  # type: ignore[misc]
+class Trainer(patches.TrainerHooks, trl.SFTTrainer):  # type: ignore[misc]
     checkpoints_kept = 1
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's own. On a GPU trl's runs Triton kernels, which no run on a CPU can test."""
-        return transformers.Trainer.compute_loss(self, *args, **kwargs)
+        result = self.model_loss(*args, **kwargs)
+        loss = result[0] if isinstance(result, tuple) else result
+        # The first evaluation counts too: a large one would otherwise run to its end.
+        if (self.model.training or not self.state.global_step) and not torch.isfinite(loss):
+            raise self._not_finite(float(loss.detach()))
+        return result
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        loss = super().training_step(*args, **kwargs)
-        if not torch.isfinite(loss):
-            raise Diverged(f"the loss became {float(loss)} at step {self.state.global_step + 1}")
-        return loss
+    def _not_finite(self, loss: float) -> KnownFault:
+        if step := self.state.global_step:
+            return KnownFault("run.diverged", f"the loss became {loss} at step {step + 1}")
+        first = f"the loss of {self.model.name_or_path} is {loss} before any training"
+        if names := weights_not_finite(self.model.get_base_model()):
+            more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+            name = names[0].replace(".base_layer", "")
+            return KnownFault(
+                "model.damaged", f"{first}: its weights hold NaN or infinity, in {name}{more}"
+            )
+        if self.args.fp16:
+            return KnownFault("config.unsupported-on-gpu", f"{first}: it overflows fp16")
+        return KnownFault("model.damaged", f"{first}: its weights are finite, but overflow")
 
     def save_adapter(self, folder: Path) -> None:
         if not all(torch.isfinite(p).all() for p in self.model.parameters() if p.requires_grad):
-            raise Diverged(f"the adapter's weights became NaN at step {self.state.global_step}")
+            step = self.state.global_step
+            raise KnownFault("run.diverged", f"the adapter's weights became NaN at step {step}")
         # "auto" would ask the Hub whether the vocabulary has changed.
         self.model.save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)
 
-    def _save_checkpoint(self, *_: Any, **__: Any) -> None:
+    def partial_folder(self) -> Path:
+        """Where this process writes what `publish` then gives its name."""
+        partial = Path(self.args.output_dir, f".partial-{self.args.process_index}")
+        shutil.rmtree(partial, ignore_errors=True)
+        return partial
+
+    def save_checkpoint(self) -> None:
         """Whole or absent. Each node keeps its own, since nodes need not share a disk."""
         output = Path(self.args.output_dir)
-        folder = output / f"checkpoint-{self.state.global_step}"
+        folder = checkpoints.checkpoint_path(output, self.state.global_step)
         if not self.is_local_process_zero() or folder.exists():
             return
-        partial = output / f".partial-{self.args.process_index}"
-        shutil.rmtree(partial, ignore_errors=True)
-        self.save_adapter(partial)
+        self.save_adapter(partial := self.partial_folder())
         self.state.save_to_json(partial / "trainer_state.json")
         scaler = self.accelerator.scaler
         state = {
@@ -67,20 +79,14 @@ class Trainer(trl.SFTTrainer):  # type: ignore[misc]
         }
         save_state(state, partial)
         publish(partial, folder)
-        by_step = sorted(output.glob("checkpoint-*"), key=lambda path: int(path.name.split("-")[1]))
-        for old in by_step[: -self.checkpoints_kept]:
-            shutil.rmtree(old, ignore_errors=True)
+        checkpoints.rotate(output, self.checkpoints_kept)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint:
-            state = load_state(Path(checkpoint))
-            self.optimizer.load_state_dict(state["optimizer"])
-            self.lr_scheduler.load_state_dict(state["scheduler"])
-            if self.accelerator.scaler and state["scaler"]:
-                self.accelerator.scaler.load_state_dict(state["scaler"])
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        """There is none to load: `_Reseed` derives it from the step."""
+    def load_training_state(self, checkpoint: str) -> None:
+        state = load_state(Path(checkpoint))
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.lr_scheduler.load_state_dict(state["scheduler"])
+        if self.accelerator.scaler and state["scaler"]:
+            self.accelerator.scaler.load_state_dict(state["scaler"])
 
 
 class _Reseed(transformers.TrainerCallback):  # type: ignore[misc]
@@ -102,9 +108,13 @@ def publish(partial: Path, folder: Path) -> None:
         shutil.rmtree(partial)
 
 
-def make_trainer(job: Message, callbacks: list[Any]) -> Trainer:
-    arguments = _arguments(job)  # first, since it chooses this process's device
+def make_trainer(
+    job: TrainingJob, arguments: Any, callbacks: Sequence[Any] = (), checkpoint: str | None = None
+) -> Trainer:
     transformers.set_seed(arguments.seed)
+    model = add_adapter(load_model(job["model"]), job["model"], checkpoint)
+    if arguments.world_size > 1:
+        arguments.ddp_find_unused_parameters = job["has_experts"] or _has_unused_weights(model)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_file=job["tokenizer_file"], **job["special_tokens"]
     )
@@ -119,7 +129,7 @@ def make_trainer(job: Message, callbacks: list[Any]) -> Trainer:
         if len(reader)
     }
     trainer = Trainer(
-        model=add_adapter(load_model(job), job),
+        model=model,
         args=arguments,
         processing_class=tokenizer,
         train_dataset=rows["train"],
@@ -128,36 +138,37 @@ def make_trainer(job: Message, callbacks: list[Any]) -> Trainer:
         callbacks=[_Reseed(), *callbacks],
     )
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.checkpoints_kept = job["recipe"]["training"]["save_total_limit"]
-    for parameter in trainer.model.parameters():
-        if parameter.requires_grad:  # trl makes a 4-bit model's adapter bf16, which fp16 rejects
-            parameter.data = parameter.data.float()
+    trainer.checkpoints_kept = job["checkpoints_kept"]
+    patches.keep_adapter_in_float32(trainer.model)
     return trainer
 
 
-def _arguments(job: Message) -> Any:
-    training = job["recipe"]["training"]
-    fields = trl.SFTConfig.__dataclass_fields__
-    # transformers 5 reads a `warmup_steps` below 1 as the ratio that was once a field of its own.
-    ratio = "warmup_ratio" if "warmup_ratio" in fields else "warmup_steps"
-    warmup = (
-        {ratio: training["warmup_ratio"]}
-        if training["warmup_ratio"]
-        else {"warmup_steps": training["warmup_steps"]}
-    )
-    on_cpu = job["device"] == "cpu"
+def _has_unused_weights(model: Any) -> bool:
+    """DDP waits for every gradient, and a layer that shares another's keys gives it none."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    logits = model(input_ids=torch.arange(4, device=model.device)[None]).logits
+    gradients = torch.autograd.grad(logits.sum(), trained, allow_unused=True)
+    return any(gradient is None for gradient in gradients)
+
+
+def make_arguments(job: TrainingJob, output: str, max_steps: int | None) -> Any:
+    """Before anything else, since making them chooses this process's device."""
+    given: dict[str, object] = {**job["arguments"]}
+    if job["warmup_ratio"]:
+        # transformers 5 reads a `warmup_steps` below 1 as the ratio that had a field of its own.
+        has_ratio = "warmup_ratio" in trl.SFTConfig.__dataclass_fields__
+        given["warmup_ratio" if has_ratio else "warmup_steps"] = job["warmup_ratio"]
+    on_cpu, precision = job["model"]["device"] == "cpu", job["model"]["precision"]
     return trl.SFTConfig(
-        **{name: training[name] for name in _PASSED_THROUGH},
-        **warmup,
-        output_dir=job["output"],
-        max_steps=job.get("max_steps") or -1,
-        per_device_eval_batch_size=training["per_device_train_batch_size"],
+        **given,
+        output_dir=output,
+        max_steps=max_steps or -1,
+        per_device_eval_batch_size=given["per_device_train_batch_size"],
         use_cpu=on_cpu,
-        bf16=job["precision"] == "bfloat16",
-        fp16=job["precision"] == "float16",
+        bf16=precision == "bfloat16",
+        fp16=precision == "float16",
         gradient_checkpointing=False,  # `add_adapter` has seen to it
         ddp_backend="gloo" if on_cpu and int(os.environ.get("WORLD_SIZE", "1")) > 1 else None,
-        ddp_find_unused_parameters=job["has_experts"],
         dataloader_pin_memory=not on_cpu,
         dataset_kwargs={"skip_prepare_dataset": True},
         remove_unused_columns=False,

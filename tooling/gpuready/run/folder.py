@@ -11,8 +11,10 @@ from typing import Any
 from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write
+from gpuready.workers.checkpoints import find_checkpoints
 
 RUN_VERSION = 1
+_ELSEWHERE = "move it away, or name another training.output_dir"
 
 
 @dataclass(frozen=True)
@@ -29,23 +31,36 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> dict[int, Path]:
-        found = {
-            path.name.removeprefix("checkpoint-"): path for path in self.path.glob("checkpoint-*")
-        }
-        return {int(step): path for step, path in found.items() if step.isdecimal()}
+        return find_checkpoints(self.path)
+
+    @property
+    def _results(self) -> list[Path]:
+        return [self.adapter, self.plot, self.path / "summary.json"]
+
+    def require_ours(self) -> None:
+        """Raise if a name that a run writes is taken by something that no run of ours wrote."""
+        foreign = [] if "identity" in self.read("run") else [self.path / "run.json", *self._results]
+        if self.adapter.is_symlink() or not (self.adapter / "adapter_config.json").exists():
+            foreign.append(self.adapter)
+        for path in foreign:
+            if path.exists() or path.is_symlink():
+                raise UserError(
+                    f"{short_path(path)} is in the run's way, and gpuready did not write it",
+                    _ELSEWHERE,
+                )
 
     def read(self, name: str) -> dict[str, Any]:
-        """`run` or `summary`; empty if it has not been written."""
+        """`run` or `summary`; empty if we have not written it."""
         file = self.path / f"{name}.json"
         try:
-            content: dict[str, Any] = json.loads(file.read_text())
-        except FileNotFoundError:
+            content = json.loads(file.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
             return {}
         except ValueError as error:
-            raise UserError(
-                f"{short_path(file)} is not valid JSON", "move that folder away"
-            ) from error
-        if content.get("version", 0) > RUN_VERSION:
+            raise UserError(f"{short_path(file)} is not valid JSON", _ELSEWHERE) from error
+        if not isinstance(content, dict) or not isinstance(content.get("version"), int):
+            return {}
+        if content["version"] > RUN_VERSION:
             raise UserError(
                 f"{short_path(file)} was written by a newer gpuready", "upgrade gpuready"
             )
@@ -57,8 +72,7 @@ class RunFolder:
 
     def set_aside(self, *, keep_checkpoints: bool) -> Path | None:
         """Move what an earlier run made into a numbered folder: a GPU's hours went into it."""
-        made = [self.adapter, self.plot, self.path / "summary.json"]
-        made += [] if keep_checkpoints else self.checkpoints.values()
+        made = [*self._results, *([] if keep_checkpoints else self.checkpoints.values())]
         if not (present := [path for path in made if path.exists()]):
             return None
         names = (self.path / f"previous-{number}" for number in itertools.count(1))

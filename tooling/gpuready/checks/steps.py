@@ -1,0 +1,41 @@
+"""Will the run take enough steps to learn anything?"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpuready.base.console import plural
+from gpuready.checks.facts import Facts
+from gpuready.checks.framework import check
+from gpuready.findings import Finding, failed, passed, skipped, warned
+from gpuready.run.remedies import more_steps
+
+
+@check(
+    "data.steps",
+    title="The run has steps at a learning rate above 0",
+    needs=["data.files", "model.template"],
+    after=["data.rows", "data.template", "data.length", "data.tokens"],
+)
+def enough(facts: Facts) -> Finding:
+    plan, rows = facts.plan, facts.scans.train.summary.kept
+    if not rows:
+        return skipped("no row is left to train on")
+    steps, setting = plan.steps(rows), plan.schedule.warmup
+    warmup = plan.schedule.warmup_steps(steps)
+    finding = passed(
+        plural(steps, "optimizer step") + (f", {warmup:,} of them warm-up" if warmup else "")
+    )
+    if warmup and steps == 1:
+        detail = "the run's only step is at the warm-up's learning rate of 0, so no weight changes"
+        fix = f"set {setting.key} to 0, or {more_steps(plan)}"
+        finding = failed("run.too-few-steps", detail, fix, setting.where)
+    elif warmup >= steps:
+        detail = (
+            f"the warm-up takes {warmup:,} steps and the run {steps:,}, so the learning rate is"
+            " never reached"
+        )
+        shorter = 0.1 if setting.value < 1 else steps // 10
+        fix = f"set {setting.key} to {shorter}, or {more_steps(plan)}"
+        finding = warned("run.too-few-steps", detail, fix, setting.where)
+    return replace(finding, figures={"steps": steps})

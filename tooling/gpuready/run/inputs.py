@@ -1,0 +1,53 @@
+"""What a run reads: its model, its tokenizer and its data. Each is opened once, on first use."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from gpuready.base.errors import UserError
+from gpuready.project import Project
+
+if TYPE_CHECKING:
+    from gpuready.data.scan import Scans
+    from gpuready.model.files import ModelFiles
+    from gpuready.model.tokenizer import Tokenizer
+
+
+class Inputs:
+    def __init__(self, project: Project, *, offline: bool = False):
+        self.project, self._offline = project, offline
+
+    @cached_property
+    def model(self) -> ModelFiles:
+        from gpuready.model.files import open_model
+
+        name = self.project.require_recipe().model.base_model
+        return open_model(self.project, name, offline=self._offline)
+
+    def model_config(self) -> dict[str, Any]:
+        """Empty if the model cannot be had, which its own check reports."""
+        try:
+            return self.model.config
+        except UserError:
+            return {}
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        from gpuready.model.tokenizer import Tokenizer
+
+        template = self.project.require_recipe().model.chat_template
+        return Tokenizer(self.model.folder, self.project.resolve(template) if template else None)
+
+    @cached_property
+    def scans(self) -> Scans:
+        from gpuready.data.scan import scan_recipe
+
+        return scan_recipe(self.project, self._usable_tokenizer())
+
+    def _usable_tokenizer(self) -> Tokenizer | None:
+        """The rows can be checked in part even when the model cannot be had."""
+        try:
+            return self.tokenizer if self.tokenizer.fingerprint else None
+        except UserError:
+            return None

@@ -1,0 +1,86 @@
+"""A plan, as the requests that the training workers take."""
+
+from __future__ import annotations
+
+from gpuready.model.files import ModelFiles
+from gpuready.run.inputs import Inputs
+from gpuready.run.plan import RunPlan
+from gpuready.workers.messages.training import ModelJob, Step, TrainingJob
+
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+def model_job(plan: RunPlan, model: ModelFiles, device: str) -> ModelJob:
+    """A CPU that stands in for the plan's GPUs has neither their precision nor their kernels."""
+    lora, quantization, attention = plan.lora, plan.quantization, plan.attention.value
+    targets, on_gpu = lora.targets.value, device == "cuda"
+    return {
+        "name": plan.base_model.value,
+        "folder": str(model.folder),
+        "trust_remote_code": plan.trust_remote_code.value,
+        "device": device,
+        "precision": plan.precision.value if on_gpu else "float32",
+        "attention": attention if on_gpu or attention == "eager" else None,
+        "quantization": {
+            "quant_type": quantization.quant_type,
+            "double_quant": quantization.double_quant,
+            "compute_dtype": quantization.compute_dtype.value if on_gpu else "float32",
+        }
+        if quantization.bits.value
+        else None,
+        "lora": {
+            "r": lora.rank.value,
+            "alpha": lora.alpha.value,
+            "dropout": lora.dropout.value,
+            "bias": lora.bias,
+            "targets": targets if isinstance(targets, str) else list(targets),
+        },
+        "gradient_checkpointing": plan.gradient_checkpointing.value,
+    }
+
+
+def traced_step(plan: RunPlan, model: ModelFiles, length: int) -> Step:
+    return {
+        "model": model_job(plan, model, "cuda" if plan.gpus else "cpu"),
+        "batch_size": plan.batch_size.value,
+        "length": length,
+        "accumulates": plan.gradient_accumulation_steps.value > 1,
+        "optimizer": plan.optimizer.value,
+    }
+
+
+def training_job(plan: RunPlan, inputs: Inputs) -> TrainingJob:
+    """For our own trainer, on this machine."""
+    training, tokenizer, scans = (
+        inputs.project.require_recipe().training,
+        inputs.tokenizer,
+        inputs.scans,
+    )
+    padding = next(filter(tokenizer.special.get, ("pad_token", "eos_token")), None)
+    pad_id = (tokenizer.id_of(padding) if padding else None) or 0
+    pad = tokenizer.backend.id_to_token(pad_id)
+    return {
+        "model": model_job(plan, inputs.model, plan.hardware.local_device),
+        "arguments": {
+            "num_train_epochs": plan.schedule.epochs.value,
+            "per_device_train_batch_size": plan.batch_size.value,
+            "gradient_accumulation_steps": plan.gradient_accumulation_steps.value,
+            "learning_rate": plan.learning_rate.value,
+            "lr_scheduler_type": plan.schedule.scheduler.value,
+            "optim": plan.optimizer.value,
+            "warmup_steps": training.warmup_steps,
+            "weight_decay": training.weight_decay,
+            "logging_steps": training.logging_steps,
+            "save_steps": training.save_steps,
+            "max_grad_norm": training.max_grad_norm,
+            "seed": training.seed,
+        },
+        "warmup_ratio": training.warmup_ratio,
+        "checkpoints_kept": plan.checkpoints_kept,
+        "tokenizer_file": str(inputs.model.folder / "tokenizer.json"),
+        "special_tokens": {"pad_token": pad, "eos_token": tokenizer.special.get("eos_token", pad)},
+        "pad_id": pad_id,
+        "has_experts": any(inputs.model.config.get(key) for key in _EXPERT_COUNTS),
+        "tokens": {"train": str(scans.train.folder)}
+        | ({"eval": str(scans.eval.folder)} if scans.eval else {}),
+    }

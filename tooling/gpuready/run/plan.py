@@ -1,0 +1,154 @@
+"""The one description of a run. Checks, the memory trace, the rehearsal and `train` all read it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+from gpuready.findings import Place
+from gpuready.machine.gpu import Gpu
+from gpuready.run.hardware import Hardware
+from gpuready.workers.messages.training import Dtype
+
+T = TypeVar("T", covariant=True)
+NewT = TypeVar("NewT")
+
+Method = Literal["sft", "pretrain", "dpo", "kto", "orpo", "grpo", "reward", "other"]
+Adapter = Literal["lora", "qlora", "full", "other"]
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    """A value with the key that sets it, so that a finding can speak in the user's own keys."""
+
+    value: T
+    key: str
+    where: tuple[Place, ...] = ()  # the key's line, or for a default where it would go
+    is_default: bool = True
+
+    def to(self, value: NewT) -> Setting[NewT]:
+        return Setting(value, self.key, self.where, self.is_default)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lora:
+    rank: Setting[int]
+    alpha: Setting[float]
+    dropout: Setting[float]
+    bias: str = "none"
+    # As peft takes them: "all-linear", a regular expression, or a list of names.
+    targets: Setting[str | tuple[str, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantization:
+    """bitsandbytes' settings, which count only when `bits` is set."""
+
+    bits: Setting[int | None]
+    quant_type: str = "nf4"
+    double_quant: bool = True
+    compute_dtype: Setting[Dtype]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    epochs: Setting[float]
+    max_steps: Setting[int | None]
+    scheduler: Setting[str]
+    warmup: Setting[float]  # steps, or below 1 a share of them
+
+    def warmup_steps(self, steps: int) -> int:
+        if self.scheduler.value == "constant":
+            return 0
+        warmup = self.warmup.value
+        return math.ceil(warmup * steps) if warmup < 1 else int(warmup)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edits:
+    """Changes that a remedy may ask for, as this trainer's file spells them."""
+
+    checkpointing: str
+    four_bit: str
+    unquantized: str
+    bfloat16: str
+    float16: str
+    float32: str
+    sdpa: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPlan:
+    trainer: str
+    config: Path
+    base_model: Setting[str]
+    trust_remote_code: Setting[bool]
+    method: Method
+    lora: Lora
+    quantization: Quantization
+    precision: Setting[Dtype]
+    attention: Setting[str | None]  # None leaves it to the model
+    gradient_checkpointing: Setting[bool]
+    optimizer: Setting[str]
+    learning_rate: Setting[float]
+    max_seq_length: Setting[int]
+    batch_size: Setting[int]  # for one device
+    gradient_accumulation_steps: Setting[int]
+    schedule: Schedule
+    output_dir: Setting[Path]
+    checkpoints_kept: int
+    hardware: Hardware  # what the run will use, which may be less than the machine has
+    edits: Edits
+    unchecked_keys: tuple[str, ...] = ()
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return self.hardware.gpus
+
+    @property
+    def adapter(self) -> Adapter:
+        return "qlora" if self.quantization.bits.value else "lora"
+
+    @property
+    def needs_bitsandbytes(self) -> bool:
+        return bool(self.quantization.bits.value) or "bit" in self.optimizer.value
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """The user's key for each setting, by the name that a signature's remedy gives it."""
+        settings = {**vars(self), **{f"lora_{name}": v for name, v in vars(self.lora).items()}}
+        return {name: value.key for name, value in settings.items() if isinstance(value, Setting)}
+
+    def steps(self, rows: int) -> int:
+        """Optimizer steps for this many training rows, as transformers' Trainer counts them."""
+        if self.schedule.max_steps.value:
+            return self.schedule.max_steps.value
+        batches = math.ceil(rows / (self.batch_size.value * self.hardware.world_size))
+        each_epoch = math.ceil(batches / self.gradient_accumulation_steps.value)
+        return math.ceil(self.schedule.epochs.value * each_epoch)
+
+    def with_batch(self, size: int) -> RunPlan:
+        """The same rows in each step, in batches of this size."""
+        rows = self.batch_size.value * self.gradient_accumulation_steps.value
+        return replace(
+            self,
+            batch_size=self.batch_size.to(size),
+            gradient_accumulation_steps=self.gradient_accumulation_steps.to(rows // size),
+        )
+
+    def to_json(self, steps: int | None = None) -> dict[str, Any]:
+        return {
+            "trainer": self.trainer,
+            "base_model": self.base_model.value,
+            "method": self.method,
+            "adapter": self.adapter,
+            "precision": self.precision.value,
+            "max_seq_length": self.max_seq_length.value,
+            "batch_size": self.batch_size.value,
+            "gradient_accumulation_steps": self.gradient_accumulation_steps.value,
+            "gpus": len(self.gpus) * self.hardware.nodes,
+            "steps": steps or self.schedule.max_steps.value,
+            "unchecked_keys": list(self.unchecked_keys),
+        }

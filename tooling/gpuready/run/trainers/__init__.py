@@ -1,0 +1,1 @@
+"""One module for each trainer, which reads its file into the plan."""

@@ -1,0 +1,118 @@
+"""Training, its rehearsal and its memory trace."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from gpuready.workers.protocol import Worker
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+
+
+class Quantization(TypedDict):
+    quant_type: str
+    double_quant: bool
+    compute_dtype: Dtype
+
+
+class Lora(TypedDict):
+    r: int
+    alpha: float
+    dropout: float
+    bias: str
+    targets: str | list[str]
+
+
+class ModelJob(TypedDict):
+    """The model as it is loaded and adapted."""
+
+    name: str
+    folder: str
+    trust_remote_code: bool
+    device: str
+    precision: Dtype
+    attention: str | None
+    quantization: Quantization | None
+    lora: Lora
+    gradient_checkpointing: bool
+
+
+class Arguments(TypedDict):
+    """By the names of transformers' TrainingArguments."""
+
+    num_train_epochs: float
+    per_device_train_batch_size: int
+    gradient_accumulation_steps: int
+    learning_rate: float
+    lr_scheduler_type: str
+    warmup_steps: int
+    weight_decay: float
+    logging_steps: int
+    save_steps: int
+    optim: str
+    max_grad_norm: float
+    seed: int
+
+
+class TrainingJob(TypedDict):
+    model: ModelJob
+    arguments: Arguments
+    warmup_ratio: float
+    checkpoints_kept: int
+    tokenizer_file: str
+    special_tokens: dict[str, str]
+    pad_id: int
+    has_experts: bool
+    tokens: dict[str, str]  # the token store of "train", and of "eval" if there is one
+
+
+class RunRequest(TypedDict):
+    job: TrainingJob
+    output: str
+    max_steps: int | None
+    resume_step: int
+    supervisor: int  # the process whose end means "save and stop"
+
+
+class RunResult(TypedDict):
+    finished: bool
+    steps: int
+    planned_steps: int
+    eval_loss_before: float | None
+    eval_loss_after: float | None
+    losses: list[list[float]]  # step, loss
+    processes: int
+    peak_gpu_bytes: int | None
+    peak_ram_bytes: int
+
+
+class RehearsalRequest(TypedDict):
+    job: TrainingJob
+    shapes: dict[str, tuple[int, ...]]  # of the real weights; empty if unknown
+
+
+class Rehearsed(TypedDict):
+    layers: int | None  # of the small copy; None if none could be made
+
+
+class Step(TypedDict):
+    model: ModelJob
+    batch_size: int
+    length: int
+    accumulates: bool
+    optimizer: str
+
+
+class TraceRequest(TypedDict):
+    steps: list[Step]  # each is traced in turn, until one needs no more than `budget`
+    budget: float
+
+
+class Trace(TypedDict):
+    parts: dict[str, int]  # bytes at the peak
+    obstacle: str | None  # what fake tensors cannot do, although real ones can
+
+
+RUN: Worker[RunRequest, RunResult] = Worker("training.run")
+REHEARSAL: Worker[RehearsalRequest, Rehearsed] = Worker("training.rehearse")
+MEMORY_TRACE: Worker[TraceRequest, Trace] = Worker("training.memory")
