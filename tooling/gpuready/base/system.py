@@ -24,6 +24,16 @@ def read_kernel_file(path: Path) -> str:
         return ""
 
 
+def filesystem_type(path: Path, root: Path = ROOT) -> str:
+    """Such as ext4 or nfs4; empty if this system does not say."""
+    mounts = read_kernel_file(root / "proc/self/mountinfo").splitlines()
+    device = path.stat().st_dev
+    for line in mounts:
+        if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+            return line.partition(" - ")[2].partition(" ")[0]
+    return ""
+
+
 def processor_name() -> str:
     for line in read_kernel_file(ROOT / "proc/cpuinfo").splitlines():
         if line.startswith("model name"):

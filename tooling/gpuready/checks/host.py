@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from gpuready.base.commands import short_path
@@ -15,6 +16,7 @@ from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
+from gpuready.machine.host import is_network_volume
 from gpuready.model.layers import adapter_parameters
 from gpuready.run.memory import least_for_weights
 
@@ -50,7 +52,15 @@ def disk_without_recipe(facts: Facts) -> Finding:
             f"{size(free)} is free here; even a small run wants {size(_ENOUGH_DISK_FOR_ANY_RUN)}"
         )
         return warned("host.disk", detail, "free some space")
-    return passed(f"{size(free)} is free here")
+    return _unknown_quota([facts.project.root]) or passed(f"{size(free)} is free here")
+
+
+def _unknown_quota(folders: Iterable[Path], need: str = "") -> Finding | None:
+    """For space that looks sufficient, which on a network volume proves nothing."""
+    if volume := next(filter(is_network_volume, folders), None):
+        detail = f"{need}{short_path(volume)} is on a network volume, so its quota is unknown"
+        return skipped(detail, "compare the volume's size at your provider with `du -sh` of it")
+    return None
 
 
 @check("host.disk", title="The disk has room", needs=["model.files"], after=["model.targets"])
@@ -89,7 +99,7 @@ def disk(facts: Facts) -> Finding:
         return (failed if needed[device] > free else warned)(
             "host.disk", f"{detail} at {disks[device]}", fix
         )
-    return passed(detail)
+    return _unknown_quota(disks.values(), f"{what} {size(needed.total())}; ") or passed(detail)
 
 
 @check("host.ram", title="There is enough RAM to load the model", needs=["model.files"])

@@ -25,6 +25,7 @@ from gpuready.checks import (
     stack,
     steps,
     torch,
+    triton,
 )
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check, require_distinct_ids, run_checks, with_prerequisites
@@ -51,7 +52,7 @@ MACHINE_CHECKS: tuple[Check[Facts], ...] = (
     stack.installed,
     stack.versions,
     stack.bitsandbytes,
-    stack.compiler,
+    triton.compiler,
     proof.stack_works,
     host.shared_memory,
 )

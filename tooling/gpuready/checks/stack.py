@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 from pathlib import Path
 
-from gpuready.base import system
 from gpuready.base.commands import short_path
 from gpuready.base.process import Command
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
 from gpuready.checks.remedies import install_tested_set, reinstall_bitsandbytes
-from gpuready.findings import Finding, failed, not_applicable, passed, warned
+from gpuready.findings import Finding, failed, passed, warned
 from gpuready.machine import stack
 from gpuready.machine.architectures import listed, read_architectures
 from gpuready.machine.gpu import Pair, dotted
@@ -104,30 +102,3 @@ def _choose(
     if package.version.release < _FIRST_TO_TRY_NEIGHBOURS or not usable:
         return usable.get(cuda)
     return usable[max((version for version in usable if version <= cuda), default=min(usable))]
-
-
-@check("stack.compiler", title="Triton has a C compiler", needs=["gpu.visible", "torch.installed"])
-def compiler(facts: Facts) -> Finding:
-    if not facts.on_gpu:
-        return CPU_RUN
-    if "triton" not in facts.environment.packages:
-        return not_applicable("triton is not installed")
-    names = [os.environ["CC"].split()[0]] if os.environ.get("CC", "").strip() else ["gcc", "clang"]
-    found = next(filter(None, map(shutil.which, names)), None)
-    headers = (facts.interpreter.include / "Python.h").exists()
-    if found and headers:
-        return passed(f"triton can build its launcher with {found}")
-    lacking = " and ".join(
-        [f"no {' or '.join(names)}"] * (not found) + ["no Python.h"] * (not headers)
-    )
-    packages = ["gcc"] * (not found) + [f"python{dotted(facts.interpreter.version[:2])}-dev"] * (
-        not headers
-    )
-    sudo = "" if system.is_root() else "sudo "
-    fix = Command(f"{sudo}apt-get update && {sudo}apt-get install -y {' '.join(packages)}")
-    detail = f"there is {lacking}, so torch.compile and triton's kernels will fail"
-    return warned(
-        "stack.no-compiler",
-        detail,
-        fix if shutil.which("apt-get") else f"install {' and '.join(packages)}",
-    )

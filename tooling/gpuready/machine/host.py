@@ -13,6 +13,11 @@ from gpuready.base.system import read_kernel_file
 
 _NVIDIA, _AMD = "0x10de", "0x1002"
 _ACCELERATOR_CLASSES = ("0x03", "0x12")  # display controllers and processing accelerators
+# Plain `fuse` is how MooseFS appears, which RunPod's volumes are.
+_NETWORK_FILESYSTEMS = re.compile(
+    r"nfs4?|cifs|smb3|lustre|gpfs|ceph|beegfs|wekafs|panfs|virtiofs"
+    r"|fuse(\.(mfs|moosefs|juicefs|glusterfs|ceph-fuse|s3fs|gcsfuse|rclone|sshfs))?"
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,11 @@ def read_host(root: Path = system.ROOT) -> Host:
         memory=_memory(root),
         shared_memory=shutil.disk_usage(shm).total if shm.is_dir() else None,
     )
+
+
+def is_network_volume(folder: Path, root: Path = system.ROOT) -> bool:
+    """Such a volume reports the whole cluster's free space, whatever the user's quota is."""
+    return bool(_NETWORK_FILESYSTEMS.fullmatch(system.filesystem_type(folder, root)))
 
 
 def _other_accelerator(root: Path, vendors: list[str]) -> str | None:

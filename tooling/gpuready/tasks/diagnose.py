@@ -58,24 +58,6 @@ def preflight(
     return show_report(run_preflight(facts), json=json, markdown=markdown, junit=junit)
 
 
-@task(device=_DEVICE)
-def gpu_check(
-    _: Context,
-    config: str | None = None,
-    python: str | None = None,
-    device: str = "cuda",
-    json: bool = False,
-    markdown: bool = False,
-    junit: str | None = None,
-) -> int:
-    """Compare each GPU's arithmetic with the CPU's, and measure its speed."""
-    from gpuready.checks.gpu_check import run_gpu_check
-    from gpuready.project import Project
-
-    report = run_gpu_check(Project.find(config), python, choice("device", device, ("cuda", "cpu")))
-    return show_report(report, json=json, markdown=markdown, junit=junit)
-
-
 @task(positional=["code"], code="A finding's code, such as torch.arch, or a family, such as torch.")
 def explain(_: Context, code: str, config: str | None = None, json: bool = False) -> None:
     """Say what a finding's code means, and what to do about it."""
@@ -92,4 +74,4 @@ def explain(_: Context, code: str, config: str | None = None, json: bool = False
     )
 
 
-TASKS = (preflight, gpu_check, explain)
+TASKS = (preflight, explain)
