@@ -114,7 +114,7 @@ def test_planning_for_another_machine(fix, machine, broken):
     assert (fix("--dry-run").code, fix("--dry-run").json["action"]) == (2, "cannot")
     assert (
         fix("--dry-run", "--for-gpu", "RTX 5090", "--for-driver", "570").json["torch"]
-        == "2.7.1+cu128"
+        == "2.8.0+cu128"
     )
     assert fix("--dry-run", "--for-gpu", "h100", "--for-driver", "580.95").json["action"] == "none"
     assert "give both" in fix("--dry-run", "--for-gpu", "H100").err

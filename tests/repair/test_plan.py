@@ -35,7 +35,12 @@ def plan(fault=WRONG, installed=None, wishes=None, **machine):
     [
         ({}, "2.5.1+cu121", None),
         ({"capabilities": ((6, 1), (8, 9)), "driver_cuda": (13, 0)}, "2.5.1+cu121", None),
-        ({"capabilities": ((12, 0),), "driver_cuda": (12, 8)}, "2.7.1+cu128", "not 12.0"),
+        ({"capabilities": ((12, 0),), "driver_cuda": (12, 8)}, "2.8.0+cu128", "not 12.0"),
+        (
+            {"arch": "aarch64", "capabilities": ((12, 1),), "driver_cuda": (13, 0)},
+            "2.9.1+cu130",
+            "aarch64",
+        ),
         ({"capabilities": ((7, 0), (12, 0)), "driver_cuda": (12, 8)}, "2.8.0+cu128", "not 12.0"),
         ({"driver_cuda": (11, 4)}, "2.5.1+cu118", "runs up to 11"),
         ({"python": (3, 13)}, "2.6.0+cu124", "not 3.13"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -16,6 +16,8 @@ from gpuready.machine.gpu import Pair, pair
 from gpuready.machine.torch_build import TorchBuild, label_cuda
 
 _NO_CUDA = {"plain": "cpu", "cuda": {}}
+_BLACKWELL = (10, 0)
+_NEED_CUDA_12_9 = ((10, 3), (12, 1))  # the B300, and the GB10 of DGX Spark
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,15 @@ def builds(system: str, arch: str) -> tuple[Build, ...]:
             release, release.get(arch, _NO_CUDA) if system == "Linux" else _NO_CUDA
         )
     )
+
+
+def is_troubled_on(torch: TorchBuild, gpus: Sequence[Pair]) -> bool:
+    """It has code for these GPUs, and is still known to fail on them in part of its work."""
+    # 2.7 brings NCCL 2.26.2, which crashes on several RTX 5090s (pytorch/pytorch#152780).
+    old_nccl = torch.version.release < (2, 8) and any(gpu >= _BLACKWELL for gpu in gpus)
+    # NVRTC and Triton compile for the exact GPU, and those of CUDA 12.8 do not know these.
+    old_compiler = (torch.cuda or ()) < (12, 9) and any(gpu in _NEED_CUDA_12_9 for gpu in gpus)
+    return old_nccl or old_compiler
 
 
 def default_cpu_build() -> Version:

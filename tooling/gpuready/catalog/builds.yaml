@@ -59,7 +59,7 @@ releases:
     x86_64:
       plain: cu128
       cuda: {cu126: *maxwell_to_hopper, cu128: *volta_to_blackwell, cu130: *turing_to_blackwell}
-    aarch64: {plain: cpu, cuda: {cu126: *arm_hopper, cu128: *arm_blackwell}}
+    aarch64: {plain: cpu, cuda: {cu126: *arm_hopper, cu128: *arm_blackwell, cu130: *arm_thor}}
   - versions: {2.11.0: 0.26.0}
     python: ["3.10", "3.14"]
     x86_64:

@@ -77,6 +77,7 @@ def rank(builds: Iterable[Build], machine: Machine, near: Version) -> list[Build
         return (
             build.torch.version != near,
             (build.torch.cuda is None) != (cuda == (0, 0)),
+            catalog.is_troubled_on(build.torch, machine.capabilities),
             catalog.tested_stack(build.version, machine.python) is None,
             abs(series - near.minor),
             -series,
