@@ -65,6 +65,7 @@ def train(
     adapter="The adapter to merge in. Without it, the base model is exported.",
     quant="The GGUF file's type: f32, f16, bf16, q8_0 or q4_0 (default: engine.quant).",
     out="The folder to write, or a .gguf file with the folder beside it.",
+    dtype="The merged weights' type: float32, float16 or bfloat16 (default: the base model's).",
 )
 def export(
     _: Context,
@@ -75,6 +76,7 @@ def export(
     quant: str | None = None,
     out: str | None = None,
     json: bool = False,
+    dtype: str | None = None,
 ) -> None:
     """Merge an adapter into its model, check the result, and write safetensors and GGUF."""
     from gpuready.engine.convert import QUANTS
@@ -90,6 +92,7 @@ def export(
         quant=choice("quant", quant or default_quant(project), QUANTS),
         out=Path(out).expanduser().absolute() if out else None,
         python=python,
+        dtype=choice("dtype", dtype, exporting.DTYPES) if dtype else None,
     )
     step = result.next_command(project)
     text = result.describe() + (f"\nNext: {step}" if step else "")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,28 +10,28 @@ from typing import Any
 from gpuready.base.commands import short_path
 from gpuready.base.console import say, size
 from gpuready.base.errors import UserError
-from gpuready.base.files import locked, nearest_existing
-from gpuready.base.system import uninterrupted
+from gpuready.base.files import locked
 from gpuready.engine.architectures import Unsupported
 from gpuready.engine.convert import convert
+from gpuready.findings.signatures import recognise
 from gpuready.machine.host import read_host
 from gpuready.machine.target import choose_target
 from gpuready.model.files import ModelFiles, open_model
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.model.weights import INDEX, read_json
 from gpuready.project import Project
+from gpuready.run.folder import RunFolder
+from gpuready.training import export_files
+from gpuready.training.export_folder import Destination
 from gpuready.workers import client
 from gpuready.workers.messages.export import MERGE, MergeRequest
 
-EXPORT_VERSION = 1
-_MARKER = "export.json"
-_TOKENIZER_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.model",
-    "chat_template.jinja", "chat_template.json", "generation_config.json",
-)  # fmt: skip
-# The distance between the logits, as a share of their length. bf16 keeps only eight bits.
-_TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
+# The distance allowed between the logits, as a share of their length. bf16 keeps only eight bits.
+_TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 5e-2}
+DTYPES = tuple(_TOLERANCES)
+_STORED_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _PROBE = "def merge(base, adapter):\n    return base + adapter  # Is 1 + 1 still 2? It should be."
+_NOTICEABLE_ROUNDING = 0.25  # as a share of what the adapter changes
 
 
 @dataclass(frozen=True)
@@ -68,59 +66,33 @@ def export(
     quant: str,
     out: Path | None,
     python: str | None,
+    dtype: str | None = None,
 ) -> Exported:
-    recipe = project.recipe
-    name = (
-        model
-        or (_base_of(adapter) if adapter else None)
-        or project.require_recipe().model.base_model
-    )
-    base = open_model(project, name)
-    named_file = out if out and out.suffix == ".gguf" else None
-    home = project.resolve(recipe.training.output_dir if recipe else "outputs")
-    folder = (
-        named_file.with_suffix("")
-        if named_file
-        else out or home / ("export" if adapter else "export-base")
-    )
-    _check_destination(folder, base)
-    base.download()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
-        made = Path(scratch, "new")
-        made.mkdir()
-        error = _merge(project, base, adapter, made, python) if adapter else None
-        if adapter is None:
-            _copy_weights(base, made)
-        for file in _TOKENIZER_FILES:
-            if (base.folder / file).exists():
-                shutil.copyfile(base.folder / file, made / file)
-        if recipe and recipe.model.chat_template and name == recipe.model.base_model:
-            _set_template(made, project.resolve(recipe.model.chat_template))
-        gguf = _convert(made, quant, required=named_file is not None)
-        record = {
-            "version": EXPORT_VERSION,
-            "base": name,
-            "adapter": adapter and str(adapter),
-            "files": sorted(file.name for file in made.iterdir()),
-        }
-        (made / _MARKER).write_text(json.dumps(record))
-        with locked(project.state("locks") / "export", "exporting"):
-            _put_in_place(made, folder, Path(scratch, "old"))
-    path = folder / gguf if gguf else None
-    return Exported(folder, path.replace(named_file) if path and named_file else path, error)
-
-
-def _put_in_place(made: Path, folder: Path, bin_for_old: Path) -> None:
-    """An earlier export is replaced whole, but what the user has put beside it stays."""
-    with uninterrupted():
-        if folder.exists():
-            ours = {_MARKER, *read_json(folder / _MARKER).get("files", ())}
-            for path in folder.iterdir():
-                if path.name not in ours and not (made / path.name).exists():
-                    path.rename(made / path.name)
-            folder.rename(bin_for_old)
-        made.rename(folder)
+    if dtype and not adapter:
+        raise UserError("--dtype is for merged weights", "add --adapter, or leave out --dtype")
+    trained_on = _base_of(adapter) if adapter else None
+    base = open_model(project, model or trained_on or project.require_recipe().model.base_model)
+    home = project.resolve(project.recipe.training.output_dir if project.recipe else "outputs")
+    destination = Destination.of(out or home / ("export" if adapter else "export-base"))
+    if destination.folder.resolve() == base.folder.resolve():
+        raise UserError(
+            f"{short_path(destination.folder)} is the base model itself",
+            "name another place with --out",
+        )
+    gguf = f"model-{quant}.gguf"
+    with locked(project.state("locks") / "export", "exporting"), destination.staging() as staged:
+        _write_settings(project, base, adapter, staged)
+        destination.require_free(staged, [*base.weights.file_sizes, INDEX, gguf])
+        _require_space(base, staged, dtype, quant, merging=bool(adapter))
+        base.download()
+        error = None
+        if adapter:
+            error = _merge(project, base, adapter, staged, python, dtype)
+        else:
+            _copy_weights(base, staged)
+        converted = _convert(staged / gguf, quant, required=destination.gguf is not None)
+        destination.publish(staged, base=base.name, adapter=adapter)
+    return Exported(destination.folder, destination.path_of(gguf) if converted else None, error)
 
 
 def _base_of(adapter: Path) -> str | None:
@@ -132,86 +104,120 @@ def _base_of(adapter: Path) -> str | None:
     return read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
 
 
-def _check_destination(folder: Path, base: ModelFiles) -> None:
-    if (
-        folder.exists()
-        and not (folder / _MARKER).exists()
-        and (folder.is_file() or any(folder.iterdir()))
-    ):
-        raise UserError(
-            f"{short_path(folder)} holds files that we did not write",
-            "name another place with --out",
-        )
-    if folder.resolve() == base.folder.resolve():
-        raise UserError(
-            f"{short_path(folder)} is the base model itself", "name another place with --out"
-        )
-    needed = base.weights.parameters * ({"float32": 4, "bfloat16": 2}[_dtype(base)] + 1)
-    if needed > (free := shutil.disk_usage(nearest_existing(folder)).free):
+def _write_settings(project: Project, base: ModelFiles, adapter: Path | None, out: Path) -> None:
+    """The template and end token are those of the adapter's run, whatever the recipe says now."""
+    export_files.copy_files(base, out)
+    run = RunFolder(adapter.parent) if adapter else None
+    summary = run.read("summary") if run else {}
+    identity = run.read("run").get("identity", {}) if run else {}
+    if identity:
+        template = identity.get("model.chat_template")
+    elif "recipe" in summary:
+        template = summary["recipe"]["model"].get("chat_template")
+    elif project.recipe and project.recipe.model.base_model == base.name:
+        template = project.recipe.model.chat_template
+    else:
+        template = None
+    tokenizer = Tokenizer(base.folder, project.resolve(template) if template else None)
+    if template:
+        export_files.set_template(out, tokenizer.template.source)
+    export_files.set_end_tokens(out, tokenizer)
+    if template and identity and identity.get("the tokenizer") != tokenizer.fingerprint:
+        say(f"warning: {template} or the tokenizer has changed since this adapter was trained")
+    if base.commit and (commit := summary.get("model_commit")) not in (None, base.commit):
+        say(f"warning: this adapter was trained on commit {commit}, not on {base.commit}")
+
+
+def _require_space(
+    base: ModelFiles, folder: Path, dtype: str | None, quant: str, *, merging: bool
+) -> None:
+    parameters = base.weights.parameters
+    weights = sum(base.weights.file_sizes.values())
+    if dtype:
+        weights = parameters * (4 if dtype == "float32" else 2)
+    gguf = parameters * {"f32": 4, "f16": 2, "bf16": 2}.get(quant, 1)
+    needed = weights + max(gguf, weights if merging else 0)  # a merge has two copies for a while
+    if needed > (free := shutil.disk_usage(folder).free):
         raise UserError(
             f"the export needs about {size(needed)}, and {size(free)} is free",
             "name a larger disk with --out",
         )
 
 
-def _dtype(base: ModelFiles) -> str:
-    """float32 keeps an adapter's smallest changes, if there is the memory for it."""
-    return "float32" if 4 * base.weights.parameters < (read_host().memory or 0) / 4 else "bfloat16"
-
-
 def _merge(
-    project: Project, base: ModelFiles, adapter: Path, out: Path, python: str | None
+    project: Project,
+    base: ModelFiles,
+    adapter: Path,
+    out: Path,
+    python: str | None,
+    dtype: str | None,
 ) -> float:
-    _base_of(adapter)
+    method = (base.config.get("quantization_config") or {}).get("quant_method")
+    if method not in (None, "mxfp4"):  # transformers unpacks gpt-oss's experts as it loads
+        raise UserError(
+            f"{base.name} is already quantized ({method}), so no adapter can be merged into it",
+            "name the model that it was made from with --model",
+        )
+    declared = base.config.get("dtype") or base.config.get("torch_dtype")
+    saved = dtype or _STORED_DTYPES.get(base.weights.dtype or "")
+    saved = saved or (str(declared) if declared in DTYPES else "bfloat16")
+    roomy = 4 * base.weights.parameters < (read_host().memory or 0) / 4
+    computed = "float32" if roomy else saved
     say(f"Merging {short_path(adapter)} into {base.name}...")
     request: MergeRequest = {
         "base": str(base.folder),
+        "files": list(base.weights.file_sizes),
         "adapter": str(adapter),
         "out": str(out),
-        "dtype": _dtype(base),
+        "compute_dtype": computed,
+        "dtype": saved,
+        "cast": dtype is not None,
         "ids": Tokenizer(base.folder).encode(_PROBE),
         "trust_remote_code": bool(project.recipe and project.recipe.model.trust_remote_code),
     }
     target = choose_target(project, python).python
     reply = client.call(target, MERGE, request, timeout=None, env=client.WITHOUT_GPU)
     if reply.problem:
+        known = recognise(reply.problem)
         raise UserError(
-            f"merging failed: {reply.problem}",
-            f"check that the adapter was trained on {base.name}",
+            f"merging failed: {reply.problem:.400}",
+            (known and known.fix()) or f"check that the adapter was trained on {base.name}",
         )
-    error, limit = reply.result()["error_share"], _TOLERANCES[_dtype(base)]
-    if not error <= limit:
-        raise UserError(
-            f"the merged model's logits are {error:.1e} from base plus adapter, past the"
-            f" limit of {limit:.0e}; nothing was written",
-            "an adapter on tied embeddings cannot be merged: train again"
-            " without embed_tokens and lm_head",
+    result = reply.result()
+    for error, kind in ((result["merge_error_share"], computed), (result["error_share"], saved)):
+        if not error <= _TOLERANCES[kind]:
+            raise UserError(
+                f"the merged model's logits are {error:.1e} from base plus adapter, past the"
+                f" limit of {_TOLERANCES[kind]:.0e} in {kind}; nothing was written",
+                "use the adapter unmerged" if kind == "float32" else "add --dtype float32",
+            )
+    error, effect = result["error_share"], result["effect_share"]
+    if effect == 0:
+        say("warning: this adapter does not change the model's logits")
+    elif saved != "float32" and error > _NOTICEABLE_ROUNDING * effect:
+        say(
+            f"warning: the adapter moves the logits by {effect:.0e}, and rounding to {saved}"
+            f" by {error:.0e}; --dtype float32 keeps all of it"
         )
     return error
 
 
 def _copy_weights(base: ModelFiles, out: Path) -> None:
-    for file in (*base.weights.file_sizes, INDEX, "config.json"):
-        if (base.folder / file).exists():
-            shutil.copyfile(base.folder / file, out / file)
+    files = list(base.weights.file_sizes)
+    indexes = (INDEX, "pytorch_model.bin.index.json") if files != ["model.safetensors"] else ()
+    for file in (*files, *(name for name in indexes if (base.folder / name).exists())):
+        shutil.copyfile(base.folder / file, out / file)
 
 
-def _set_template(folder: Path, template: Path) -> None:
-    """The model must be used with the template that it was trained with, and no other."""
-    shutil.copyfile(template, folder / "chat_template.jinja")
-    settings = read_json(folder / "tokenizer_config.json")
-    settings.pop("chat_template", None)
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-
-
-def _convert(folder: Path, quant: str, *, required: bool) -> str | None:
-    name = f"model-{quant}.gguf"
+def _convert(file: Path, quant: str, *, required: bool) -> bool:
     say(f"Converting to {quant}...")
     try:
-        convert(folder, folder / name, quant)
+        if not any(file.parent.glob("*.safetensors")):
+            raise Unsupported("pickled weights", "save the model as safetensors")
+        convert(file.parent, file, quant)
     except Unsupported as error:
         if required:
             raise
         say(f"No GGUF file is written: {error.message}")
-        return None
-    return name
+        return False
+    return True

@@ -9,15 +9,22 @@ from gpuready.workers.protocol import Worker
 
 class MergeRequest(TypedDict):
     base: str
+    files: list[str]  # the base's weights
     adapter: str
-    out: str
+    out: str  # holds the base's config.json already
+    compute_dtype: str
     dtype: str
+    cast: bool  # whether `dtype` also replaces the types of the base's odd tensors
     ids: list[int]
     trust_remote_code: bool
 
 
 class Merged(TypedDict):
-    error_share: float
+    """Distances from the logits of base plus adapter, as shares of their length."""
+
+    effect_share: float  # of the base model alone
+    merge_error_share: float  # of the merged model in memory
+    error_share: float  # of what was saved
 
 
 MERGE: Worker[MergeRequest, Merged] = Worker("training.merge")
