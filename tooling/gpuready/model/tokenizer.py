@@ -8,17 +8,30 @@ from typing import Any
 
 import tokenizers
 
+from gpuready.base import textfile
 from gpuready.base.commands import short_path
 from gpuready.base.files import fingerprint, hash_file
-from gpuready.model.errors import Damaged, NoTemplate
+from gpuready.base.suggestions import suggest
+from gpuready.model.errors import Damaged, ModelError, NoTemplate, UnknownEndToken
+from gpuready.model.named_templates import NAMED_TEMPLATES
 from gpuready.model.template import ChatTemplate
 from gpuready.model.weights import read_json
+from gpuready.project import Project
+from gpuready.recipe.schema import Model
+
+TEMPLATE_FILES = {
+    "default": "chat_template.jinja",
+    "tool_use": "additional_chat_templates/tool_use.jinja",
+}
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, template_file: Path | None = None):
+    def __init__(
+        self, folder: Path, template: Path | str | None = None, eos_token: str | None = None
+    ):
+        """`template` is a Jinja file or one of NAMED_TEMPLATES, in place of the model's own."""
         self._folder = folder
-        self._template_file = template_file
+        self._given_template = template
         self._settings = read_json(folder / "tokenizer_config.json")
         self.backend = _load_backend(folder / "tokenizer.json")
         named = {**read_json(folder / "special_tokens_map.json"), **self._settings}
@@ -28,6 +41,26 @@ class Tokenizer:
             for role, token in named.items()
             if role.endswith("_token") and isinstance(text := _content(token), str)
         }
+        self.own_eos_token = self.special.get("eos_token")
+        if eos_token and self.backend.token_to_id(eos_token) is None:
+            raise UnknownEndToken(
+                f"the end token {eos_token} is not one token of this tokenizer",
+                suggest(eos_token, list(self.control_tokens.values())),
+            )
+        if not eos_token and isinstance(template, str):
+            usual = NAMED_TEMPLATES[template].end_token
+            eos_token = None if self.backend.token_to_id(usual) is None else usual
+        if eos_token:
+            self.special["eos_token"] = eos_token
+
+    @classmethod
+    def of_recipe(cls, project: Project, folder: Path, model: Model | None = None) -> Tokenizer:
+        """With the chat template and the end token of that section, or the project's own."""
+        model = model or project.require_recipe().model
+        name = model.chat_template
+        if name and (name.lower() not in NAMED_TEMPLATES or project.resolve(name).is_file()):
+            return cls(folder, project.resolve(name), model.eos_token)
+        return cls(folder, name and name.lower(), model.eos_token)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         ids: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens).ids
@@ -54,6 +87,13 @@ class Tokenizer:
         }
 
     @cached_property
+    def opening_ids(self) -> list[int]:
+        """What the tokenizer puts before plain text: a beginning-of-sequence token, or nothing."""
+        bos = self.id_of("bos_token")
+        added = self.encode("a", add_special_tokens=True)[:1] == [bos]
+        return [bos] if bos is not None and (added or self._settings.get("add_bos_token")) else []
+
+    @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The tokens at which generation ends."""
         ids = {self.id_of("eos_token")}
@@ -64,30 +104,64 @@ class Tokenizer:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._template_source(), self.special)
+        given = self._given_template
+        if given is not None:
+            return ChatTemplate(self._given_source(given), self.special)
+        sources = self._own_sources()
+        if not sources.get("default", "").strip():
+            raise NoTemplate(
+                "the tokenizer has no chat template, so conversations cannot become text",
+                "use the model's instruct variant, or set model.chat_template to chatml",
+            )
+        return ChatTemplate(sources["default"], self.special, sources.get("tool_use"))
+
+    @cached_property
+    def template_problem(self) -> ModelError | None:
+        """Why chats cannot be rendered, if they cannot. Plain text needs no template."""
+        try:
+            self.template  # noqa: B018
+        except ModelError as error:
+            return error
+        return None
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes whenever a conversation's tokens or labels could."""
+        """Changes whenever a conversation's tokens or labels could. Checkpoints store it."""
         vocabulary = hash_file(self._folder / "tokenizer.json")
-        return fingerprint(vocabulary, self.special, sorted(self.stop_ids), self.template.source)
+        source = None if self.template_problem else self.template.source
+        return fingerprint(vocabulary, self.special, sorted(self.stop_ids), source)
 
-    def _template_source(self) -> str:
-        if self._template_file and not self._template_file.is_file():
-            missing = f"there is no chat template at {short_path(self._template_file)}"
-            raise NoTemplate(missing, "correct model.chat_template")
-        if (file := self._template_file or self._folder / "chat_template.jinja").exists():
-            return file.read_text(encoding="utf-8-sig")
+    def _given_source(self, given: Path | str) -> str:
+        if isinstance(given, str):
+            if "eos_token" not in self.special:
+                raise NoTemplate("the tokenizer has no end token", "set model.eos_token")
+            with_bos = bool(self.opening_ids)
+            return NAMED_TEMPLATES[given].source(self.special["eos_token"], with_bos=with_bos)
+        if not given.is_file():
+            raise NoTemplate(
+                f"there is no chat template at {short_path(given)}",
+                f"set model.chat_template to a Jinja file, or one of {', '.join(NAMED_TEMPLATES)}",
+            )
+        return _read_template(given)
+
+    def _own_sources(self) -> dict[str, str]:
+        files = {name: self._folder / file for name, file in TEMPLATE_FILES.items()}
+        if files["default"].exists():
+            return {name: _read_template(path) for name, path in files.items() if path.exists()}
         source = self._settings.get("chat_template")
         source = source or read_json(self._folder / "chat_template.json").get("chat_template")
         if isinstance(source, list):
-            source = {item["name"]: item["template"] for item in source}.get("default")
-        if not isinstance(source, str) or not source.strip():
-            raise NoTemplate(
-                "the tokenizer has no chat template, so conversations cannot become text",
-                "use the model's instruct variant, or name a Jinja file in model.chat_template",
-            )
-        return source
+            source = {i.get("name"): i.get("template") for i in source if isinstance(i, dict)}
+        named = source if isinstance(source, dict) else {"default": source}
+        return {name: text for name, text in named.items() if isinstance(text, str)}
+
+
+def _read_template(path: Path) -> str:
+    with textfile.open_text(path) as file:
+        text = file.read()
+    if problem := textfile.undecoded(text):
+        raise Damaged(f"{short_path(path)}: {problem}", "save it as UTF-8")
+    return text
 
 
 def _content(token: Any) -> Any:

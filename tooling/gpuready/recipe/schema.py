@@ -36,6 +36,7 @@ class Model(Section, frozen=True):
     trust_remote_code: bool = False
     attn_implementation: Literal["eager", "sdpa", "flash_attention_2"] | None = None
     chat_template: Text | None = None
+    eos_token: Text | None = None
 
 
 class Quantization(Section, frozen=True):

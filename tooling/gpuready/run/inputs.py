@@ -36,8 +36,7 @@ class Inputs:
     def tokenizer(self) -> Tokenizer:
         from gpuready.model.tokenizer import Tokenizer
 
-        template = self.project.require_recipe().model.chat_template
-        return Tokenizer(self.model.folder, self.project.resolve(template) if template else None)
+        return Tokenizer.of_recipe(self.project, self.model.folder)
 
     @cached_property
     def scans(self) -> Scans:
@@ -48,6 +47,6 @@ class Inputs:
     def _usable_tokenizer(self) -> Tokenizer | None:
         """The rows can be checked in part even when the model cannot be had."""
         try:
-            return self.tokenizer if self.tokenizer.fingerprint else None
+            return self.tokenizer if self.tokenizer.template else None
         except UserError:
             return None
