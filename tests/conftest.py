@@ -9,6 +9,7 @@ from gpuready import cli
 from gpuready.machine.target import read_setup_record
 from gpuready.project import Project
 from standins import project as small
+from standins.hub import Hub
 from standins.index import Index
 from standins.machine import Machine, compile_driver
 from standins.wheels import Environment, on_python_3_11
@@ -111,3 +112,27 @@ def index(monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The only Hub that this process and its children know, with an empty cache and no token."""
+    from huggingface_hub import constants
+
+    server = Hub(tmp_path / "hf-home")
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in server.variables.items():
+        monkeypatch.setenv(name, value)
+    # The client read its variables when it was imported.
+    settings = {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(server.cache),
+        "HF_TOKEN_PATH": str(tmp_path / "hf-home/token"),
+        "HF_HUB_OFFLINE": False,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    yield server
+    server.close()

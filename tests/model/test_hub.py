@@ -1,51 +1,96 @@
 """Models from the Hub, against a loopback server and the real cache."""
 
-import http.server
+import errno
 import json
 import os
 import subprocess
 import sys
-import threading
 
 import pytest
 
+from gpuready.model.errors import Unavailable
+from gpuready.model.files import open_model
+from gpuready.project import Project
 
-def check_model(project, name, *flags, **variables):
-    project.set(model={"base_model": name})
-    command = [sys.executable, "-m", "gpuready", "preflight", "--json", "--only", "model", *flags]
-    env = {**os.environ, "HF_HOME": str(project.root / "hub"), **variables}
-    return json.loads(subprocess.run(command, env=env, capture_output=True, text=True).stdout)
+FINE_GRAINED = (
+    "Please enable access to public gated repositories in your fine-grained token settings to view"
+    " this repository."
+)
+
+
+@pytest.fixture
+def check(gpuready, small_project, hub):
+    hub.add_model("a/b", small_project.model)
+
+    def run(name, *flags):
+        small_project.set(model={"base_model": name})
+        return gpuready("preflight", "--json", "--only", "model.files", *flags).check("model.files")
+
+    return run
 
 
 @pytest.mark.parametrize(
-    ("status", "code", "words"),
+    ("name", "refusal", "words"),
     [
-        (401, "GatedRepo", "accept its licence"),
-        (404, "RepoNotFound", "correct the name"),
-        (403, "", "HF_ENDPOINT"),
+        ("a/b", (401, "GatedRepo"), "accept its licence"),
+        ("a/b", (403, "", FINE_GRAINED), "give the token read access"),
+        ("a/b", (401, "", "Invalid credentials in Authorization header"), "HF_TOKEN"),
+        ("a/c", (404, "RepoNotFound"), "correct the name"),
+        ("a/c", (403,), "HF_ENDPOINT"),
     ],
 )
-def test_each_refusal_has_its_own_remedy(small_project, status, code, words):
-    class Refusing(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
+def test_each_refusal_has_its_own_remedy(check, hub, name, refusal, words):
+    hub.refuse(name, *refusal)
+    finding = check(name)
+    assert finding["code"] == "model.unavailable"
+    assert words in finding["fix"]
+    assert "network" not in finding["fix"]
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        report = check_model(
-            small_project, "a/b", HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}"
-        )
-        server.shutdown()
-    assert report["cause"] == "model.unavailable"
-    assert words in report["checks"][0]["fix"]
+
+@pytest.mark.parametrize(
+    ("error", "words"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), "no space left"),
+        (OSError(errno.EDQUOT, "Disk quota exceeded"), "quota exceeded"),
+        (RuntimeError(f"CAS service error : IO Error: (os error {errno.ENOSPC})"), "no space left"),
+    ],
+)
+def test_a_full_disk_is_not_blamed_on_the_network(check, monkeypatch, error, words):
+    def fail(*_, **__):
+        raise error
+
+    model = open_model(Project.find(), "a/b")
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", fail)
+    with pytest.raises(Unavailable, match=words) as caught:
+        model.download()
+    assert "HF_HOME" in caught.value.fix
+
+
+def test_an_adapter_on_the_hub_names_its_base(check, hub):
+    hub.add_model("a/lora", {"adapter_config.json": '{"base_model_name_or_path": "a/b"}'})
+    assert "an adapter for a/b" in check("a/lora")["detail"]
+
+
+def test_a_cached_model_needs_no_request_and_follows_the_cache(check, hub, small_project):
+    from huggingface_hub import snapshot_download
+
+    first = open_model(Project.find(), "a/b").commit
+    hub.requests.clear()
+    assert check("a/b", "--quick")["status"] == "pass"
+    assert hub.requests == []
+    small_project.edit("config.json", use_cache=False)
+    second = hub.add_model("a/b", small_project.model)
+    snapshot_download("a/b", endpoint=hub.url)
+    assert first != second == open_model(Project.find(), "a/b", offline=True).commit
 
 
 def test_a_real_model_is_judged_without_its_weights_and_then_offline(small_project):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    small_project.set(model={"base_model": "HuggingFaceTB/SmolLM2-135M-Instruct"})
+    command = [sys.executable, "-m", "gpuready", "preflight", "--json", "--only", "model"]
     for flags, variables in (((), {}), (["--quick"], {"HF_HUB_OFFLINE": "1"})):
-        checks = check_model(small_project, name, *flags, **variables)["checks"]
+        env = {**os.environ, "HF_HOME": str(small_project.root / "hub"), **variables}
+        done = subprocess.run([*command, *flags], env=env, capture_output=True, text=True)
+        checks = json.loads(done.stdout)["checks"]
         assert {check["status"] for check in checks} == {"pass"}
         assert "135M parameters, 257 MiB to download" in checks[0]["detail"]
     assert not list((small_project.root / "hub").rglob("*.safetensors"))

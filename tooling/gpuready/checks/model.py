@@ -35,8 +35,9 @@ def files(facts: Facts) -> Finding:
     except ModelError as error:
         return _finding(facts, error)
     download = f", {size(model.bytes_to_download)} to download" if model.bytes_to_download else ""
-    if model.weights.shapes:
-        return passed(f"{model.name}: {model.weights.parameters / 1e6:,.0f}M parameters{download}")
+    count = f"{model.weights.parameters / 1e6:,.0f}M parameters"
+    if model.weights.shapes and not model.weights.pickled:
+        return passed(f"{model.name}: {count}{download}")
     if not model.weights.file_sizes:
         return failed(
             "model.unavailable", f"{model.name} has no PyTorch weights", "name another model"
@@ -47,7 +48,8 @@ def files(facts: Facts) -> Finding:
         return failed(
             "model.unavailable", detail, command_for(facts, "fix-torch", "--torch", ">=2.6")
         )
-    return passed(f"{model.name}: pickled weights{download}")
+    described = f"{count}, pickled" if model.weights.shapes else "pickled weights"
+    return passed(f"{model.name}: {described}{download}")
 
 
 @check(

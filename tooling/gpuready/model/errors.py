@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from gpuready.base.errors import UserError
 
 
@@ -13,6 +15,15 @@ class Unavailable(ModelError):
     code = "model.unavailable"
 
 
+class IsAdapter(Unavailable):
+    def __init__(self, name: str, adapter_config: dict[str, Any]):
+        base = adapter_config.get("base_model_name_or_path") or "another model"
+        super().__init__(
+            f"{name} is an adapter for {base}, not a whole model",
+            f"name {base} instead; to build on the adapter, merge it into that model first",
+        )
+
+
 class NotCached(Unavailable):
     """We were told not to use the network, so nothing is known against the model."""
 
@@ -22,6 +33,10 @@ class Damaged(ModelError):
 
     def __init__(self, message: str, fix: str = "download or save the model again"):
         super().__init__(message, fix)
+
+
+class UnknownEndToken(ModelError):
+    code = "config.bad-value"
 
 
 class NoTemplate(ModelError):

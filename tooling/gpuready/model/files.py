@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +12,18 @@ from typing import Any
 import msgspec
 
 from gpuready.base.commands import short_path
-from gpuready.base.files import atomic_write
+from gpuready.base.files import atomic_write, fingerprint
 from gpuready.model import hub
-from gpuready.model.errors import Damaged, NotCached, Unavailable
-from gpuready.model.weights import Weights, read_json, read_weights, weight_files
+from gpuready.model.errors import Damaged, IsAdapter, NotCached, Unavailable
+from gpuready.model.weights import (
+    PICKLED_INDEX,
+    Weights,
+    pickled_files,
+    read_json,
+    read_range,
+    read_weights,
+    weight_files,
+)
 from gpuready.project import Project
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -24,7 +33,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 class ModelFiles:
     name: str
     folder: Path
-    weights: Weights  # with no shapes when they are pickled
+    weights: Weights
     commit: str | None = None  # for a model from the Hub
 
     @cached_property
@@ -37,6 +46,12 @@ class ModelFiles:
     def bytes_to_download(self) -> int:
         sizes = self.weights.file_sizes
         return sum(size for file, size in sizes.items() if not (self.folder / file).exists())
+
+    def read(self, file: str, start: int, end: int) -> bytes:
+        """Part of a weight file, from the Hub if it has not been downloaded."""
+        if self.commit and not (self.folder / file).exists():
+            return hub.fetch_range(self.name, self.commit, file, start, end)
+        return read_range(self.folder / file, start, end)
 
     def download(self) -> None:
         """Make sure that the weights are in `folder`."""
@@ -56,23 +71,53 @@ def open_model(project: Project, name: str, *, offline: bool = False) -> ModelFi
             f"{name} is neither a folder in {project.root} nor a Hub name",
             "name the folder that holds config.json, or a model such as owner/name",
         )
-    if (snapshot := hub.cached_snapshot(name)) and (weights := _known_weights(project, snapshot)):
+    if (snapshot := _snapshot(project, name)) and (weights := _known_weights(project, snapshot)):
         return ModelFiles(name, snapshot, weights, snapshot.name)
     if offline:
         raise NotCached(f"{name} is in no local cache", project.command("preflight"))
     snapshot, weights = hub.fetch_description(name)
     atomic_write(_headers_file(project, snapshot), msgspec.json.encode(weights))
+    _remember(project, name, snapshot)
     return ModelFiles(name, snapshot, weights, snapshot.name)
 
 
 def _open_folder(name: str, folder: Path) -> ModelFiles:
-    if not (folder / "config.json").exists():
+    files = weight_files(folder) or pickled_files(folder)
+    described = (folder / "config.json").exists()
+    if not (files and described) and (folder / hub.ADAPTER_CONFIG).exists():
+        raise IsAdapter(name, read_json(folder / hub.ADAPTER_CONFIG))
+    if not described:
         raise Damaged(f"{short_path(folder)} has no config.json", "name the folder that holds it")
-    if files := weight_files(folder):
-        return ModelFiles(name, folder, read_weights(files))
-    if pickled := {file.name: file.stat().st_size for file in folder.glob("pytorch_model*.bin")}:
-        return ModelFiles(name, folder, Weights({}, pickled))
-    raise Damaged(f"{short_path(folder)} has no model.safetensors, and no index of its shards")
+    if not files:
+        shards = any(folder.glob("pytorch_model-*.bin"))
+        lacking = PICKLED_INDEX if shards else "model.safetensors, and no index of its shards"
+        raise Damaged(f"{short_path(folder)} has no {lacking}")
+    return ModelFiles(name, folder, read_weights(files))
+
+
+def _snapshot(project: Project, name: str) -> Path | None:
+    """Importing the Hub's client takes 0.2 s, so its answer is kept until another commit comes."""
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        record = _snapshot_file(project, name).read_bytes()
+        folder, stamp = msgspec.json.decode(record, type=tuple[str, int])
+        if (Path(folder) / "config.json").exists() and _stamp(Path(folder)) == stamp:
+            return Path(folder)
+    if snapshot := hub.cached_snapshot(name):
+        _remember(project, name, snapshot)
+    return snapshot
+
+
+def _remember(project: Project, name: str, snapshot: Path) -> None:
+    record = msgspec.json.encode([str(snapshot), _stamp(snapshot)])
+    atomic_write(_snapshot_file(project, name), record)
+
+
+def _stamp(snapshot: Path) -> int:
+    return snapshot.parent.stat().st_mtime_ns
+
+
+def _snapshot_file(project: Project, name: str) -> Path:
+    return project.state("snapshots") / f"{fingerprint(name, hub.cache_folder())}.json"
 
 
 def _known_weights(project: Project, snapshot: Path) -> Weights | None:
@@ -82,7 +127,7 @@ def _known_weights(project: Project, snapshot: Path) -> Weights | None:
         or not (snapshot / "tokenizer_config.json").exists()
     ):
         return None
-    files = weight_files(snapshot)
+    files = weight_files(snapshot) or pickled_files(snapshot)
     if files and all(file.exists() for file in files):
         return read_weights(files)
     try:

@@ -1,4 +1,4 @@
-"""What a model's safetensors files hold, from their headers."""
+"""What a model's weight files hold, from their headers."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ import msgspec
 
 from gpuready.base.commands import short_path
 from gpuready.model.errors import Damaged
+from gpuready.model.pickled import read_pickled
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PICKLED, PICKLED_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _USUAL_HEADER = 100_000  # one read of this many bytes gets nearly any header whole
@@ -27,7 +29,7 @@ class Tensor(msgspec.Struct, frozen=True):
     file: str  # relative to the model's folder
     dtype: str  # as safetensors spells it: F32, F16, BF16 and so on
     shape: tuple[int, ...]
-    start: int  # its bytes are file[start:end]
+    start: int  # its bytes are file[start:end]; both are 0 if it is pickled
     end: int
 
 
@@ -38,6 +40,11 @@ class Weights(msgspec.Struct, frozen=True, dict=True):
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    @property
+    def pickled(self) -> bool:
+        """Such weights show their tensors only once they are on this disk, and not always."""
+        return any(not file.endswith(".safetensors") for file in self.file_sizes)
 
     @property
     def parameters(self) -> int:
@@ -73,16 +80,27 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that the model needs, present or not; empty if it names none."""
-    if (folder / SINGLE).exists():
-        return [folder / SINGLE]
-    return [
-        folder / name
-        for name in sorted({*read_json(folder / INDEX).get("weight_map", {}).values()})
-    ]
+    return _files(folder / SINGLE, folder / INDEX)
+
+
+def pickled_files(folder: Path) -> list[Path]:
+    return _files(folder / PICKLED, folder / PICKLED_INDEX)
+
+
+def _files(single: Path, index: Path) -> list[Path]:
+    if single.exists():
+        return [single]
+    try:
+        shards = msgspec.convert(read_json(index).get("weight_map", {}), dict[str, str])
+    except msgspec.ValidationError as error:
+        raise Damaged(f"{short_path(index)} does not map tensors to files") from error
+    return [index.parent / name for name in sorted({*shards.values()})]
 
 
 def read_weights(files: list[Path]) -> Weights:
-    tensors = {name: tensor for file in files for name, tensor in _read_file(file).items()}
+    found = [_read_file(file) for file in files]
+    # Part of the tensors would pass for a model with layers missing.
+    tensors = {name: t for some in found for name, t in some.items()} if all(found) else {}
     return Weights(tensors, {file.name: file.stat().st_size for file in files})
 
 
@@ -95,8 +113,6 @@ def read_range(path: Path, start: int, end: int) -> bytes:
 def parse_header(file: str, read: ReadRange, shown: str) -> dict[str, Tensor]:
     """The tensors of one safetensors file, on this disk or not. Errors call it `shown`."""
     head = read(0, _USUAL_HEADER)
-    if head.startswith(_LFS_POINTER):
-        raise Damaged(f"{shown} is a Git LFS pointer, not the weights", "run `git lfs pull` there")
     data = 8 + int.from_bytes(head[:8], "little")
     if len(head) < data <= _LARGEST_HEADER:
         head = read(0, data)
@@ -118,6 +134,11 @@ def _read_file(path: Path) -> dict[str, Tensor]:
     shown = short_path(path)
     if not path.exists():
         raise Damaged(f"{shown} is missing")
+    if read_range(path, 0, len(_LFS_POINTER)) == _LFS_POINTER:
+        raise Damaged(f"{shown} is a Git LFS pointer, not the weights", "run `git lfs pull` there")
+    if path.suffix != ".safetensors":
+        found = read_pickled(path)
+        return {name: Tensor(path.name, t.dtype, t.shape, 0, 0) for name, t in found.items()}
     tensors = parse_header(path.name, partial(read_range, path), shown)
     expected = max(tensor.end for tensor in tensors.values())
     if (size := path.stat().st_size) != expected:
