@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -17,10 +16,12 @@ from gpuready.data.record import (
     TOO_LARGE,
     BadFile,
     Record,
+    bounded_lines,
     parse_json,
 )
 
 _CHUNK = 1 << 20
+_LINES_JUDGED = 5
 _SPACE = re.compile(r"\s*")
 _SPLIT_IT = "put one record on each line, and leave out any that is that large"
 
@@ -34,21 +35,24 @@ def read_json(path: Path) -> Iterator[Record]:
 
 def _has_a_record_a_line(file: TextIO) -> bool:
     """Judged from the content, since files named .json often hold lines, and the reverse."""
-    lines = iter(lambda: file.readline(_CHUNK), "")
-    head = list(itertools.islice((line for line in lines if line.strip()), 5))
+    lines = iter(lambda: file.readline(MAX_RECORD_CHARACTERS), "")
+    head = []
+    for line in filter(str.strip, lines):
+        head.append(line.replace("\ufeff", ""))
+        if len(head) == _LINES_JUDGED or len(line) == MAX_RECORD_CHARACTERS:
+            break
     if not head:
         return True
-    if head[0].lstrip().startswith("["):  # an array, unless each line is a list of messages
-        return len(head) > 1 and head[0].endswith("]\n") and head[1].startswith("[")
+    if (first := head[0].strip()).startswith("["):
+        # Within one array, no list can begin a line unless a comma or a bracket came before it.
+        return len(head) > 1 and head[1].lstrip().startswith("[") and first[-1] not in ",[:"
     # A first line that is merely broken must not be mistaken for the start of a longer object.
     whole = [line for line in head if line.startswith("{") and line.rstrip(", \n").endswith("}")]
     return len(head) == 1 or bool(whole) or head[0].rstrip().endswith("}")
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[Record]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_RECORD_CHARACTERS:
-            raise BadFile(path, number, TOO_LARGE, _SPLIT_IT)
+    for number, line in enumerate(bounded_lines(path, file, _SPLIT_IT), 1):
         # Joining files leaves a byte-order mark in the middle.
         if text := line.strip().lstrip("\ufeff"):
             yield _record(number, text)

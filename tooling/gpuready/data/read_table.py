@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import csv
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuready.base import textfile
 from gpuready.data.formats import Columns, field_name
-from gpuready.data.record import MAX_RECORD_CHARACTERS, TOO_LARGE, BadFile, Record
+from gpuready.data.read_text import require_utf8
+from gpuready.data.record import MAX_RECORD_CHARACTERS, BadFile, Record, bounded_lines
 
 _DELIMITERS = ",\t;|"
 _LINES_SEARCHED_FOR_HEADER = 30
+_KEPT_SPACE = "\ud800"  # no decoded text holds a lone high surrogate
 
 
 @dataclass(frozen=True)
@@ -21,93 +25,144 @@ class _Header:
     line: int
     names: list[str]
     delimiter: str
-    spaced: bool  # written as `a, b`
+    padding: int = 0  # spaces after each delimiter: 1 in `a, b`, and more in aligned columns
+
+
+class _Cells(NamedTuple):
+    line: int
+    cells: list[str]
+    lines: list[str]  # as they are in the file
 
 
 def read_table(path: Path, columns: Columns) -> Iterator[Record]:
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    header = _find_header(path, columns)
-    if header is None:
+    if (header := _find_header(path, columns)) is None:
         return
-    # Most programs write TSV with no quoting at all, so there a stray quote is just text.
-    quoted = header.delimiter != "\t" or _quotes_are_balanced(path, header)
-    for line, cells in _rows(path, header, quoted):
-        if any(cell.strip() for cell in cells):
-            yield _record(line, cells, header)
+    quoted = header.delimiter != "\t" or _is_quoted(path, header)
+    for line, cells, _ in _rows(path, header, quoted):
+        if [field_name(cell[:200]) for cell in cells[: len(header.names)]] == header.names:
+            yield Record(line, header.delimiter.join(cells), "repeats the header")
+        elif any(cell.strip() for cell in cells):
+            yield _record(path, line, cells, header)
 
 
-def _record(line: int, cells: list[str], header: _Header) -> Record:
+def read_raw_table(path: Path, delimiter: str) -> Iterator[Record]:
+    """As pandas reads it: the first line is the header, and an empty cell is null."""
+    rows = (row for row in _rows(path, _Header(0, [], delimiter), quoted=True) if row.cells)
+    if first := next(rows, None):
+        header = _Header(first.line, first.cells, delimiter)
+        for line, cells, _ in rows:
+            record = _record(path, line, cells, header)
+            if not record.error:
+                record = Record(line, {n: record.value.get(n) or None for n in header.names})
+            yield record
+
+
+def has_header(path: Path, columns: Columns) -> bool:
+    """Whether a file whose name does not say so is a table, rather than prose."""
+    head = [line for line in _head(path) if line.strip()]
+    tabs = {line.strip(" \n").count("\t") for line in head}
+    if len(head) > 1 and len(tabs) == 1 and tabs != {0} and not head[0].startswith("\t"):
+        return True
+    return any(len(c.names) > 1 and columns.recognises(c.names) for c in _candidates(path))
+
+
+def _record(path: Path, line: int, cells: list[str], header: _Header) -> Record:
     text = header.delimiter.join(cells)
-    if problem := textfile.undecoded(text):
-        return Record(line, text, problem)
+    require_utf8(path, line, text, "save it as CSV UTF-8")
     if any(cell.strip() for cell in cells[len(header.names) :]):
         counts = f"has {len(cells)} cells, and the header {len(header.names)}"
         return Record(line, text, f"{counts}: a cell that holds {header.delimiter!r} needs quotes")
-    if [field_name(cell) for cell in cells[: len(header.names)]] == header.names:
-        return Record(line, text, "repeats the header")
     return Record(
         line, {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
     )
 
 
-def _find_header(path: Path, columns: Columns) -> _Header | None:
-    """The first line that names columns we can use, which also settles the delimiter."""
+def _head(path: Path) -> list[str]:
     with textfile.open_text(path) as file:
-        head = list(
-            itertools.islice(_bounded_lines(path, file.readline), _LINES_SEARCHED_FOR_HEADER)
-        )
-    candidates = [
-        _Header(number, [field_name(cell) for cell in cells], delimiter, f"{delimiter} " in line)
-        for number, line in enumerate(head, 1)
+        return [file.readline(100_000) for _ in range(_LINES_SEARCHED_FOR_HEADER)]
+
+
+def _candidates(path: Path) -> list[_Header]:
+    # With one column, only the name tells the delimiter.
+    delimiters = sorted(_DELIMITERS, key=lambda d: d != "\t" or ".tsv" not in path.name.lower())
+    return [
+        _Header(number, [field_name(cell) for cell in cells], delimiter, _padding(line, delimiter))
+        for number, line in enumerate(_head(path), 1)
         if line.strip()
-        for delimiter in _DELIMITERS
+        for delimiter in delimiters
         for cells in csv.reader(
             [line.replace("\0", "")], delimiter=delimiter, skipinitialspace=True
         )
     ]
-    if not candidates:
+
+
+def _padding(header: str, delimiter: str) -> int:
+    names = re.sub('"[^"]*"', "x", header).split(delimiter)[1:]
+    spaces = [len(name) - len(name.lstrip(" ")) for name in names if name.strip()]
+    return max(spaces) if spaces and all(spaces) else 0
+
+
+def _find_header(path: Path, columns: Columns) -> _Header | None:
+    """The first line that names columns we can use, which also settles the delimiter."""
+    if not (candidates := _candidates(path)):
         return None
-    header = next((header for header in candidates if columns.recognises(header.names)), None)
-    if header is None:
+    usable = [header for header in candidates if columns.recognises(header.names)]
+    if not usable:
         likeliest = max(
             candidates[: len(_DELIMITERS) * 3], key=lambda c: (len(c.names) > 1, -c.line)
         )
+        require_utf8(path, likeliest.line, "".join(likeliest.names), "save it as CSV UTF-8")
         raise BadFile(path, likeliest.line, *columns.complaint(likeliest.names))
+    # A title may be one word that names a column.
+    header = next((header for header in usable if len(header.names) > 1), usable[0])
     if twice := [name for name in columns.used(header.names) if header.names.count(name) > 1]:
         raise BadFile(path, header.line, f"two columns are named {twice[0]}", "rename one of them")
     return header
 
 
-def _quotes_are_balanced(path: Path, header: _Header) -> bool:
+def _is_quoted(path: Path, header: _Header) -> bool:
+    """Most programs write TSV with no quoting at all, so there a quote may be just text.
+
+    Two such quotes can pair up by chance, but then each line between them is a whole row.
+    """
+    merged = wrapped = 0
     try:
-        for _ in _rows(path, header, quoted=True):
-            pass
+        for row in _rows(path, header, quoted=True):
+            if len(row.lines) > 1:
+                lines = (line.split("\t") for line in row.lines if line.strip())
+                whole = all(1 < len(cells) == len(header.names) and cells[0] for cells in lines)
+                merged, wrapped = merged + whole, wrapped + (not whole)
     except BadFile:
         return False
-    return True
+    return merged <= wrapped
 
 
-def _rows(path: Path, header: _Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    with textfile.open_text(path) as file:
-        reader = csv.reader(
-            itertools.islice(_bounded_lines(path, file.readline), header.line, None),
-            delimiter=header.delimiter,
-            quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-            skipinitialspace=header.spaced,
-            strict=True,  # or an unclosed quote would swallow the rows after it
-        )
-        line = header.line + 1
-        try:
-            for cells in reader:
-                yield line, cells
-                line = header.line + reader.line_num + 1
-        except csv.Error as error:
-            fix = 'close the quote that opens there, and write a quote inside a cell as ""'
-            raise BadFile(path, line, f"the quoting is broken ({error})", fix) from None
+def _rows(path: Path, header: _Header, quoted: bool) -> Iterator[_Cells]:
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    # After `a, b`, one space is padding and any more are the cell's own indentation.
+    indented = re.compile(rf'(?<={re.escape(header.delimiter)} ) (?! *")')
+    taken: list[str] = []
 
+    def lines() -> Iterator[str]:
+        with textfile.open_text(path) as file:
+            every = bounded_lines(path, file, "check that this is a text table")
+            for text in itertools.islice(every, header.line, None):
+                taken.append(text)
+                yield indented.sub(_KEPT_SPACE, text) if header.padding == 1 else text
 
-def _bounded_lines(path: Path, readline: Callable[[int], str]) -> Iterable[str]:
-    for number, line in enumerate(iter(lambda: readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_RECORD_CHARACTERS:
-            raise BadFile(path, number, TOO_LARGE, "check that this is a text table")
-        yield line
+    reader = csv.reader(
+        lines(),
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=bool(header.padding),
+        strict=True,  # or an unclosed quote would swallow the rows after it
+    )
+    line = header.line + 1
+    try:
+        for cells in reader:
+            yield _Cells(line, [cell.replace(_KEPT_SPACE, " ") for cell in cells], taken[:])
+            line += len(taken)
+            taken.clear()
+    except csv.Error as error:
+        fix = 'close the quote that opens there, and write a quote inside a cell as ""'
+        raise BadFile(path, line, f"the quoting is broken ({error})", fix) from None

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import gzip
-import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpuready.base import textfile
 from gpuready.data.formats import Columns
 from gpuready.data.read_json import read_json
-from gpuready.data.read_table import read_table
+from gpuready.data.read_table import read_raw_table, read_table
+from gpuready.data.read_text import read_lines
 from gpuready.data.record import BadFile, Record
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+TEXT_SUFFIXES = (".txt", ".md")
+_PARQUET = b"PAR1"
+_COLUMNAR = (_PARQUET, b"ARROW1", b"\xff\xff\xff\xff")
 _NOT_DATA = {
     b"PK\x03\x04": ("a zip archive or a spreadsheet", "unpack it, or save the sheet as CSV"),
     b"\xd0\xcf\x11\xe0": ("an old Excel file", "save the sheet as CSV"),
@@ -36,25 +40,56 @@ def find_files(pattern: str, root: Path) -> list[Path]:
             for p in path.rglob("*")
             if not any(x.startswith(".") for x in p.relative_to(path).parts)
         ]
-        return sorted(p for p in found if p.is_file() and _suffix(p) in SUFFIXES)
+        return sorted(p for p in found if p.is_file() and suffix_of(p) in SUFFIXES)
     matches = glob.glob(str(Path(pattern).expanduser()), root_dir=root, recursive=True)
     return sorted({file for match in matches for file in find_files(match, root)})
 
 
 def read_records(path: Path, columns: Columns | None = None) -> Iterator[Record]:
     """Chooses the reader by the content, and by the name only where that does not tell."""
-    try:
-        with textfile.open_bytes(path) as file:
-            head = file.read(32)
-        for magic, (what, fix) in _NOT_DATA.items():
-            if head.startswith(magic):
-                raise BadFile(path, None, f"this is {what}, not a data file", fix)
-        if head.startswith(b"PAR1"):
-            yield from _read_parquet(path)
+    with _plain_errors(path):
+        if _magic(path).startswith(_COLUMNAR):
+            from gpuready.data.read_arrow import read_arrow
+
+            yield from read_arrow(path, keep_padding=False)
         elif _is_json(path):
             yield from read_json(path)
         else:
             yield from read_table(path, columns or Columns())
+
+
+def read_raw_records(path: Path) -> Iterator[Record]:
+    """As `datasets` would give them: nothing is renamed or tidied, and text has a row a line."""
+    with _plain_errors(path):
+        if _magic(path).startswith(_COLUMNAR):
+            from gpuready.data.read_arrow import read_arrow
+
+            yield from read_arrow(path, keep_padding=True)
+        elif suffix_of(path) in TEXT_SUFFIXES:
+            yield from read_lines(path)
+        elif _is_json(path):
+            yield from read_json(path)
+        else:
+            yield from read_raw_table(path, "\t" if suffix_of(path) == ".tsv" else ",")
+
+
+def count_records(path: Path, read: Callable[[Path], Iterator[Record]]) -> int:
+    with _plain_errors(path):
+        if _magic(path).startswith(_PARQUET):
+            from gpuready.data.read_arrow import count_parquet
+
+            return count_parquet(path)
+    return sum(1 for _ in read(path))
+
+
+def suffix_of(path: Path | str) -> str:
+    return Path(str(path).lower().removesuffix(".gz")).suffix
+
+
+@contextlib.contextmanager
+def _plain_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise BadFile(
             path, None, f"the gzip data is damaged ({error})", "copy the file again"
@@ -65,29 +100,17 @@ def read_records(path: Path, columns: Columns | None = None) -> Iterator[Record]
         ) from None
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def _magic(path: Path) -> bytes:
+    with textfile.open_bytes(path) as file:
+        head = file.read(32)
+    for magic, (what, fix) in _NOT_DATA.items():
+        if head.startswith(magic):
+            raise BadFile(path, None, f"this is {what}, not a data file", fix)
+    return head
 
 
 def _is_json(path: Path) -> bool:
-    if _suffix(path) in (".jsonl", ".ndjson", ".json"):
+    if suffix_of(path) in (".jsonl", ".ndjson", ".json"):
         return True
     with textfile.open_text(path) as file:
         return "".join(file.read(4096).split()).startswith(('{"', "[{"))
-
-
-def _read_parquet(path: Path) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with textfile.open_bytes(path) as file:
-            # Parquet is read from its end, which gzip cannot do.
-            source = io.BytesIO(file.read()) if isinstance(file, gzip.GzipFile) else file
-            batches = pyarrow.parquet.ParquetFile(source).iter_batches(batch_size=1024)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            yield from (Record(number, row) for number, row in enumerate(rows, 1))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise BadFile(
-            path, None, f"the Parquet file is damaged ({error})", "copy it again"
-        ) from None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import msgspec
 
@@ -42,6 +43,13 @@ class BadFile(UserError):
         super().__init__(f"{Place.of(path, line)}: {reason}", fix)
         self.line = line
         self.reason = reason
+
+
+def bounded_lines(path: Path, file: TextIO, fix: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise BadFile(path, number, TOO_LARGE, fix)
+        yield line
 
 
 # pandas writes NaN for an empty cell.
