@@ -4,15 +4,16 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { HANG = -1, CRASH = -2, NOT_SUPPORTED = 3, MIB = 1 << 20 };
+enum { HANG = -1, CRASH = -2, NOT_SUPPORTED = 3, TIMEOUT = 10, MIB = 1 << 20 };
 typedef unsigned long long bytes;
 
-static long setting(const char *name, long gpu) {
+static const char *text(const char *name, long gpu) {
     char variable[64];
     snprintf(variable, sizeof variable, gpu < 0 ? "STANDIN_%s" : "STANDIN_%s_%ld", name, gpu);
-    const char *value = getenv(variable);
-    return value ? atol(value) : 0;
+    return getenv(variable);
 }
+
+static long setting(const char *name, long gpu) { return text(name, gpu) ? atol(text(name, gpu)) : 0; }
 
 static int outcome(const char *name) {
     long code = setting(name, -1);
@@ -43,10 +44,15 @@ int cuInit(unsigned flags) {
 int cuDriverGetVersion(int *version) { *version = setting("CUDA", -1); return 0; }
 int cuDeviceGetCount(int *count) { for (*count = 0; offered(*count) >= 0;) ++*count; return 0; }
 int cuDeviceGet(int *device, int place) { *device = offered(place); return 0; }
-int cuDeviceGetName(char *name, int size, int gpu) { snprintf(name, size, "Stand-in"); return 0; }
+int cuDeviceGetName(char *name, int size, int gpu) {
+    const char *given = text("NAME", gpu);
+    snprintf(name, size, "%s", given ? given : "Stand-in");
+    return 0;
+}
 int cuDeviceTotalMem_v2(size_t *total, int gpu) { *total = setting("MIB", gpu) * MIB; return 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int gpu) {
-    *value = attribute == 75 ? setting("SM", gpu) / 10 : setting("SM", gpu) % 10;
+    long sm = setting("SM", gpu);
+    *value = attribute == 75 ? sm / 10 : attribute == 76 ? sm % 10 : setting("INTEGRATED", gpu);
     return 0;
 }
 int cuDeviceGetUuid(char *uuid, int gpu) { memset(uuid, 0, 16); uuid[3] = gpu; return 0; }
@@ -62,7 +68,7 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned gpu, long *handle) {
     *handle = gpu + 1;
     return setting("LOST", gpu) ? 15 : 0;
 }
-int nvmlDeviceGetName(long handle, char *name, unsigned size) { return cuDeviceGetName(name, size, 0); }
+int nvmlDeviceGetName(long handle, char *name, unsigned size) { return cuDeviceGetName(name, size, handle - 1); }
 int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) {
     snprintf(uuid, size, "GPU-%08lx-0000-0000-0000-000000000000", handle - 1);
     return 0;
@@ -71,6 +77,7 @@ int nvmlDeviceGetCudaComputeCapability(long handle, int *major, int *minor) {
     return cuDeviceGetAttribute(major, 75, handle - 1) + cuDeviceGetAttribute(minor, 76, handle - 1);
 }
 int nvmlDeviceGetMemoryInfo(long handle, bytes *memory) {
+    if (setting("INTEGRATED", handle - 1)) return NOT_SUPPORTED;
     memory[0] = setting("MIB", handle - 1) * MIB;
     memory[2] = setting("USED", handle - 1) * MIB;
     return 0;
@@ -86,5 +93,50 @@ int nvmlDeviceGetTotalEccErrors(long handle, int kind, int counter, bytes *error
 }
 int nvmlDeviceGetCurrentClocksThrottleReasons(long handle, bytes *reasons) {
     *reasons = setting("THROTTLE", handle - 1);
+    return setting("THROTTLE_ERROR", handle - 1);
+}
+
+/* These are supported only where their variable is set. */
+#define READING(call, name, scale) \
+    int nvmlDeviceGet##call(long handle, unsigned *value) { \
+        *value = setting(name, handle - 1) * scale; \
+        return text(name, handle - 1) ? 0 : NOT_SUPPORTED; \
+    }
+READING(EnforcedPowerLimit, "WATTS", 1000)
+READING(PowerManagementDefaultLimit, "DEFAULT_WATTS", 1000)
+READING(MaxPcieLinkWidth, "SLOT", 1)
+READING(CurrPcieLinkWidth, "LANES", 1)
+READING(UtilizationRates, "UTILIZATION", 1)
+int nvmlDeviceGetTemperature(long handle, int sensor, unsigned *degrees) {
+    *degrees = setting("DEGREES", handle - 1);
+    return *degrees ? 0 : NOT_SUPPORTED;
+}
+int nvmlDeviceGetPcieReplayCounter(long handle, unsigned *count) {
+    static unsigned calls;
+    *count = 5000 + setting("REPLAYS", handle - 1) * calls++;
     return 0;
+}
+typedef struct { unsigned id, scope; long long time, latency; int type, status; bytes value; } Field;
+int nvmlDeviceGetFieldValues(long handle, int count, Field *field) {
+    field->type = 1, field->value = setting("RECOVERY", handle - 1);
+    field->status = field->id == 230 && text("RECOVERY", handle - 1) ? 0 : NOT_SUPPORTED;
+    return 0;
+}
+
+/* Each GPU with an XID raises it once. */
+typedef struct { long handle; bytes type, xid; } Event;
+int nvmlEventSetCreate(long *set) { *set = 1; return 0; }
+int nvmlDeviceRegisterEvents(long handle, bytes types, long set) {
+    return types == 8 && !setting("DEAF", handle - 1) ? 0 : NOT_SUPPORTED;
+}
+int nvmlEventSetWait_v2(long set, Event *event, unsigned milliseconds) {
+    static long gpu;
+    for (; gpu < setting("COUNT", -1); gpu++)
+        if (setting("XID", gpu)) {
+            *event = (Event){gpu + 1, 8, setting("XID", gpu)};
+            gpu++;
+            return 0;
+        }
+    usleep(milliseconds * 1000);
+    return TIMEOUT;
 }

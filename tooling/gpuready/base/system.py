@@ -34,6 +34,24 @@ def filesystem_type(path: Path, root: Path = ROOT) -> str:
     return ""
 
 
+def cgroup_folders(controller: str, root: Path = ROOT) -> list[Path]:
+    """Where limits on this process may stand: its own group and all above it, in v1 and v2."""
+    top = root / "sys/fs/cgroup"
+    folders = [top, top / controller]  # in a container, its own group is mounted here
+    for line in read_kernel_file(root / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount, group = top / controller if controllers else top, Path(name.lstrip("/"))
+            folders += [mount / above for above in (group, *group.parents)]
+    return list(dict.fromkeys(folders))
+
+
+def allowed_processors() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def processor_name() -> str:
     for line in read_kernel_file(ROOT / "proc/cpuinfo").splitlines():
         if line.startswith("model name"):

@@ -1,4 +1,4 @@
-"""Does the driver work? No torch wheel can mend what is found here."""
+"""Does the driver work? No torch wheel can fix what is found here."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from gpuready.base.process import Command
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN, mask_hides_all
+from gpuready.checks.health import REBOOT
 from gpuready.findings import Finding, failed, passed, warned
 from gpuready.machine import library_path
-from gpuready.machine.driver import Driver, timeout
+from gpuready.machine.driver import TIMEOUT_VARIABLE, Driver, timeout
 from gpuready.machine.gpu import Answer
 from gpuready.machine.host import Host
 
@@ -19,7 +20,6 @@ _NVML_BLOCKED, _NVML_MISMATCH, _NVML_UNKNOWN = 17, 18, 999
 _NAMES_ITS_CAUSE = (802, 803, 804)  # CUDA errors that say more than NVML's would
 
 _RECREATE = "create the container again, with `--gpus all`"
-_REPLACE = "reboot the host; if that does not clear it, ask for another machine"
 _WINDOWS = (
     "update NVIDIA's driver in Windows (install none in WSL), then run `wsl --shutdown` there"
 )
@@ -35,7 +35,11 @@ def diagnose(driver: Driver, host: Host) -> Finding:
     for answer in (nvml, cuda):
         if answer.state == "hung":
             detail = f"{answer.source} gave no answer in {timeout():g} seconds"
-            return failed("driver.unresponsive", detail, _REPLACE)
+            fix = (
+                f"GPUs without persistence mode wake slowly, so run again with {TIMEOUT_VARIABLE}"
+                f"={5 * timeout():g}; if there is still no answer, {REBOOT}"
+            )
+            return failed("driver.unresponsive", detail, fix)
     if nvml.error == _NVML_MISMATCH:
         return _mismatch(host)
     if cuda.state == "ok" and not cuda.gpus and driver.mask is None:
@@ -47,7 +51,7 @@ def diagnose(driver: Driver, host: Host) -> Finding:
     if cuda.state == "absent":
         return _no_libcuda(driver, host)
     if cuda.state == "crashed":
-        return failed("driver.unresponsive", "libcuda crashed when it was started", _REPLACE)
+        return failed("driver.unresponsive", "libcuda crashed when it was started", REBOOT)
     return _cuda_failed(driver, host)
 
 
@@ -58,7 +62,7 @@ def _working(driver: Driver, host: Host) -> Finding:
         detail += ", through forward-compatibility libraries"
     if driver.nvml.state == "error":
         detail += f", but NVML fails with error {driver.nvml.error}, and NCCL needs it"
-        return warned("driver.unresponsive", detail, _RECREATE if host.in_container else _REPLACE)
+        return warned("driver.unresponsive", detail, _RECREATE if host.in_container else REBOOT)
     return passed(detail)
 
 
@@ -85,13 +89,13 @@ def _nvml_failed(nvml: Answer, host: Host) -> Finding:
         detail += "" if host.nvidia_devices else "; the PCI bus shows no NVIDIA GPU either"
         return failed("driver.not-loaded", detail, _on_host(host, "sudo modprobe nvidia"))
     if nvml.error == _NVML_GPU_LOST:
-        return failed("gpu.unhealthy", f"a GPU has fallen off the bus ({said})", _REPLACE)
+        return failed("gpu.unhealthy", f"a GPU has fallen off the bus ({said})", REBOOT)
     if nvml.error in (_NVML_UNKNOWN, _NVML_BLOCKED, _NVML_NO_PERMISSION):
         detail = f"the GPU's device files are closed to us ({said}), as when a container loses them"
         outside = "; outside a container, check the permissions of /dev/nvidia*"
         fix = _RECREATE + ("" if host.in_container else outside)
         return failed("driver.container", detail, _WINDOWS if host.in_wsl else fix)
-    return failed("driver.unresponsive", f"the driver fails with {said}", _REPLACE)
+    return failed("driver.unresponsive", f"the driver fails with {said}", REBOOT)
 
 
 def _no_libcuda(driver: Driver, host: Host) -> Finding:
@@ -125,7 +129,7 @@ def _cuda_failed(driver: Driver, host: Host) -> Finding:
             )
             start = "sudo systemctl restart nvidia-fabricmanager"
             return failed("driver.fabric", detail, _on_host(host, start))
-        # With NVML at peace with the kernel, the libcuda that is not must be someone else's.
+        # If NVML matches the kernel module, this libcuda did not come from the installed driver.
         case 803 if driver.nvml.state != "ok" and "compat" not in library:
             return _mismatch(host)
         case 803 | 804:
@@ -146,8 +150,8 @@ def _cuda_failed(driver: Driver, host: Host) -> Finding:
         case 102:
             return failed("gpu.unhealthy", f"this vGPU has no licence ({said})", "ask its provider")
         case 214:
-            return failed("gpu.unhealthy", f"the GPU has a memory fault ({said})", _REPLACE)
-    return failed("driver.unresponsive", f"CUDA does not start ({said})", _REPLACE)
+            return failed("gpu.unhealthy", f"the GPU has a memory fault ({said})", REBOOT)
+    return failed("driver.unresponsive", f"CUDA does not start ({said})", REBOOT)
 
 
 def _no_device(driver: Driver, host: Host) -> Finding:

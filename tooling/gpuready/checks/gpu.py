@@ -101,25 +101,6 @@ def visible(facts: Facts) -> Finding:
     return passed(f"{setting} selects {plural(offered, 'GPU')}")
 
 
-@check("gpu.health", title="The driver reports no faults", needs=["gpu.visible"])
-def health(facts: Facts) -> Finding:
-    if not facts.on_gpu:
-        return CPU_RUN
-    if facts.driver.nvml.source != "NVML" or facts.driver.nvml.state != "ok":
-        return skipped("NVML is not available")
-    reboot = "reboot the host; if that does not clear it, ask for another machine"
-    for gpu in facts.hardware.gpus:
-        if gpu.memory_fault:
-            return failed("gpu.unhealthy", f"{gpu.label} has {gpu.memory_fault}", reboot)
-    if lost := [gpu for gpu in facts.driver.nvml.gpus if gpu.lost]:
-        report = failed if facts.driver.mask is None else warned
-        return report("gpu.unhealthy", f"GPU {lost[0].index} does not answer the driver", reboot)
-    if slowed := [gpu for gpu in facts.hardware.gpus if gpu.slowed]:
-        detail = f"{slowed[0].label} is slowing itself down, from heat or lack of power"
-        return warned("gpu.unhealthy", detail, quote(["nvidia-smi", "-q", "-d", "PERFORMANCE"]))
-    return passed("the driver reports no faults")
-
-
 @check("gpu.free", title="No other process holds the GPU", needs=["gpu.visible"])
 def free(facts: Facts) -> Finding:
     if not facts.on_gpu:

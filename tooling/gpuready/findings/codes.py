@@ -41,9 +41,20 @@ CODES = {
         "Stop those processes, or select another GPU with `CUDA_VISIBLE_DEVICES`.",
     ),
     "gpu.unhealthy": Code(
-        "The GPU has uncorrected memory errors, has fallen off the bus, is unlicensed or is in MIG"
-        " mode with no instance. It warns when the hardware is slowing itself down.",
+        "The driver asks for a reset, or the GPU has bad memory, has fallen off the bus, raises a"
+        " hardware Xid error, is unlicensed or is in MIG mode with no instance. It warns when an"
+        " idle GPU is slowed by heat or a power brake, and when only some GPUs are in MIG mode.",
         "Reboot. If that does not clear it, ask for another machine.",
+    ),
+    "gpu.throttled": Code(
+        "The power limit is under 90% of the card's default, or heat or the power supply slows the"
+        " GPU under load. It fails when the hardware keeps cutting the clock.",
+        "Have the host restore the limit or repair the cooling, or ask for another machine.",
+    ),
+    "gpu.link": Code(
+        "The GPU has four PCIe lanes or fewer, or its copies are slow or often sent again. It"
+        " fails when a copy to the host or to another GPU arrives damaged, or not at all.",
+        "Ask for another machine, unless you use one GPU and offload nothing.",
     ),
     "gpu.kernel-failed": Code(
         "A kernel was launched and crashed, hung or gave a wrong result.",
@@ -79,8 +90,8 @@ CODES = {
     ),
     "driver.unresponsive": Code(
         "The driver hung, crashed or gave an unknown error when asked about its GPUs.",
-        "Look for Xid errors in `dmesg`, and reboot. `GPUREADY_DRIVER_TIMEOUT` sets the seconds"
-        " to wait (15).",
+        "Wait longer: `GPUREADY_DRIVER_TIMEOUT` sets the seconds (25, and 10 for each further"
+        " GPU). Then look for Xid errors in `dmesg`, and reboot.",
     ),
     "torch.missing": Code("The target interpreter has no torch.", "Run `fix-torch` or `setup`."),
     "torch.cpu-build": Code(

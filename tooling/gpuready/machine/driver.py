@@ -10,13 +10,14 @@ from typing import Any
 
 from gpuready.base.errors import UserError
 from gpuready.machine.gpu import Answer, Gpu, Pair, pair
+from gpuready.machine.host import available_memory, count_device_files
 from gpuready.workers import client
 from gpuready.workers.messages.driver import LIBCUDA, NVML, DriverReading, GpuReading
 from gpuready.workers.protocol import Worker
 
 TIMEOUT_VARIABLE = "GPUREADY_DRIVER_TIMEOUT"
-# Without persistence mode, a machine with eight GPUs takes several seconds to wake them.
-_DEFAULT_TIMEOUT = "15"
+# Without persistence mode, the driver wakes the GPUs one after another, for seconds each.
+_SECONDS_FOR_ONE, _SECONDS_FOR_EACH_MORE = 25, 10
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Driver:
 
 
 def timeout() -> float:
-    text = os.environ.get(TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT
+    if not (text := os.environ.get(TIMEOUT_VARIABLE)):
+        return _SECONDS_FOR_ONE + _SECONDS_FOR_EACH_MORE * max(count_device_files() - 1, 0)
     if not text.replace(".", "", 1).isdecimal():
         raise UserError(f"{TIMEOUT_VARIABLE} is {text!r}", "set it to a number of seconds")
     return float(text)
@@ -63,9 +65,17 @@ def read_driver() -> Driver:
 
 
 def _combine(offered: Gpu, managed: Gpu | None) -> Gpu:
-    if managed is None or managed.mig:  # NVML describes the whole card, and CUDA our slice of it
+    if managed is None:
         return offered
-    return replace(managed, capability=offered.capability, total=managed.total or offered.total)
+    if managed.mig:  # NVML describes the whole card, and CUDA our slice of it
+        managed = replace(managed, name=offered.name, total=None, used=None, pids=())
+    return replace(
+        managed,
+        capability=offered.capability,
+        integrated=offered.integrated,
+        total=managed.total or offered.total,
+        used=offered.used if managed.used is None else managed.used,
+    )
 
 
 def _ask(source: str, worker: Worker[None, DriverReading], limit: float) -> Answer:
@@ -84,4 +94,8 @@ def _ask(source: str, worker: Worker[None, DriverReading], limit: float) -> Answ
 
 def _gpu(fields: GpuReading) -> Gpu:
     frozen: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
-    return Gpu(**frozen)
+    gpu = Gpu(**frozen)
+    # NVML does not count memory that is shared with the host, as on DGX Spark.
+    if gpu.integrated and gpu.total and (available := available_memory()) is not None:
+        return replace(gpu, used=max(gpu.total - available, 0))
+    return gpu

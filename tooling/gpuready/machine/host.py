@@ -76,12 +76,39 @@ def _in_container(root: Path) -> bool:
     )
 
 
+def count_device_files(root: Path = system.ROOT) -> int:
+    """The GPUs that this container or machine can open."""
+    return len(list((root / "dev").glob("nvidia[0-9]*")))
+
+
+def available_memory(root: Path = system.ROOT) -> int | None:
+    """What is free, and the caches that the kernel would give up."""
+    return _meminfo(root, "MemAvailable")
+
+
+def _meminfo(root: Path, name: str) -> int | None:
+    found = re.search(rf"{name}:\s+(\d+) kB", read_kernel_file(root / "proc/meminfo"))
+    return int(found[1]) << 10 if found else None
+
+
 def _memory(root: Path) -> int | None:
-    limits = (
-        root / "sys/fs/cgroup/memory.max",
-        root / "sys/fs/cgroup/memory/memory.limit_in_bytes",
-    )
-    sizes = [int(text) for text in map(read_kernel_file, limits) if text.isdecimal()]
-    if total := re.search(r"MemTotal:\s+(\d+) kB", read_kernel_file(root / "proc/meminfo")):
-        sizes.append(int(total[1]) << 10)
-    return min(sizes, default=None)
+    limits = [
+        read_kernel_file(folder / name)
+        for folder in system.cgroup_folders("memory", root)
+        for name in ("memory.max", "memory.limit_in_bytes")
+    ]
+    sizes = [int(text) for text in limits if text.isdecimal()]
+    return min(filter(None, [*sizes, _meminfo(root, "MemTotal")]), default=None)
+
+
+def usable_cores(root: Path = system.ROOT) -> float:
+    """Within the process's affinity and the container's quota."""
+    cores = [float(system.allowed_processors())]
+    for folder in system.cgroup_folders("cpu", root):
+        version_1 = [
+            read_kernel_file(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+        ]
+        quota, period = read_kernel_file(folder / "cpu.max").split() or version_1
+        if quota.isdecimal() and period.isdecimal():  # no limit is "max" or -1
+            cores.append(int(quota) / int(period))
+    return min(cores)

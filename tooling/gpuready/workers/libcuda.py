@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpuready.workers.messages.driver import LIBCUDA, DriverReading, GpuReading
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
+_INTEGRATED, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 18, 75, 76  # CUdevice_attribute
 
 
 @LIBCUDA.handler
@@ -42,21 +42,26 @@ def _loaded_from() -> str | None:
 
 
 def _describe(cuda: ctypes.CDLL, index: int) -> GpuReading:
-    device, major, minor, total = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    device, total = ctypes.c_int(), ctypes.c_size_t()
     name, identity = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
     cuda.cuDeviceGet(ctypes.byref(device), index)
     cuda.cuDeviceGetName(name, len(name), device)
-    cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
-    cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
     cuda.cuDeviceTotalMem_v2(ctypes.byref(total), device)
     if hasattr(cuda, "cuDeviceGetUuid"):
-        cuda.cuDeviceGetUuid(identity, device)
+        cuda.cuDeviceGetUuid(identity, device)  # of the whole card, even for a MIG instance
+
+    def attribute(number: int) -> int:
+        value = ctypes.c_int()
+        cuda.cuDeviceGetAttribute(ctypes.byref(value), number, device)
+        return value.value
+
     return {
         "index": index,
         "name": name.value.decode(errors="replace"),
         "uuid": "-".join(
             ["GPU", *(part.hex() for part in struct.unpack("4s2s2s2s6s", identity.raw))]
         ),
-        "capability": [major.value, minor.value],
+        "capability": [attribute(_CAPABILITY_MAJOR), attribute(_CAPABILITY_MINOR)],
+        "integrated": attribute(_INTEGRATED) == 1,
         "total": total.value,
     }

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import pynvml
 
 from gpuready.workers.messages.driver import NVML, DriverReading, GpuReading
+from gpuready.workers.nvml_device import Device
 
-_HARDWARE_SLOWDOWN = 0x8 | 0x40 | 0x80  # general, thermal and power brake
+_RECOVERY_ACTION = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings do not name
 
 
 @NVML.handler
@@ -20,57 +20,37 @@ def handle(_: None) -> Iterator[DriverReading]:
 def _read() -> DriverReading:
     try:
         pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
+        count, version = pynvml.nvmlDeviceGetCount(), pynvml.nvmlSystemGetDriverVersion()
     except pynvml.NVMLError as error:
         unusable = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
         return {"absent": True} if error.value in unusable else {"error": error.value}
-    return {
-        "version": _ask(pynvml.nvmlSystemGetDriverVersion),
-        "gpus": [_describe(index) for index in range(count)],
-    }
+    return {"version": version, "gpus": [_describe(Device(index)) for index in range(count)]}
 
 
-def _ask(function: Callable[..., Any], *arguments: object) -> Any:
-    """Old drivers and consumer cards lack many calls, and that is no fault."""
-    try:
-        return function(*arguments)
-    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):
-        return None
-
-
-def _describe(index: int) -> GpuReading:
-    try:
-        device = pynvml.nvmlDeviceGetHandleByIndex(index)
-    except pynvml.NVMLError as error:
-        denied = error.value == pynvml.NVML_ERROR_NO_PERMISSION  # another job's, under a scheduler
-        return {"index": index, "name": "GPU", "lost": not denied}
-    # The first version of this call counts the driver's own reserve as used.
-    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, device, pynvml.nvmlMemory_v2) or _ask(
-        pynvml.nvmlDeviceGetMemoryInfo, device
-    )
-    processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, device) or []
-    mig = _ask(pynvml.nvmlDeviceGetMigMode, device)
-    slowdown = _ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, device) or 0
-    return {
-        "index": index,
-        "name": _ask(pynvml.nvmlDeviceGetName, device) or "GPU",
-        "uuid": _ask(pynvml.nvmlDeviceGetUUID, device),
-        "capability": _ask(pynvml.nvmlDeviceGetCudaComputeCapability, device),
-        "total": memory.total if memory else None,
-        "used": memory.used if memory else None,
-        "compute_mode": _ask(pynvml.nvmlDeviceGetComputeMode, device) or 0,
-        "pids": [process.pid for process in processes],
-        "mig": bool(mig and mig[0]),
-        "memory_fault": _memory_fault(device),
-        "slowed": bool(slowdown & _HARDWARE_SLOWDOWN),
-    }
-
-
-def _memory_fault(device: object) -> str | None:
+def _describe(device: Device) -> GpuReading:
+    total, used = device.memory()
+    mig = device.get("MigMode")
     uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
-    if errors := _ask(pynvml.nvmlDeviceGetTotalEccErrors, device, *uncorrected):
-        return f"{errors} uncorrected memory errors since the driver started"
-    _, _, pending, failure = _ask(pynvml.nvmlDeviceGetRemappedRows, device) or (0, 0, 0, 0)
-    if failure:
-        return "bad memory rows that could not be remapped"
-    return "bad memory rows that wait for a reset" if pending else None
+    _, _, remap_pending, remap_failed = device.get("RemappedRows") or (0, 0, 0, 0)
+    return {
+        "index": device.index,
+        "name": device.get("Name") or "GPU",
+        "uuid": device.get("UUID"),
+        "capability": device.get("CudaComputeCapability"),
+        "total": total,
+        "used": used,
+        "compute_mode": device.get("ComputeMode") or 0,
+        "pids": [process.pid for process in device.get("ComputeRunningProcesses") or []],
+        "mig": bool(mig and mig[0]),
+        "recovery_action": device.field(_RECOVERY_ACTION),
+        "uncorrected_errors": device.get("TotalEccErrors", *uncorrected),
+        # Cards before Ampere retire pages where later ones remap rows.
+        "remap_pending": bool(remap_pending or device.get("RetiredPagesPendingStatus")),
+        "remap_failed": bool(remap_failed),
+        "clock_reasons": device.clock_reasons(),
+        "power_limit": device.watts("EnforcedPowerLimit"),
+        "default_power_limit": device.watts("PowerManagementDefaultLimit"),
+        "slot_lanes": device.get("MaxPcieLinkWidth") or None,
+        "slot_generation": device.get("MaxPcieLinkGeneration") or None,
+        "lost": device.lost,  # last, since any call above may be the one to find out
+    }

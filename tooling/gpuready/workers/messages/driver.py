@@ -20,8 +20,16 @@ class GpuReading(TypedDict, total=False):
     pids: list[int]
     mig: bool
     lost: bool
-    memory_fault: str | None
-    slowed: bool
+    integrated: bool
+    recovery_action: int | None
+    uncorrected_errors: int | None
+    remap_pending: bool
+    remap_failed: bool
+    clock_reasons: int | None
+    power_limit: float | None
+    default_power_limit: float | None
+    slot_lanes: int | None
+    slot_generation: int | None
 
 
 class DriverReading(TypedDict, total=False):
