@@ -8,11 +8,10 @@ import gpuready
 PACKAGE = Path(gpuready.__file__).parent
 LAYERS = """
     __init__ __main__ packaged_noxfile / cli sessions api / tasks / workflow
-    / repair training regression / checks / run engine / data catalog telemetry / machine model
+    / repair training regression / checks telemetry / run engine / data catalog / machine model
     / project / recipe report workers / findings / base
 """
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS.split("/")) for part in layer.split()}
-FACADES = {"telemetry/__init__.py"}
 
 
 def imports(path):
@@ -29,8 +28,7 @@ def test_each_part_imports_only_from_below():
         name = path.relative_to(PACKAGE)
         part = name.parts[0].removesuffix(".py")
         used = {words[1] for words in imports(path) if words[0] == "gpuready"} - {part}
-        if str(name) not in FACADES:
-            wrong += [f"{name} imports {other}" for other in used if DEPTH[other] <= DEPTH[part]]
+        wrong += [f"{name} imports {other}" for other in used if DEPTH[other] <= DEPTH[part]]
     assert wrong == []
 
 

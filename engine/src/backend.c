@@ -1,6 +1,8 @@
 /* The one C file that differs between builds: DEVICE_BACKEND is "cuda", "emulated" or unset. */
 #include "backend.h"
 
+#include <stdio.h>
+
 const char *const BACKEND_NAMES[] = {
     "cpu",
 #ifdef DEVICE_BACKEND
@@ -17,7 +19,7 @@ Backend *backend_open(const char *name, const char *kernels, int threads, int de
     (void)device;
     if (strcmp(name, "cuda") && strcmp(name, "emulated"))
         reject("--backend is cpu, cuda or emulated, not '%s'", name);
-    fail(EXIT_NO_BACKEND,
-         "this binary has no %s back end; build one with `gpuready build --backend %s`", name,
-         name);
+    char remedy[64];
+    snprintf(remedy, sizeof remedy, "build one with `gpuready build --backend %.8s`", name);
+    fail(NO_BACKEND, remedy, "this binary has no %s back end", name);
 }

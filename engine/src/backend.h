@@ -40,9 +40,11 @@ typedef struct {
 typedef struct {
     AttentionShape shape;
     int position, count;          /* of the first token, and how many */
-    const float *q_norm, *k_norm; /* NULL in most models */
+    const float *q_norm, *k_norm; /* [head_dim], or NULL */
     const float *rotations;       /* [context][head_dim / 2] of (cos, sin) */
-    float *q, *k, *v, *cache, *out;
+    float *q, *out;               /* [count][heads][head_dim] */
+    float *k, *v;                 /* [count][kv_heads][head_dim] */
+    float *cache;                 /* cache_bytes(), in the back end's own layout */
 } Attention;
 
 typedef struct Backend Backend;

@@ -13,11 +13,19 @@
 
 enum { CACHE_LINE = 64 };
 
-typedef enum { EXIT_BAD_INPUT = 1, EXIT_NO_BACKEND = 2 } ExitCode;
+enum { SCHEMA = 1 }; /* of every JSON line */
 
-/* One process does one job, so an error is a line on stderr and an exit, from any thread. */
-__attribute__((noreturn, format(printf, 2, 3))) void fail(ExitCode code, const char *format, ...);
-#define reject(...) fail(EXIT_BAD_INPUT, __VA_ARGS__)
+typedef enum { BAD_INPUT, NO_BACKEND, DEVICE_FULL } Failure;
+
+/* One process does one job, so an error is a line on stderr and an exit, from any thread.
+ * With GPUREADY_ERROR_EVENTS set it is an event on stdout too. `remedy` may be NULL. */
+__attribute__((noreturn, format(printf, 3, 4))) void fail(Failure failure, const char *remedy,
+                                                          const char *format, ...);
+#define reject(...) fail(BAD_INPUT, NULL, __VA_ARGS__)
+#define reject_with(remedy, ...) fail(BAD_INPUT, remedy, __VA_ARGS__)
+
+/* Prints ,"key":"value" on stdout. */
+void print_text_field(const char *key, const char *value);
 
 /* Names a half-written file for fail() to delete; NULL forgets it. */
 void delete_on_failure(const char *path);
@@ -27,9 +35,6 @@ void *allocate(size_t count, size_t size);
 #define NEW(type, count) ((type *)allocate(count, sizeof(type)))
 
 double seconds_now(void);
-size_t peak_memory_bytes(void);
-size_t available_memory_bytes(void);
-int available_cores(void);
 
 /* SplitMix64: the same stream on every platform. */
 double random_unit(uint64_t *state);

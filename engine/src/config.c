@@ -38,7 +38,7 @@ static double number(Settings settings, const char *name, double fallback, doubl
         reject("%s: the setting %s.%s is unsupported unless it is one number", path, prefix, name);
     double found = value ? value->number : fallback;
     if (!(found >= low && found <= high))
-        reject("%s: the setting %s.%s = %g is unsupported; it must be from %g to %g", path, prefix,
+        reject("%s: the setting %s.%s = %g is unsupported: it must be from %g to %g", path, prefix,
                name, found, low, high);
     return found;
 }
@@ -61,9 +61,10 @@ static const Architecture *find_architecture(Gguf *gguf) {
     if (!name || name->kind != VALUE_TEXT) reject("%s names no architecture", gguf->path);
     for (size_t i = 0; i < COUNT_OF(ARCHITECTURES); i++)
         if (!strcmp(name->text, ARCHITECTURES[i].name)) return &ARCHITECTURES[i];
-    reject("%s: the architecture '%.80s' is unsupported; the engine runs llama (and Mistral), "
-           "qwen2, qwen3 and granitemoe",
-           gguf->path, name->text);
+    char remedy[256] = "use a model of one of these:";
+    for (size_t i = 0; i < COUNT_OF(ARCHITECTURES); i++)
+        strcat(strcat(remedy, i ? ", " : " "), ARCHITECTURES[i].name);
+    reject_with(remedy, "%s: the architecture '%.80s' is unsupported", gguf->path, name->text);
 }
 
 static AttentionShape read_attention(Settings settings, int dim) {

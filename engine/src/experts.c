@@ -182,7 +182,7 @@ ExpertCache *experts_open(const Model *model, int slots_per_layer) {
     pthread_cond_init(&cache->may_read, NULL);
     pthread_cond_init(&cache->has_read, NULL);
     if (pthread_create(&cache->reader, NULL, read_misses, cache))
-        reject("cannot start the thread that reads experts; raise the limit on processes");
+        reject_with("raise the limit on processes", "cannot start the thread that reads experts");
     return cache;
 }
 

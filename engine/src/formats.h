@@ -12,15 +12,14 @@
 #define ANYWHERE static inline
 #endif
 
-typedef enum {
-    TYPE_F32,
-    TYPE_F16,
-    TYPE_BF16,
-    TYPE_Q8_0,
-    TYPE_Q4_0,
-    TYPE_Q6_K,
-    TYPE_COUNT
-} TensorType;
+/* Each with its id in GGUF. Tables are made from this list and switches have no default, so a new
+ * type does not compile until every place has a case for it. */
+#define TENSOR_TYPES(X) X(F32, 0) X(F16, 1) X(BF16, 30) X(Q8_0, 8) X(Q4_0, 2) X(Q6_K, 14)
+
+#define TYPE_CONSTANT(name, id) TYPE_##name,
+#define ONE_MORE(name, id) +1
+typedef enum { TENSOR_TYPES(TYPE_CONSTANT) } TensorType;
+enum { TYPE_COUNT = TENSOR_TYPES(ONE_MORE) };
 
 enum { BLOCK = 32, SUPERBLOCK = 256 };
 
@@ -44,21 +43,31 @@ typedef struct {
     uint16_t scale;
 } BlockQ6;
 
-ANYWHERE int is_quantized(TensorType type) { return type >= TYPE_Q8_0; }
-
 /* A row's length must be a multiple of this. */
 ANYWHERE int block_length(TensorType type) {
-    return type == TYPE_Q6_K ? SUPERBLOCK : is_quantized(type) ? BLOCK : 1;
+    switch (type) {
+    case TYPE_F32:
+    case TYPE_F16:
+    case TYPE_BF16: return 1;
+    case TYPE_Q8_0:
+    case TYPE_Q4_0: return BLOCK;
+    case TYPE_Q6_K: return SUPERBLOCK;
+    }
+    __builtin_unreachable();
 }
+
+ANYWHERE int is_quantized(TensorType type) { return block_length(type) > 1; }
 
 ANYWHERE size_t row_bytes(TensorType type, size_t cols) {
     switch (type) {
     case TYPE_F32: return cols * 4;
+    case TYPE_F16:
+    case TYPE_BF16: return cols * 2;
     case TYPE_Q8_0: return cols / BLOCK * sizeof(BlockQ8);
     case TYPE_Q4_0: return cols / BLOCK * sizeof(BlockQ4);
     case TYPE_Q6_K: return cols / SUPERBLOCK * sizeof(BlockQ6);
-    default: return cols * 2;
     }
+    __builtin_unreachable();
 }
 
 ANYWHERE float float_from_bits(uint32_t bits) {
@@ -100,12 +109,13 @@ ANYWHERE float weight_at(TensorType type, const void *row, int col) {
         int nibble = block->nibbles[col % 16] >> (col % BLOCK / 16 * 4) & 15;
         return from_f16(block->scale) * (float)(nibble - 8);
     }
-    default: {
+    case TYPE_Q6_K: {
         const BlockQ6 *block = (const BlockQ6 *)row + col / SUPERBLOCK;
         int i = col % SUPERBLOCK;
         return from_f16(block->scale) * block->subscales[i / 16] * (float)(q6_bits(block, i) - 32);
     }
     }
+    __builtin_unreachable();
 }
 
 #endif

@@ -11,14 +11,21 @@ struct Session {
     ExpertCache *experts;
     Profile *profile;
     Attention attention; /* holds the buffers for q, k, v and its output */
-    float **caches;      /* one a layer */
-    int32_t *ids;
-    float *residual, *normed, *hidden, *logits, *host_logits;
+    float **caches;      /* [layer] */
+    int32_t *ids;        /* [batch] */
+    float *residual;     /* [batch][dim] */
+    float *normed;       /* [batch][dim] */
+    float *hidden;       /* [batch or pairs][hidden] */
+    float *logits;       /* [MAX_LOGIT_ROWS][vocab] */
+    float *host_logits;  /* the same, on the host */
 
+    /* A pair is a token and one of its experts. */
     Routing routing;
-    Product *products;
-    int32_t *rows;
-    float *scores, *weights, *routed; /* `routed` is the experts' input, then their output */
+    Product *products; /* [experts], on the host */
+    float *scores;     /* [batch][experts] */
+    int32_t *rows;     /* [pairs] */
+    float *weights;    /* [pairs] */
+    float *routed;     /* [pairs][dim]: the experts' input, then their output */
 };
 
 void profile_start(Profile *profile) { *profile = (Profile){.charged_until = seconds_now()}; }

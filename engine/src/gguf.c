@@ -16,10 +16,9 @@ enum { MAX_ENTRIES = 1 << 16, MAX_TEXT = 255, MAX_DIM = 1 << 22 };
 enum { U8, I8, U16, I16, U32, I32, F32, BOOL, STRING, ARRAY, U64, I64, F64, VALUE_TYPE_COUNT };
 static const uint8_t VALUE_BYTES[VALUE_TYPE_COUNT] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
 
-static const uint32_t TYPE_IDS[TYPE_COUNT] = {
-    [TYPE_F32] = 0,  [TYPE_F16] = 1,  [TYPE_BF16] = 30,
-    [TYPE_Q8_0] = 8, [TYPE_Q4_0] = 2, [TYPE_Q6_K] = 14,
-};
+#define FILE_ID(name, id) id,
+#define SPACED_NAME(name, id) " " #name
+static const uint32_t TYPE_IDS[TYPE_COUNT] = {TENSOR_TYPES(FILE_ID)};
 
 /* Includes types that the engine lacks, to refuse them by name. */
 static const char *const NAMES_BY_ID[] = {
@@ -34,9 +33,11 @@ static const char *const NAMES_BY_ID[] = {
 
 const char *type_name(TensorType type) { return NAMES_BY_ID[TYPE_IDS[type]]; }
 
+#define FETCH_AGAIN "download or convert it again"
+
 __attribute__((noreturn)) static void damaged(const Gguf *gguf, const char *what) {
-    reject("%s is truncated or corrupt: %s (near byte %" PRIu64 "); download or convert it again",
-           gguf->path, what, gguf->position);
+    reject_with(FETCH_AGAIN, "%s is truncated or corrupt: %s (near byte %" PRIu64 ")",
+                gguf->path, what, gguf->position);
 }
 
 /* Reads the next bytes of the header, or skips them if `out` is NULL. */
@@ -108,12 +109,12 @@ static void take_value(Gguf *gguf, GgufValue *value) {
 
 static TensorType take_tensor_type(Gguf *gguf, const char *tensor) {
     uint64_t id = take_integer(gguf, 4);
-    for (TensorType type = 0; type < TYPE_COUNT; type++)
-        if (TYPE_IDS[type] == id) return type;
+    for (int type = 0; type < TYPE_COUNT; type++)
+        if (TYPE_IDS[type] == id) return (TensorType)type;
     const char *name = id < COUNT_OF(NAMES_BY_ID) && NAMES_BY_ID[id] ? NAMES_BY_ID[id] : "unknown";
-    reject("%s: tensor %.80s has the unsupported type %s (id %" PRIu64
-           "); use a file in F32, F16, BF16, Q8_0, Q4_0 or Q6_K",
-           gguf->path, tensor, name, id);
+    reject_with("use a file whose tensors are each one of" TENSOR_TYPES(SPACED_NAME),
+                "%s: tensor %.80s has the unsupported type %s (id %" PRIu64 ")",
+                gguf->path, tensor, name, id);
 }
 
 static void take_tensor(Gguf *gguf, GgufTensor *tensor) {
@@ -151,9 +152,9 @@ static void place_tensors(Gguf *gguf) {
     qsort(gguf->tensors, gguf->tensor_count, sizeof(GgufTensor), by_offset);
     for (GgufTensor *t = gguf->tensors; t < gguf->tensors + gguf->tensor_count; t++) {
         if (t->offset > room || t->bytes > room - t->offset)
-            reject("%s is truncated or corrupt: tensor %.80s ends past the end of the file; "
-                   "download or convert it again",
-                   gguf->path, t->name);
+            reject_with(FETCH_AGAIN,
+                        "%s is truncated or corrupt: tensor %.80s ends past the end of the file",
+                        gguf->path, t->name);
         if (t->offset < end || t->offset % alignment)
             damaged(gguf, "tensors overlap or are misaligned");
         end = t->offset + t->bytes;
@@ -167,16 +168,16 @@ Gguf *gguf_open(const char *path) {
     gguf->path = path;
     if (stat(path, &status) || (S_ISREG(status.st_mode) && !(gguf->file = fopen(path, "rb"))))
         reject("cannot open the model %s: %s", path, strerror(errno));
-    if (!gguf->file) reject("the model %s is not a regular file; give a .gguf file", path);
+    if (!gguf->file) reject_with("give a .gguf file", "the model %s is not a regular file", path);
     gguf->size = (uint64_t)status.st_size;
 
     char magic[4];
     take(gguf, magic, sizeof magic);
     if (memcmp(magic, "GGUF", sizeof magic))
-        reject("%s is not a GGUF file; `gpuready export` makes one", path);
+        reject_with("`gpuready export` makes one", "%s is not a GGUF file", path);
     uint64_t version = take_integer(gguf, 4);
     if (version != 2 && version != 3)
-        reject("%s has the unsupported GGUF version %" PRIu64 "; 2 and 3 are read", path, version);
+        reject("%s has GGUF version %" PRIu64 ", and only 2 and 3 are read", path, version);
     gguf->tensor_count = take_integer(gguf, 8);
     gguf->value_count = take_integer(gguf, 8);
     if (gguf->tensor_count > MAX_ENTRIES || gguf->value_count > MAX_ENTRIES)

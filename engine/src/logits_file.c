@@ -5,10 +5,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base.h"
 
 enum { HEADER_BYTES = 128, PREAMBLE_BYTES = 10 };
+#define MAGIC "\x93NUMPY"
 
 struct LogitsFile {
     FILE *stream;
@@ -29,8 +31,18 @@ static void write_header(const LogitsFile *file) {
              file->rows, file->vocab);
     int length = HEADER_BYTES - PREAMBLE_BYTES;
     require(file, !fseek(file->stream, 0, SEEK_SET));
-    require(file, fprintf(file->stream, "\x93NUMPY%c%c%c%c%-*s\n", 1, 0, length, 0, length - 1,
+    require(file, fprintf(file->stream, MAGIC "%c%c%c%c%-*s\n", 1, 0, length, 0, length - 1,
                           fields) == HEADER_BYTES);
+}
+
+/* Only an earlier run's logits, or an empty file. */
+static bool may_replace(const char *path) {
+    char head[sizeof MAGIC] = "";
+    FILE *stream = fopen(path, "rb");
+    if (!stream) return errno == ENOENT;
+    size_t length = fread(head, 1, sizeof head - 1, stream);
+    fclose(stream);
+    return !length || !strcmp(head, MAGIC);
 }
 
 LogitsFile *logits_open(const char *path, int vocab) {
@@ -38,11 +50,14 @@ LogitsFile *logits_open(const char *path, int vocab) {
     struct stat status;
     if (!stat(path, &status) && !S_ISREG(status.st_mode))
         reject("--logits %s is not a regular file, and would be replaced by one", path);
+    if (!may_replace(path))
+        reject_with("name another file, or remove it", "--logits %s exists and is not a .npy file",
+                    path);
     LogitsFile *file = NEW(LogitsFile, 1);
-    size_t size = strlen(path) + sizeof ".partial";
+    size_t size = strlen(path) + 32;
     *file = (LogitsFile){.path = path, .partial = NEW(char, size), .vocab = vocab};
-    snprintf(file->partial, size, "%s.partial", path);
-    require(file, (file->stream = fopen(file->partial, "wb")));
+    snprintf(file->partial, size, "%s.%d.partial", path, (int)getpid());
+    require(file, (file->stream = fopen(file->partial, "wbx")));
     delete_on_failure(file->partial);
     write_header(file);
     return file;

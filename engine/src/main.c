@@ -111,9 +111,9 @@ static int choose_expert_slots(const Model *model, const Options *options) {
                                        : model->backend->free_bytes(model->backend) / 4 * 3;
     size_t slot_bytes = experts_slot_bytes(model);
     if (budget < slot_bytes)
-        reject("the expert cache has %zu MB, but one expert for each layer takes %zu MB; "
-               "raise --expert-mb or free some memory",
-               budget / 1000000, CEIL_DIV(slot_bytes, 1000000));
+        reject_with("raise --expert-mb or free some memory",
+                    "the expert cache has %zu MB, but one expert for each layer takes %zu MB",
+                    budget / 1000000, CEIL_DIV(slot_bytes, 1000000));
     return (int)MIN(budget / slot_bytes, experts);
 }
 

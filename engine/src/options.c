@@ -6,8 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "host.h"
+
 /* Decoding is bound by memory, which a few cores saturate. */
 enum { DEFAULT_THREAD_LIMIT = 8, MAX_THREADS = 256, MAX_COUNT = 1 << 30 };
+
+#define SEE_HELP "see --help"
 
 const char *const MODE_NAMES[] = {"generate", "replay", "teacher", "--help", "--version"};
 
@@ -87,7 +91,7 @@ static bool set_replay(Options *o, const char *flag, const char *value) {
 static Mode find_mode(const char *name) {
     for (Mode mode = 0; mode < COUNT_OF(MODE_NAMES); mode++)
         if (!strcmp(name, MODE_NAMES[mode])) return mode;
-    reject("the first argument is generate, replay or teacher, not '%s'; see --help", name);
+    reject_with(SEE_HELP, "the first argument is generate, replay or teacher, not '%s'", name);
 }
 
 Options options_parse(int argc, char **argv) {
@@ -97,13 +101,13 @@ Options options_parse(int argc, char **argv) {
     if (o.mode == MODE_HELP || o.mode == MODE_VERSION) return o;
     for (int i = 2; i < argc; i += 2) {
         const char *flag = argv[i], *value = argv[i + 1];
-        if (!value) reject("%s needs a value; see --help", flag);
+        if (!value) reject_with(SEE_HELP, "%s needs a value", flag);
         if (!set_common(&o, flag, value) &&
             !(o.mode == MODE_GENERATE && set_generate(&o, flag, value)) &&
             !(o.mode == MODE_REPLAY && set_replay(&o, flag, value)))
-            reject("%s is not an option of %s; see --help", flag, argv[1]);
+            reject_with(SEE_HELP, "%s is not an option of %s", flag, argv[1]);
     }
-    if (!o.model) reject("--model is required; see --help");
+    if (!o.model) reject_with(SEE_HELP, "--model is required");
     if (o.expert_slots && o.expert_mb) reject("give --expert-slots or --expert-mb, not both");
     return o;
 }
@@ -115,8 +119,8 @@ Tokens tokens_read(const char *path, int vocab, int context) {
     char word[64], what[48];
     for (size_t room = 0; fscanf(file, "%63s", word) == 1; tokens.count++) {
         if (tokens.count == context)
-            reject("the prompt is longer than the model's context of %d tokens; shorten it",
-                   context);
+            reject_with("shorten it", "the prompt is longer than the model's context of %d tokens",
+                        context);
         if ((size_t)tokens.count == room) {
             room = room * 2 + 256;
             if (!(tokens.ids = realloc(tokens.ids, room * sizeof *tokens.ids)))

@@ -33,9 +33,8 @@ int sample(Sampler *sampler, const float *logits, int vocab) {
     float top = -INFINITY;
     for (int id = 0; id < vocab; id++) {
         if (!isfinite(logits[id]))
-            reject("the logit of token %d is %g: the weights or a kernel are faulty; "
-                   "`gpuready regress` tells which",
-                   id, logits[id]);
+            reject_with("`gpuready regress` tells whether the weights or a kernel are faulty",
+                        "the logit of token %d is %g", id, logits[id]);
         if (logits[id] > top) top = logits[best = id];
     }
     if (sampler->temperature == 0) return best;

@@ -4,8 +4,7 @@
 #include <stdlib.h>
 
 #include "cpu/kernels.h"
-
-enum { SCHEMA = 1 };
+#include "host.h"
 
 static const char *const ACTIVITY_NAMES[TIME_COUNT] = {
     [TIME_DISK_WAIT] = "disk_wait",       [TIME_EXPERT_MATMUL] = "expert_matmul",
@@ -17,12 +16,6 @@ static void begin(const char *event) { printf("{\"schema\":%d,\"event\":\"%s\"",
 
 static void end(void) {
     if (puts("}") == EOF || fflush(stdout)) reject("cannot write to standard output");
-}
-
-static void text(const char *key, const char *value) {
-    printf(",\"%s\":\"", key);
-    for (; *value; value++) putchar(*value < ' ' || *value == '"' || *value == '\\' ? '?' : *value);
-    putchar('"');
 }
 
 static void count(const char *key, uint64_t value) { printf(",\"%s\":%" PRIu64, key, value); }
@@ -43,11 +36,11 @@ void report_version(void) {
 void report_start(const char *mode, const Model *model, int expert_slots, double load_seconds) {
     const Backend *backend = model->backend;
     begin("start");
-    text("mode", mode);
-    text("backend", backend->name);
-    text("kernels", backend->kernels);
+    print_text_field("mode", mode);
+    print_text_field("backend", backend->name);
+    print_text_field("kernels", backend->kernels);
     count("threads", (uint64_t)backend->threads);
-    text("architecture", model->config.architecture);
+    print_text_field("architecture", model->config.architecture);
     count("vocab", (uint64_t)model->config.vocab);
     count("layers", (uint64_t)model->config.layers);
     count("experts", (uint64_t)model->config.experts);
@@ -58,7 +51,7 @@ void report_start(const char *mode, const Model *model, int expert_slots, double
     count("dense_bytes", model->dense.bytes);
     real("load_seconds", load_seconds);
     if (*backend->device) {
-        text("device", backend->device);
+        print_text_field("device", backend->device);
         count("resident_tensors", (uint64_t)model->on_device.tensors);
         count("resident_bytes", model->on_device.bytes);
     }
@@ -108,7 +101,7 @@ void report_stage(const Stage *stage) {
 
 void report_end(const char *reason) {
     begin("end");
-    text("reason", reason);
+    print_text_field("reason", reason);
     count("peak_memory_bytes", peak_memory_bytes());
     end();
 }

@@ -160,7 +160,7 @@ static void check_multiply(TensorType type) {
 static void check_embed(void) {
     const int32_t ids[] = {34, 0, 31, 32, 0};
     int count = COUNT_OF(ids), dim = 2 * SUPERBLOCK;
-    for (TensorType type = 0; type < TYPE_COUNT; type++) {
+    for (TensorType type = 0; (int)type < TYPE_COUNT; type++) {
         Weights table = random_weights(type, 35, dim);
         float *out = to_backend(random_floats(count * dim), count * dim);
         double *expected = HOST(double, count * dim);
@@ -301,7 +301,7 @@ int main(int argc, char **argv) {
     if (argc < 2) reject("usage: check-kernels BACKEND [KERNELS]");
     backend = backend_open(argv[1], argv[2], THREADS, 0);
     bool passed = true;
-    for (TensorType type = 0; type < TYPE_COUNT; type++) {
+    for (TensorType type = 0; (int)type < TYPE_COUNT; type++) {
         check_multiply(type);
         passed &= report("multiply ", type_name(type));
     }

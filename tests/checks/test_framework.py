@@ -62,8 +62,7 @@ def codes_in(folder):
 def test_every_code_is_raised_explained_and_tested():
     raised, source = codes_in(REPOSITORY / "tooling")
     assert raised == set(CODES)
-    untested = raised - codes_in(REPOSITORY / "tests")[0]
-    assert {code for code in untested if not code.startswith(("engine.", "cuda."))} == set()
+    assert raised - codes_in(REPOSITORY / "tests")[0] == set()
     assert set(re.findall(r'(?:failed|warned)\(\s*"([\w.-]+)"', source)) <= set(CODES)
 
 

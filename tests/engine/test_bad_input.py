@@ -12,7 +12,7 @@ from gpuready.base import process
 from gpuready.engine.bench import random_ids
 from gpuready.engine.build import build
 from gpuready.engine.convert import convert
-from gpuready.engine.runner import Engine
+from gpuready.engine.runner import Engine, EngineFailed
 from gpuready.engine.tiny import ROUTED, write_tiny
 
 FUZZ_CASES = 400
@@ -144,6 +144,21 @@ def test_a_nan_stops_generation_and_leaves_no_logits(engine, model, tmp_path):
     file = rewrite(model, tmp_path / "nan.gguf", tensors=broken)
     assert "nan" in refusal(engine, file, mode="generate", logits=str(tmp_path / "out.npy"))
     assert list(tmp_path.iterdir()) == [file]
+
+
+def test_logits_replace_only_logits(engine, model, tmp_path):
+    command = [engine.path, "teacher", "--model", model, "--logits", file := tmp_path / "out"]
+    assert [process.run(command, stdin="1").returncode for _ in "ab"] == [0, 0]
+    file.write_text("my notes")
+    assert "not a .npy file" in process.run(command, stdin="1").stderr
+    assert file.read_text() == "my notes"
+
+
+def test_an_error_keeps_its_cause_apart_from_its_remedy(engine, tmp_path):
+    (folder := tmp_path / 'a; "b"\\').mkdir()
+    error = EngineFailed.of(engine.run("teacher", folder, [1]).finished)
+    assert error.message == f"the model {folder} is not a regular file"
+    assert error.fix == "give a .gguf file"
 
 
 def test_ids_from_a_file(engine, model, tmp_path):

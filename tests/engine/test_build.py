@@ -65,11 +65,37 @@ def test_a_compiler_that_nvcc_refuses_is_not_blamed_on_the_source(tmp_path, sour
 
 
 def test_a_forced_build_never_takes_the_program_from_another_process(tmp_path, sources):
-    path = build(Project(tmp_path), sources=sources).path
-    (object_file := path.with_name("old.o")).touch()
+    build(Project(tmp_path), sources=sources)
     (sources / "Makefile").write_text("all:\n\ttest -x ../out/cpu/gpuready-engine\n")
     assert build(Project(tmp_path), sources=sources, force=True).rebuilt
-    assert not object_file.exists()
+
+
+def test_a_build_removes_only_the_sources_that_it_copied(tmp_path, sources):
+    (sources / "old.c").touch()
+    path = build(Project(tmp_path), sources=sources).path
+    copy = path.parents[2] / "sources"
+    mine = [path.with_name("mine.o"), copy / "mine.c"]
+    for file in mine:
+        file.touch()
+    (sources / "old.c").unlink()
+    build(Project(tmp_path), sources=sources, force=True)
+    assert [file.exists() for file in (*mine, copy / "old.c")] == [True, True, False]
+
+
+def test_force_or_another_compiler_makes_objects_again(tmp_path, sources, monkeypatch):
+    (sources / "device.cu").touch()
+    made = "made: device.cu\n\techo >> made\n"
+    (sources / "Makefile").write_text(STAND_IN.replace("all:", "all: made") + made)
+
+    def times_made(**options):
+        path = build(Project(tmp_path), "emulated", sources=sources, **options).path
+        return len((path.parents[2] / "sources/made").read_text())
+
+    assert times_made() == 1
+    (sources / "main.c").write_text("int main(void) { return 8; }")
+    assert (times_made(), times_made(force=True)) == (1, 2)
+    monkeypatch.setenv("CXX", "g++ -w")
+    assert times_made() == 3
 
 
 def test_a_missing_compiler_is_one_message(tmp_path, monkeypatch):
@@ -186,7 +212,7 @@ def test_the_cuda_build_links_and_exits_2_without_a_gpu(project, tiny, monkeypat
     assert json.loads(process.run([built.path, "--version"]).stdout)["backends"] == ["cpu", "cuda"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     result = Engine(built.path, "cuda").run("teacher", tiny.gguf("f32"), [1])
-    assert (result.finished.returncode, result.finished.stdout) == (2, "")
+    assert (result.finished.returncode, result.run.backend) == (2, None)
     with pytest.raises(UserError, match="CUDA found no usable GPU") as caught:
         result.checked()
     assert caught.value.exit_code == 2

@@ -147,8 +147,41 @@ def test_a_folder_is_converted_once_and_again_when_it_changes(tmp_path):
     written = first.stat().st_mtime_ns
     assert open_source(project, "tuned").gguf("q8_0").stat().st_mtime_ns == written
     change_weights(folder, lambda tensors: {name: -t for name, t in tensors.items()})
+    (mine := first.with_name("q8_0-best.gguf")).touch()
     assert open_source(project, "tuned").gguf("q8_0") != first
-    assert not first.exists()
+    assert (first.exists(), mine.exists()) == (False, True)
+
+
+def test_converting_replaces_no_file(tmp_path):
+    (mine := tmp_path / "mine.gguf").write_bytes(b"mine")
+    with pytest.raises(UserError, match="exists already"):
+        convert(write_tiny(tmp_path, DENSE), mine, "f32")
+    assert mine.read_bytes() == b"mine"
+
+
+@pytest.mark.parametrize(
+    ("sound", "bad"),
+    [
+        (b"general.file_type", b"general.\xff\xfe"),
+        (b'"added_tokens"', b'"added\xff'),
+        (b'"eos_token_id"', b'"eos\xc3('),
+        (b'"eos_token_id"', b"]"),
+        (b"tokenizer.huggingface.json", b"x"),
+    ],
+)
+def test_bad_text_in_a_file_is_a_message(project, tiny, tmp_path, sound, bad):
+    whole = tiny.gguf("q4_0").read_bytes()
+    (file := tmp_path / "m.gguf").write_bytes(whole.replace(sound, bad + sound[len(bad) :], 1))
+    with pytest.raises(Damaged, match=r"m\.gguf") as caught:
+        find_tokenizer(project, str(file))
+    assert caught.value.fix == "export it again"
+
+
+def test_text_that_gguf_cannot_hold_is_a_message(tmp_path):
+    settings = write_tiny(tmp_path, DENSE) / "tokenizer_config.json"
+    settings.write_text(json.dumps({"chat_template": "\ud83d"}))
+    with pytest.raises(UserError, match=r"surrogate|chat template"):
+        convert(tmp_path, tmp_path / "m.gguf", "f32")
 
 
 def test_a_file_that_is_still_being_written_does_not_make_a_new_model(project, tmp_path):

@@ -52,14 +52,24 @@ def test_the_interval_is_the_sign_tests():
 
 
 @pytest.mark.parametrize(
-    ("low", "high", "status"),
-    [(0.98, 1.02, "pass"), (0.9, 1.02, "pass"), (0.98, 1.1, "skip"), (1.06, 1.1, "fail")],
+    ("low", "high", "outcome"),
+    [(0.98, 1.02, "pass"), (0.9, 1.02, "pass"), (0.98, 1.1, "skip"), (1.06, 1.1, "engine.slower")],
 )
-def test_only_a_slowdown_that_is_ruled_out_passes(project, cpu, monkeypatch, low, high, status):
+def test_only_a_slowdown_that_is_ruled_out_passes(project, cpu, monkeypatch, low, high, outcome):
     changes = {"decode": Change(1, 1, 1), "prefill": Change(low, low, high)}
     monkeypatch.setattr(baseline, "race", lambda *_: changes)
     kept = baseline.Baseline(cpu.path, "itself")
-    assert baseline.judge(cpu, kept, open_fixture(project, "tiny")).status == status
+    finding = baseline.judge(cpu, kept, open_fixture(project, "tiny"))
+    assert (finding.code or finding.status) == outcome
+
+
+def test_less_work_than_the_baseline_warns(project, cpu, monkeypatch):
+    counts = iter([{"launches": 9}, {"launches": 7}])
+    monkeypatch.setattr(baseline, "_counters", lambda *_: next(counts))
+    monkeypatch.setattr(baseline, "race", lambda *_: {"decode": Change(1, 1, 1)})
+    finding = baseline.judge(cpu, baseline.Baseline(cpu.path, "it"), open_fixture(project, "tiny"))
+    assert (finding.status, finding.code) == ("warn", "engine.less-work")
+    assert "launches went from 9 to 7" in finding.detail
 
 
 def test_against_builds_the_committed_sources_not_the_working_tree(tmp_path, monkeypatch):

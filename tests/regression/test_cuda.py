@@ -1,9 +1,12 @@
 """The CUDA regression's verdicts. Where a device is needed, the emulated build stands in for it."""
 
+import json
+
 import pytest
 
 from engine.support import needs_nvcc
 from gpuready.base.process import Finished
+from gpuready.engine.record import Run
 from gpuready.engine.runner import Result
 from gpuready.engine.tiny import DENSE, write_tiny
 from gpuready.machine.driver import Driver
@@ -11,7 +14,6 @@ from gpuready.machine.gpu import Answer, Gpu
 from gpuready.machine.host import Host
 from gpuready.regression import cuda, fixtures
 from gpuready.regression.session import regress
-from gpuready.telemetry.record import Run
 from gpuready.telemetry.thresholds import Thresholds
 
 NEEDS_A_DEVICE = ("cuda.init", "cuda.resident", "cuda.agreement")
@@ -101,7 +103,8 @@ def test_a_model_too_large_for_the_gpu_is_no_fault_of_the_engine(project, tmp_pa
 def test_a_kernel_that_crashes_is_not_blamed_on_the_driver(project, machine):
     machine((8, 0))
     facts = cuda.CudaFacts(project, Thresholds())
-    finished = Finished(2, "", "gpuready-engine: misaligned address; try compute-sanitizer")
+    error = {"kind": "no-backend", "cause": "misaligned", "remedy": "try compute-sanitizer"}
+    finished = Finished(2, json.dumps({"schema": 1, "event": "error", **error}), "")
     facts.probe = Result(finished, Run(engine="gpuready", backend="cuda", device="Stand-in"))
     finding = cuda.init.judge(facts)
     assert (finding.code, finding.fix) == ("engine.crashed", "try compute-sanitizer")

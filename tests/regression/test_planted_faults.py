@@ -109,6 +109,16 @@ CUDA_FAULTS = {
         "cuda.emulated",
         "cuda.not-resident",
     ),
+    "a source that does not compile": Fault(
+        "backend.c", FALLBACK[0], "return cuda_open();", "cuda.emulated", "cuda.compile-failed"
+    ),
+    "a device that only whole models show to be wrong": Fault(
+        "forward.c",
+        "head.scale = model->config.logit_scale;",
+        "head.scale = *s->backend->device ? 1 : model->config.logit_scale;",
+        "cuda.emulated",
+        "cuda.disagrees",
+    ),
     "scratch memory that is too small": Fault(
         "cuda/backend.cu",
         "gpu.rounded_blocks * sizeof(RoundedBlock)",

@@ -1,10 +1,10 @@
 from html.parser import HTMLParser
 
+from gpuready.engine.record import Run, Stage
 from gpuready.findings import Finding, Report
 from gpuready.project import Project
 from gpuready.regression import history
 from gpuready.report import html
-from gpuready.telemetry.record import Run, Stage
 
 HOSTILE = '"></svg></style><script>alert(1)</script><img src=x>{{ 7 * 7 }}'
 

@@ -27,6 +27,7 @@ def test_the_task_passes_a_sound_engine_and_writes_every_form(project, torch_pyt
     assert (finished.returncode, report["verdict"]) == (0, "passed"), report["checks"]
     expected = {f"engine.{name}": "pass" for name in CPU_CHECKS} | {"engine.baseline": "skip"}
     assert {check["id"]: check["status"] for check in report["checks"]} == expected
+    assert all(check["title"] for check in report["checks"])
     assert "not checked: engine.baseline" in report["summary"]
     suite = ElementTree.parse(tmp_path / "r.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("skipped"), suite.get("failures")) == ("8", "1", "0")

@@ -4,7 +4,8 @@ import random
 import pytest
 
 from engine.support import gpuready, gpuready_json
-from gpuready.telemetry import colibri, llamacpp, native, parse_run
+from gpuready.engine import events
+from gpuready.telemetry import colibri, llamacpp, parse_run
 from gpuready.telemetry.summary import describe, parse_any, read_log
 from telemetry import samples
 
@@ -57,7 +58,7 @@ def test_llama_completion():
 
 
 def test_a_newer_schema_is_a_problem_not_a_guess(ours):
-    run = native.parse(ours.replace('"schema":1', '"schema":2'))
+    run = events.parse(ours.replace('"schema":1', '"schema":2'))
     assert "its schema is 2" in run.problems[0]
     assert run.stage is None
 
@@ -70,8 +71,8 @@ def test_output_cut_off_anywhere_is_a_problem(ours):
 
 
 def test_a_whole_run_does_not_hide_that_the_next_is_cut_off(ours):
-    assert not native.parse(ours + ours).problems
-    assert "cut off" in native.parse(ours + ours.splitlines(keepends=True)[0]).problems[0]
+    assert not events.parse(ours + ours).problems
+    assert "cut off" in events.parse(ours + ours.splitlines(keepends=True)[0]).problems[0]
 
 
 def test_garbled_output_never_raises(ours):

@@ -1,6 +1,7 @@
 /* The CPU back end: its memory, its choice of kernels, and the operations that work row by row. */
 #include <stdlib.h>
 
+#include "../host.h"
 #include "cpu.h"
 
 enum { WORTH_SHARING = 1 << 16 };
@@ -150,7 +151,7 @@ static const Kernels *find_kernels(const char *name) {
         if (!name || !strcmp(name, kernels->name)) return kernels;
     if (strcmp(name, "avx512") && strcmp(name, "avx2"))
         reject("--kernels is avx512, avx2 or portable, not '%s'", name);
-    fail(EXIT_NO_BACKEND, "this CPU cannot run the %s kernels; leave --kernels out", name);
+    fail(NO_BACKEND, "leave --kernels out", "this CPU cannot run the %s kernels", name);
 }
 
 Backend *cpu_open(const char *kernels, int threads) {

@@ -89,9 +89,14 @@ INLINE void sum_blocks(TensorType type, Totals totals, const char *panel, int ro
         const Activations *x[TILE];
         EACH_INPUT x[t] = (const Activations *)(inputs + (size_t)t * stride) + b;
         if (row == 0) prefetch_after(panel, block_bytes);
-        if (type == TYPE_Q8_0) block_q8(totals, (const PanelQ8 *)panel, row, x, count);
-        else if (type == TYPE_Q4_0) block_q4(totals, (const PanelQ4 *)panel, row, x, count);
-        else block_q6(totals, (const PanelQ6 *)panel, row, x, count);
+        switch (type) {
+        case TYPE_Q8_0: block_q8(totals, (const PanelQ8 *)panel, row, x, count); break;
+        case TYPE_Q4_0: block_q4(totals, (const PanelQ4 *)panel, row, x, count); break;
+        case TYPE_Q6_K: block_q6(totals, (const PanelQ6 *)panel, row, x, count); break;
+        case TYPE_F32:
+        case TYPE_F16:
+        case TYPE_BF16: __builtin_unreachable();
+        }
     }
 }
 
@@ -102,9 +107,14 @@ INLINE void sum_columns(TensorType type, Totals totals, const char *panel, int r
         if (row == 0) prefetch_after(panel, panel_bytes(type, 1));
         EACH_VECTOR {
             const void *at = panel + row_bytes(type, (size_t)(row + v * LANES));
-            weights[v] = type == TYPE_F32   ? load_floats(at)
-                         : type == TYPE_F16 ? load_f16(at)
-                                            : (Floats)(load_shorts(at) << 16); /* bfloat16 */
+            switch (type) {
+            case TYPE_F32: weights[v] = load_floats(at); break;
+            case TYPE_F16: weights[v] = load_f16(at); break;
+            case TYPE_BF16: weights[v] = (Floats)(load_shorts(at) << 16); break;
+            case TYPE_Q8_0:
+            case TYPE_Q4_0:
+            case TYPE_Q6_K: __builtin_unreachable();
+            }
         }
         EACH_INPUT {
             Floats x = splat(((const float *)(inputs + (size_t)t * stride))[c]);
@@ -124,22 +134,18 @@ INLINE void tile(TensorType type, const void *panel, int cols, const char *input
     }
 }
 
-#define DEFINE_PRODUCT(name, type)                                                                \
-    static void name(const void *panel, int cols, const void *inputs, size_t stride, int count,   \
-                     float(*out)[PANEL]) {                                                        \
+#define DEFINE_PRODUCT(name, id)                                                                  \
+    static void product_##name(const void *panel, int cols, const void *inputs, size_t stride,    \
+                               int count, float(*out)[PANEL]) {                                   \
         const char *x = inputs;                                                                   \
         for (; count >= TILE; count -= TILE, out += TILE, x += TILE * stride)                     \
-            tile(type, panel, cols, x, stride, TILE, out);                                        \
+            tile(TYPE_##name, panel, cols, x, stride, TILE, out);                                 \
         UNROLLED for (int rest = 1; rest < TILE; rest++)                                          \
-            if (count == rest) tile(type, panel, cols, x, stride, rest, out);                     \
+            if (count == rest) tile(TYPE_##name, panel, cols, x, stride, rest, out);              \
     }
+#define PRODUCT(name, id) product_##name,
 
-DEFINE_PRODUCT(product_f32, TYPE_F32)
-DEFINE_PRODUCT(product_f16, TYPE_F16)
-DEFINE_PRODUCT(product_bf16, TYPE_BF16)
-DEFINE_PRODUCT(product_q8, TYPE_Q8_0)
-DEFINE_PRODUCT(product_q4, TYPE_Q4_0)
-DEFINE_PRODUCT(product_q6, TYPE_Q6_K)
+TENSOR_TYPES(DEFINE_PRODUCT)
 
 static void quantize(const float *x, int cols, TensorType weights, Activations *out) {
     float zero_point = weights == TYPE_Q4_0 ? 8 : BYTE_ZERO_POINT;
@@ -224,12 +230,7 @@ static void add_scaled(float *out, const float *x, float scale, int count) {
 
 const Kernels KERNELS = {
     .name = KERNELS_NAME,
-    .product = {[TYPE_F32] = product_f32,
-                [TYPE_F16] = product_f16,
-                [TYPE_BF16] = product_bf16,
-                [TYPE_Q8_0] = product_q8,
-                [TYPE_Q4_0] = product_q4,
-                [TYPE_Q6_K] = product_q6},
+    .product = {TENSOR_TYPES(PRODUCT)},
     .quantize = quantize,
     .rmsnorm = rmsnorm,
     .gate = gate,

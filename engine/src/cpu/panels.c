@@ -19,24 +19,29 @@ static void pack_q6(PanelQ6 *to, int lane, const BlockQ6 *from, int first) {
 
 /* One row's share of the block that starts at `col`. For floats, a block is one column. */
 INLINE void pack_block(TensorType type, void *to, int lane, const void *row, int col) {
-    if (type == TYPE_Q8_0) {
+    switch (type) {
+    case TYPE_Q8_0: {
         PanelQ8 *out = to;
         const BlockQ8 *block = (const BlockQ8 *)row + col / BLOCK;
         out->scales[lane] = block->scale;
         UNROLLED for (int g = 0; g < 8; g++)
             memcpy(out->quants[g][lane], block->quants + g * GROUP, GROUP);
-    } else if (type == TYPE_Q4_0) {
+        break;
+    }
+    case TYPE_Q4_0: {
         PanelQ4 *out = to;
         const BlockQ4 *block = (const BlockQ4 *)row + col / BLOCK;
         out->scales[lane] = block->scale;
         UNROLLED for (int g = 0; g < 4; g++)
             memcpy(out->nibbles[g][lane], block->nibbles + g * GROUP, GROUP);
-    } else if (type == TYPE_Q6_K) {
+        break;
+    }
+    case TYPE_Q6_K:
         pack_q6(to, lane, (const BlockQ6 *)row + col / SUPERBLOCK, col % SUPERBLOCK);
-    } else if (type == TYPE_F32) {
-        ((float *)to)[lane] = ((const float *)row)[col];
-    } else {
-        ((uint16_t *)to)[lane] = ((const uint16_t *)row)[col];
+        break;
+    case TYPE_F32: ((float *)to)[lane] = ((const float *)row)[col]; break;
+    case TYPE_F16:
+    case TYPE_BF16: ((uint16_t *)to)[lane] = ((const uint16_t *)row)[col]; break;
     }
 }
 
@@ -54,13 +59,9 @@ INLINE void pack_as(TensorType type, char *to, const char *rows, int count, int 
 
 void pack_panel(const Matrix *matrix, int panel, const void *rows, int count) {
     char *to = panel_at(matrix, panel);
-    switch (matrix->type) { /* so that each loop is compiled for one type */
-    case TYPE_F32: pack_as(TYPE_F32, to, rows, count, matrix->cols); break;
-    case TYPE_Q8_0: pack_as(TYPE_Q8_0, to, rows, count, matrix->cols); break;
-    case TYPE_Q4_0: pack_as(TYPE_Q4_0, to, rows, count, matrix->cols); break;
-    case TYPE_Q6_K: pack_as(TYPE_Q6_K, to, rows, count, matrix->cols); break;
-    default: pack_as(TYPE_F16, to, rows, count, matrix->cols);
-    }
+#define PACK(name, id) /* so that each loop is compiled for one type */                            \
+    case TYPE_##name: pack_as(TYPE_##name, to, rows, count, matrix->cols); break;
+    switch (matrix->type) { TENSOR_TYPES(PACK) }
 }
 
 static float packed_weight(TensorType type, const void *panel, int lane, int col) {
@@ -82,8 +83,11 @@ static float packed_weight(TensorType type, const void *panel, int lane, int col
         return from_f16(block->scales[lane]) * block->subscales[half][lane] *
                (float)((low | high << 4) - 32);
     }
-    default: return weight_at(type, panel, col * PANEL + lane);
+    case TYPE_F32:
+    case TYPE_F16:
+    case TYPE_BF16: return weight_at(type, panel, col * PANEL + lane);
     }
+    __builtin_unreachable();
 }
 
 void unpack_row(const Matrix *matrix, int row, float *out) {

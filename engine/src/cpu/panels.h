@@ -37,8 +37,11 @@ static inline size_t panel_bytes(TensorType type, int cols) {
     case TYPE_Q8_0: return (size_t)cols / BLOCK * sizeof(PanelQ8);
     case TYPE_Q4_0: return (size_t)cols / BLOCK * sizeof(PanelQ4);
     case TYPE_Q6_K: return (size_t)cols / BLOCK * sizeof(PanelQ6);
-    default: return row_bytes(type, (size_t)cols) * PANEL;
+    case TYPE_F32:
+    case TYPE_F16:
+    case TYPE_BF16: return row_bytes(type, (size_t)cols) * PANEL;
     }
+    __builtin_unreachable();
 }
 
 static inline void *panel_at(const Matrix *matrix, int panel) {

@@ -143,7 +143,7 @@ Pool *pool_open(int threads) {
     for (Worker *worker = pool->workers + 1; worker < pool->workers + threads; worker++) {
         worker->pool = pool;
         if (pthread_create(&worker->thread, NULL, work, worker))
-            reject("cannot start %d threads; lower --threads", threads);
+            reject_with("lower --threads", "cannot start %d threads", threads);
     }
     return pool;
 }

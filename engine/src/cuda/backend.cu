@@ -45,8 +45,8 @@ const char *remedy(cudaError_t error) {
 
 void check(cudaError_t error, const char *what) {
     if (error != cudaSuccess)
-        fail(EXIT_NO_BACKEND, "%s: %s (%s); %s", what, cudaGetErrorString(error),
-             cudaGetErrorName(error), remedy(error));
+        fail(error == cudaErrorMemoryAllocation ? DEVICE_FULL : NO_BACKEND, remedy(error),
+             "%s: %s (%s)", what, cudaGetErrorString(error), cudaGetErrorName(error));
 }
 #define CHECK(call) check(call, #call)
 
@@ -145,11 +145,8 @@ const RoundedBlock *round_inputs(Backend *backend, const float *x, size_t blocks
 }
 
 void multiply(Backend *backend, const float *x, const Product *products, int count) {
-    /* In the order of TensorType. */
-    static decltype(&multiply_rows<TYPE_F32>) const KERNELS[TYPE_COUNT] = {
-        multiply_rows<TYPE_F32>,  multiply_rows<TYPE_F16>,  multiply_rows<TYPE_BF16>,
-        multiply_rows<TYPE_Q8_0>, multiply_rows<TYPE_Q4_0>, multiply_rows<TYPE_Q6_K>,
-    };
+#define KERNEL(name, id) multiply_rows<TYPE_##name>,
+    static decltype(&multiply_rows<TYPE_F32>) const KERNELS[] = {TENSOR_TYPES(KERNEL)};
     int first, end;
     product_span(products, count, &first, &end);
     size_t cols = products->weights->cols, blocks = cols / BLOCK;
@@ -199,7 +196,7 @@ void start_device(Cuda *gpu) {
     int devices = 0;
     check(cudaGetDeviceCount(&devices), "CUDA found no usable GPU");
     if (gpu->ordinal >= devices)
-        fail(EXIT_NO_BACKEND, "CUDA sees %d GPU(s), so there is no device %d; check --device",
+        fail(NO_BACKEND, "check --device", "CUDA sees %d GPU(s), so there is no device %d",
              devices, gpu->ordinal);
     cudaDeviceProp device;
     CHECK(cudaSetDevice(gpu->ordinal));

@@ -113,16 +113,17 @@ template <TensorType type> __device__ Quarter load_quarter(const char *row, int 
     Quarter quarter;
     for (int half = 0; half < 2; half++) {
         int at = half * 16 + part * 4;
-        if (type == TYPE_Q8_0) {
+        if constexpr (type == TYPE_Q8_0) {
             const BlockQ8 *q8 = (const BlockQ8 *)row + block;
             quarter.halves[half] = load_word(q8->quants + at);
             quarter.scales[half] = from_f16(q8->scale);
-        } else if (type == TYPE_Q4_0) {
+        } else if constexpr (type == TYPE_Q4_0) {
             const BlockQ4 *q4 = (const BlockQ4 *)row + block;
             unsigned nibbles = load_word(q4->nibbles + part * 4) >> half * 4 & 0x0f0f0f0f;
             quarter.halves[half] = __vsub4(nibbles, 0x08080808);
             quarter.scales[half] = from_f16(q4->scale);
         } else {
+            static_assert(type == TYPE_Q6_K, "a quantized type has no case here");
             const BlockQ6 *q6 = (const BlockQ6 *)row + block / 8;
             int side = block % 8 / 4, run = block % 4;
             unsigned low = load_word(q6->low + side * 64 + run % 2 * 32 + at) >> run / 2 * 4;
@@ -141,7 +142,7 @@ __device__ void dot_row(const char *row, int cols, const void *inputs, int first
                         float (&sums)[TILE]) {
     int lane = threadIdx.x % WARP, blocks = cols / BLOCK, part = lane % 4;
     for (int t = 0; t < TILE; t++) sums[t] = 0;
-    if (is_quantized(type)) {
+    if constexpr (type != TYPE_F32 && type != TYPE_F16 && type != TYPE_BF16) {
         const RoundedBlock *x = (const RoundedBlock *)inputs + (size_t)first * blocks;
         for (int block = lane / 4; block < blocks; block += WARP / 4) {
             Quarter weights = load_quarter<type>(row, block, part);

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpuready.engine.record import Run, Stage
 from gpuready.engine.runner import Engine, Option
-from gpuready.telemetry.record import Run, Stage
 
 PREFILL_TOKENS, DECODE_TOKENS = 128, 64
 

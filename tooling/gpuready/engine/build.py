@@ -24,7 +24,9 @@ from gpuready.project import Project
 BACKENDS = ("cpu", "cuda", "emulated")
 PROGRAM, KERNEL_CHECK = "gpuready-engine", "check-kernels"
 
-_SUFFIXES = (".c", ".h", ".cu", ".cuh", ".cpp")
+_DEVICE_SUFFIXES = (".cu", ".cuh", ".cpp")
+_SUFFIXES = (".c", ".h", *_DEVICE_SUFFIXES)
+_COPIED = "copied.txt"  # lists the sources that we put in a build's folder
 _FLAG_VARIABLES = ("CFLAGS", "CXXFLAGS", "LDFLAGS", "NVCC_FLAGS", "SANITIZE")
 _INSTALL_TOOLS = process.Command("apt-get install build-essential")
 
@@ -75,7 +77,9 @@ def build(
     _require("make")
     compiler = _require(os.environ.get("CC", "cc"))
     flags = [os.environ.get(name) for name in _FLAG_VARIABLES]
-    folder = project.state("engine", fingerprint(sources, compiler, flags, platform.machine()))
+    # A folder without that list could hold sources that are gone, so its name is in the key.
+    identity = fingerprint(sources, compiler, flags, platform.machine(), _COPIED)
+    folder = project.state("engine", identity)
     # The rest of what this back end's own objects depend on.
     inputs: list[object] = [] if backend == "cpu" else [_require(os.environ.get("CXX", "g++"))]
     environment: dict[str, str | None] = {"MAKEFLAGS": None}
@@ -91,14 +95,16 @@ def build(
     out = folder / "out" / backend
     stamp, key = out / "inputs", fingerprint(files, inputs)
     with locked(folder / "lock", "building the engine"):
-        whole = all(file.exists() for file in (stamp, out / PROGRAM, out / KERNEL_CHECK))
-        if not force and whole and stamp.read_text() == key:
+        whole = (out / PROGRAM).exists() and (out / KERNEL_CHECK).exists()
+        if not force and whole and _read(stamp) == key:
             return Build(out / PROGRAM, backend, False, targets)
         say(f"Building the {backend} engine...")
-        # The programs stay until they are replaced: another process may be about to run one.
-        for stale in (stamp, *(out.parent if force else out).rglob("*.o")):
-            stale.unlink(missing_ok=True)
-        _mirror(sources, files, folder / "sources")
+        atomic_write(stamp, "")
+        # Nothing built is deleted: make replaces what is older than a source that was rewritten.
+        retooled = inputs and _read(out / "tools") not in ("", fingerprint(inputs))
+        again = [name for name in files if force or (retooled and name.endswith(_DEVICE_SUFFIXES))]
+        _mirror(sources, files, folder / "sources", again)
+        atomic_write(out / "tools", fingerprint(inputs))
         _make(folder / "sources", backend, environment)
         atomic_write(stamp, key)
     return Build(out / PROGRAM, backend, True, targets)
@@ -145,14 +151,19 @@ def _source_files(folder: Path) -> list[Path]:
     ]
 
 
-def _mirror(sources: Path, files: dict[str, str], copy: Path) -> None:
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+
+
+def _mirror(sources: Path, files: dict[str, str], copy: Path, again: Sequence[str]) -> None:
     """make cannot cope with spaces in paths, and trusts timestamps. In a copy where only changed
     files are rewritten, every path is relative and a new timestamp means new content."""
-    for stale in _source_files(copy):
-        if files.get(str(stale.relative_to(copy))) != hash_file(stale):
-            stale.unlink()
-    for name in files:
-        if not (copy / name).exists():
+    for name in _read(copy / _COPIED).splitlines():
+        if name not in files:
+            (copy / name).unlink(missing_ok=True)
+    atomic_write(copy / _COPIED, "\n".join(files))
+    for name, digest in files.items():
+        if name in again or not (copy / name).exists() or hash_file(copy / name) != digest:
             atomic_write(copy / name, (sources / name).read_bytes())
 
 

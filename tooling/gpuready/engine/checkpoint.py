@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpuready.base.commands import short_path
 from gpuready.base.files import atomic_open
-from gpuready.model.weights import read_weights, weight_files
+from gpuready.model.errors import Damaged
+from gpuready.model.weights import Tensor, read_weights, weight_files
 
 Floats = NDArray[np.float32]
 
@@ -22,30 +25,23 @@ STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 @dataclass(frozen=True)
 class Stored:
-    file: Path
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
+    folder: Path
+    header: Tensor
 
     def load(self) -> Floats:
-        raw = np.memmap(self.file, STORAGE[self.dtype], "r", self.offset, self.shape)
-        if self.dtype == "BF16":
+        file, header = self.folder / self.header.file, self.header
+        storage = np.dtype(STORAGE[header.dtype])
+        if not 0 < math.prod(header.shape) * storage.itemsize == header.end - header.start:
+            raise Damaged(f"{short_path(file)} has a tensor whose shape does not fit its bytes")
+        raw = np.memmap(file, storage, "r", header.start, header.shape)
+        if header.dtype == "BF16":
             raw = np.left_shift(raw, 16, dtype=np.uint32).view(np.float32)
         return np.asarray(raw, dtype=np.float32)
 
 
 def read_checkpoint(folder: Path) -> dict[str, Stored]:
-    files = weight_files(folder)
-    read_weights(files)  # raises for a damaged file
-    tensors = {}
-    for file in files:
-        with file.open("rb") as stream:
-            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-            header.pop("__metadata__", None)
-            for name, entry in header.items():
-                offset = stream.tell() + entry["data_offsets"][0]
-                tensors[name] = Stored(file, offset, entry["dtype"], tuple(entry["shape"]))
-    return tensors
+    tensors = read_weights(weight_files(folder)).tensors
+    return {name: Stored(folder, tensor) for name, tensor in tensors.items()}
 
 
 def write_checkpoint(path: Path, tensors: Mapping[str, Floats]) -> None:

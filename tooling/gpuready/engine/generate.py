@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from gpuready.base.errors import UserError
+from gpuready.engine.record import Run
 from gpuready.engine.runner import Engine, Option
 from gpuready.model.errors import NoTemplate
 from gpuready.model.tokenizer import Tokenizer
-from gpuready.telemetry.record import Run
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str, *, raw: bool) -> list[int]:

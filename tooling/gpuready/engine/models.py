@@ -19,7 +19,7 @@ from gpuready.project import Project
 
 TINY = "tiny"
 
-_CONVERTER = ("architectures.py", "checkpoint.py", "convert.py", "vocabulary.py")
+_CONVERTER = "architectures checkpoint config convert families features vocabulary"
 _LARGEST_HASHED = 64 << 20
 
 
@@ -34,7 +34,7 @@ class Source:
 
     @property
     def experts(self) -> int:
-        return int(self.architecture.settings.get("expert_count", 0))
+        return self.architecture.count("expert_count")
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -50,14 +50,14 @@ class Source:
     def gguf(self, quant: str, expert_quant: str | None = None) -> Path:
         folder = self.project.state("models", fingerprint(self.name))
         label = quant if expert_quant in (None, quant) else f"{quant}+{expert_quant}"
-        converter = [hash_file(Path(__file__).with_name(name)) for name in _CONVERTER]
+        converter = [hash_file(Path(__file__).with_stem(name)) for name in _CONVERTER.split()]
         path = folder / f"{label}-{fingerprint(self.identity, converter)}.gguf"
         with locked(folder / "lock", f"converting {self.name}"):
             if not path.exists():
                 self.files.download()
                 if self.name != TINY:
                     say(f"Converting {self.name} to {label}...")
-                for outdated in folder.glob(f"{label}-*.gguf"):
+                for outdated in cached_files(folder, label, ".gguf"):
                     outdated.unlink()
                 convert(self.files.folder, path, quant, expert_quant=expert_quant)
         return path
@@ -101,6 +101,11 @@ def find_tokenizer(project: Project, name: str) -> Tokenizer:
     if not (folder / "tokenizer.json").exists():
         extract_tokenizer(path, folder)
     return Tokenizer(folder)
+
+
+def cached_files(folder: Path, label: str, suffix: str) -> list[Path]:
+    """Those that we named after a fingerprint. Any other file there is someone else's."""
+    return list(folder.glob(f"{label}-{'[0-9a-f]' * len(fingerprint())}{suffix}"))
 
 
 def _identify(file: Path) -> object:

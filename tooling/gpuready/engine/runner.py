@@ -13,23 +13,27 @@ import numpy as np
 
 from gpuready.base import process
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, UserError
+from gpuready.engine import events
 from gpuready.engine.checkpoint import Floats
-from gpuready.telemetry import native
-from gpuready.telemetry.record import Run
+from gpuready.engine.record import Run
 
 Mode = Literal["generate", "replay", "teacher"]
 Option = str | float | Sequence[int] | None
 
 
 class EngineFailed(UserError):
-    @classmethod
-    def of(cls, finished: process.Finished) -> EngineFailed:
+    @staticmethod
+    def of(finished: process.Finished) -> EngineFailed:
         code = EXIT_GPU if finished.returncode == EXIT_GPU else EXIT_BLOCKED
-        _, said, message = finished.stderr.strip().rpartition("gpuready-engine: ")
-        if not said:
-            return cls(f"the engine {finished.ending}: {message[-300:]}".rstrip(": "), None, code)
-        cause, _, remedy = message.partition("; ")
-        return cls(cause, remedy or None, code)
+        if error := events.error_in(finished.stdout):
+            failure = DeviceFull if error.kind == "device-full" else EngineFailed
+            return failure(error.cause, error.remedy, code)
+        last_words = finished.stderr.strip()[-300:]
+        return EngineFailed(f"the engine {finished.ending}: {last_words}".rstrip(": "), None, code)
+
+
+class DeviceFull(EngineFailed):
+    """The GPU has too little free memory."""
 
 
 @dataclass(frozen=True)
@@ -74,16 +78,17 @@ class Engine:
                 command += [] if item is None else [f"--{name.replace('_', '-')}", str(item)]
 
         def on_line(line: str) -> None:
-            if on_token and (token := native.token_in(line)) is not None:
+            if on_token and (token := events.token_in(line)) is not None:
                 on_token(token)
 
         with tempfile.TemporaryDirectory(prefix="gpuready-") as scratch:
             file = Path(scratch, "logits.npy")
             command += ["--logits", str(file)] if logits else []
             text = " ".join(map(str, ids))
+            env = events.REPORT_ERRORS
             if on_token:
-                finished = process.run(command, stdin=text, on_line=on_line)
+                finished = process.run(command, env=env, stdin=text, on_line=on_line)
             else:
-                finished = process.run(command, stdin=text, timeout=self.timeout)
+                finished = process.run(command, env=env, stdin=text, timeout=self.timeout)
             rows = np.load(file) if file.exists() else None
-        return Result(finished, native.parse(finished.stdout), rows)
+        return Result(finished, events.parse(finished.stdout), rows)

@@ -9,17 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import msgspec
 
 from gpuready.base.console import say
 from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write
-from gpuready.engine.architectures import Unsupported
+from gpuready.engine.errors import Unsupported
 from gpuready.model.errors import Damaged, NoTemplate
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.model.weights import read_json
 
 _WHOLE_TOKENIZER = gguf.Keys.Tokenizer.HF_JSON
 _OUR_SETTINGS = "gpuready.tokenizer.v1"
+# The last is written last, since it marks the folder as whole.
+_FILES = {
+    "tokenizer_config.json": _OUR_SETTINGS,
+    "generation_config.json": _OUR_SETTINGS,
+    "tokenizer.json": _WHOLE_TOKENIZER,
+}
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -61,24 +68,35 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, vocab: int) -> None:
     with contextlib.suppress(NoTemplate):
         settings["chat_template"] = tokenizer.template.source
         writer.add_chat_template(tokenizer.template.source)
+    try:
+        text = msgspec.json.encode(settings).decode()
+    except UnicodeEncodeError as error:
+        raise Damaged(
+            "the chat template or a special token holds half of a Unicode surrogate pair",
+            "correct the \\ud... escape in tokenizer_config.json",
+        ) from error
     writer.add_string(_WHOLE_TOKENIZER, json.dumps(description, separators=(",", ":")))
-    writer.add_string(_OUR_SETTINGS, json.dumps(settings))
+    writer.add_string(_OUR_SETTINGS, text)
 
 
 def extract_tokenizer(model: Path, folder: Path) -> None:
     """Write the files that `Tokenizer` reads, from a GGUF that `add_tokenizer` filled."""
     try:
         fields = gguf.GGUFReader(model).fields
-    except (ValueError, IndexError, KeyError) as error:
+    except (ValueError, LookupError, OverflowError, RecursionError) as error:
         raise Damaged(f"{model} is not a whole GGUF file: {error}", "export it again") from error
     if _OUR_SETTINGS not in fields:
         raise UserError(
             f"{model} was not written by gpuready, so we cannot rebuild its tokenizer",
             "name the original model or its folder instead",
         )
-    for name in ("tokenizer_config.json", "generation_config.json"):
-        atomic_write(folder / name, fields[_OUR_SETTINGS].contents())
-    atomic_write(folder / "tokenizer.json", fields[_WHOLE_TOKENIZER].contents())
+    for name, key in _FILES.items():
+        try:
+            text = fields[key].contents()
+            msgspec.json.decode(text, type=dict[str, Any])
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise Damaged(f"{model} has damaged text in {key}", "export it again") from error
+        atomic_write(folder / name, text)
 
 
 def _add_algorithm(

@@ -12,12 +12,12 @@ from gpuready.base import process
 from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write, replacing
 from gpuready.engine.build import PROGRAM, build, source_folder
+from gpuready.engine.record import Run
 from gpuready.engine.runner import Engine, EngineFailed, Option
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.project import Project
 from gpuready.regression.fixtures import Fixture
 from gpuready.regression.speed import MARGIN, Change, race
-from gpuready.telemetry.record import Run
 
 _TINY_SECONDS, _REAL_SECONDS = 8, 45  # after which no further round begins
 _COUNTERS = ("expert_misses", "expert_bytes_read", "launches")

@@ -14,11 +14,11 @@ import numpy as np
 
 from gpuready.base.console import plural
 from gpuready.checks.framework import Check, check
+from gpuready.engine.record import Stage
 from gpuready.engine.runner import EngineFailed, Result
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped
+from gpuready.regression.adapter import Adapter, CacheRuns, NoData
 from gpuready.regression.compare import Comparison
-from gpuready.regression.subject import CacheRuns, NoData, Subject
-from gpuready.telemetry.record import Stage
 
 FactsT = TypeVar("FactsT")
 
@@ -27,7 +27,7 @@ _PROFILE_SLACK = 0.01
 
 
 def engine_check(
-    check_id: str, *, needs: Sequence[str] = (), after: Sequence[str] = ()
+    check_id: str, title: str, *, needs: Sequence[str] = (), after: Sequence[str] = ()
 ) -> Callable[[Callable[[FactsT], Finding]], Check[FactsT]]:
     """A check for which an engine that fails is a finding, and one with no data a skip."""
 
@@ -41,19 +41,19 @@ def engine_check(
             except EngineFailed as error:
                 return failed("engine.crashed", error.message, error.fix or FIND_THE_CHANGE)
 
-        return check(check_id, needs=needs, after=after)(guarded)
+        return check(check_id, title=title, needs=needs, after=after)(guarded)
 
     return decorate
 
 
-@engine_check("engine.telemetry")
-def telemetry(subject: Subject) -> Finding:
-    run = subject.timed.run
+@engine_check("engine.telemetry", "The engine's output parses to its end")
+def telemetry(adapter: Adapter) -> Finding:
+    run = adapter.timed.run
     problems = [*run.problems, *([] if run.decodes else ["it times no decode"])]
     found = {"throughput": all(stage.tok_s > 0 for stage in run.decodes)}
-    if subject.activities:
+    if adapter.activities:
         found["profile"] = all(stage.profile for stage in run.decodes)
-    if subject.routed:
+    if adapter.routed:
         found["hit rate"] = all(stage.hit_rate is not None for stage in run.decodes)
     problems += [f"it lacks the {name}" for name, present in found.items() if not present]
     if problems:
@@ -61,10 +61,10 @@ def telemetry(subject: Subject) -> Finding:
     return passed(f"reports {', '.join(found)}")
 
 
-@engine_check("engine.oracle", needs=["engine.telemetry"])
-def oracle(subject: Subject) -> Finding:
+@engine_check("engine.oracle", "The logits match PyTorch's", needs=["engine.telemetry"])
+def oracle(adapter: Adapter) -> Finding:
     try:
-        subject.comparisons = comparisons = subject.compare_with_oracle()
+        adapter.comparisons = comparisons = adapter.compare_with_oracle()
     except NoData as reason:
         return skipped(str(reason))  # without this check, a run cannot end as passed
     if fault := first_fault(comparisons):
@@ -81,10 +81,15 @@ def first_fault(comparisons: Sequence[Comparison]) -> str | None:
     return faults[0] if faults else None if comparisons else "nothing was compared"
 
 
-@engine_check("engine.determinism", needs=["engine.telemetry"], after=["engine.oracle"])
-def determinism(subject: Subject) -> Finding:
+@engine_check(
+    "engine.determinism",
+    "The same input gives the same output",
+    needs=["engine.telemetry"],
+    after=["engine.oracle"],
+)
+def determinism(adapter: Adapter) -> Finding:
     labels = []
-    for label, first, second in subject.repeats():
+    for label, first, second in adapter.repeats():
         fault = difference(first, second)
         rates = [[stage.hit_rate for stage in result.run.decodes] for result in (first, second)]
         if not fault and rates[0] != rates[1]:
@@ -109,9 +114,14 @@ def difference(first: Result, second: Result) -> str | None:
     return None
 
 
-@engine_check("engine.cache", needs=["engine.telemetry"], after=["engine.oracle"])
-def cache(subject: Subject) -> Finding:
-    return judge_cache(subject.cache_runs())
+@engine_check(
+    "engine.cache",
+    "A smaller expert cache changes only the hit rate",
+    needs=["engine.telemetry"],
+    after=["engine.oracle"],
+)
+def cache(adapter: Adapter) -> Finding:
+    return judge_cache(adapter.cache_runs())
 
 
 def judge_cache(runs: CacheRuns) -> Finding:
@@ -133,16 +143,18 @@ def judge_cache(runs: CacheRuns) -> Finding:
     return passed(f"the same output with fewer slots; {rates}")
 
 
-@engine_check("engine.profile", needs=["engine.telemetry"])
-def profile(subject: Subject) -> Finding:
-    if not subject.activities:
-        raise NoData(f"{subject.engine} reports no profile")
-    run = subject.timed.run
+@engine_check(
+    "engine.profile", "The profile's phases add up to the time taken", needs=["engine.telemetry"]
+)
+def profile(adapter: Adapter) -> Finding:
+    if not adapter.activities:
+        raise NoData(f"{adapter.engine} reports no profile")
+    run = adapter.timed.run
     for name, stages in (("decode", run.decodes), ("prefill", run.prefills)):
-        faults = [_profile_fault(stage, subject.activities) for stage in stages]
+        faults = [_profile_fault(stage, adapter.activities) for stage in stages]
         if faults and all(faults):
             return failed("engine.bad-profile", f"in the {name}, {faults[0]}", FIND_THE_CHANGE)
-    return passed(f"{len(subject.activities)} phases add up to the time taken")
+    return passed(f"{len(adapter.activities)} phases add up to the time taken")
 
 
 def _profile_fault(stage: Stage, activities: Sequence[str]) -> str | None:
@@ -157,25 +169,30 @@ def _profile_fault(stage: Stage, activities: Sequence[str]) -> str | None:
     return None
 
 
-@engine_check("engine.throughput", needs=["engine.telemetry"])
-def throughput(subject: Subject) -> Finding:
-    speed = max(stage.tok_s for stage in subject.timed.run.decodes)
-    detail = f"decodes at {speed:,.0f} tok/s; the floor is {subject.floor:,.3g}"
-    if not speed > subject.floor:
+@engine_check("engine.throughput", "Decoding is faster than the floor", needs=["engine.telemetry"])
+def throughput(adapter: Adapter) -> Finding:
+    speed = max(stage.tok_s for stage in adapter.timed.run.decodes)
+    detail = f"decodes at {speed:,.0f} tok/s; the floor is {adapter.floor:,.3g}"
+    if not speed > adapter.floor:
         return failed("engine.too-slow", detail, "`gpuready bench` shows where the time goes")
     return passed(detail)
 
 
-@engine_check("engine.disk-wait", needs=["engine.telemetry"], after=["engine.cache"])
-def disk_wait(subject: Subject) -> Finding:
-    if not subject.activities:
-        raise NoData(f"{subject.engine} reports no disk time")
-    if not subject.routed:
+@engine_check(
+    "engine.disk-wait",
+    "A model in memory does not wait for the disk",
+    needs=["engine.telemetry"],
+    after=["engine.cache"],
+)
+def disk_wait(adapter: Adapter) -> Finding:
+    if not adapter.activities:
+        raise NoData(f"{adapter.engine} reports no disk time")
+    if not adapter.routed:
         raise NoData("a dense model reads nothing while it runs")
-    shares = [s for stage in subject.timed.run.decodes if (s := stage.disk_wait_share) is not None]
+    shares = [s for stage in adapter.timed.run.decodes if (s := stage.disk_wait_share) is not None]
     if not shares:
         raise NoData("the run was too short for its timers")
-    limit = subject.thresholds.max_disk_wait_share
+    limit = adapter.thresholds.max_disk_wait_share
     detail = f"{min(shares):.1%} of the time with every expert cached; the limit is {limit:.0%}"
     if not min(shares) < limit:
         return failed("engine.disk-bound", detail, FIND_THE_CHANGE)
@@ -183,10 +200,13 @@ def disk_wait(subject: Subject) -> Finding:
 
 
 @engine_check(
-    "engine.baseline", needs=["engine.telemetry"], after=["engine.oracle", "engine.cache"]
+    "engine.baseline",
+    "The build is no slower than the baseline",
+    needs=["engine.telemetry"],
+    after=["engine.oracle", "engine.cache"],
 )
-def baseline(subject: Subject) -> Finding:
-    return subject.compare_with_baseline()
+def baseline(adapter: Adapter) -> Finding:
+    return adapter.compare_with_baseline()
 
 
 CHECKS = (telemetry, oracle, determinism, cache, profile, throughput, disk_wait, baseline)

@@ -15,18 +15,18 @@ from gpuready.checks.facts import Facts, Options
 from gpuready.checks.framework import run_checks
 from gpuready.engine.build import Build, CompileError, MissingTool, build, capabilities
 from gpuready.engine.models import TINY
-from gpuready.engine.runner import Engine, EngineFailed, Result
+from gpuready.engine.runner import DeviceFull, Engine, EngineFailed, Result
 from gpuready.engine.toolkit import NoToolkit, choose_toolkit
 from gpuready.findings import Finding, failed, passed, skipped
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import dotted
 from gpuready.project import Project
 from gpuready.regression import baseline
+from gpuready.regression.adapter import TIMEOUT
 from gpuready.regression.checks import FIND_THE_CHANGE, engine_check, first_fault, judge_cache
 from gpuready.regression.compare import Comparison, compare
 from gpuready.regression.fixtures import CannotJudge, Fixture, open_fixture
 from gpuready.regression.native import cache_runs, wrong_operations
-from gpuready.regression.subject import TIMEOUT
 from gpuready.telemetry.thresholds import Thresholds
 
 _EMULATED_QUANTS = ("f32", "q4_0")  # the second holds Q8_0 too; the kernel check has every type
@@ -88,7 +88,7 @@ class CudaFacts:
         return skipped(detail, fix) if self.no_gpu else failed("cuda.no-toolkit", detail, fix)
 
 
-@engine_check("cuda.toolkit")
+@engine_check("cuda.toolkit", "An nvcc suits this driver and GPU")
 def toolkit(facts: CudaFacts) -> Finding:
     driver = facts.driver.cuda_version
     try:
@@ -99,7 +99,7 @@ def toolkit(facts: CudaFacts) -> Finding:
     return passed(f"{short_path(found.nvcc)} is CUDA {dotted(found.version)}{suits}")
 
 
-@engine_check("cuda.compile", needs=["cuda.toolkit"])
+@engine_check("cuda.compile", "The CUDA back end compiles and links", needs=["cuda.toolkit"])
 def compiles(facts: CudaFacts) -> Finding:
     try:
         targets = facts.device_build.architectures
@@ -110,7 +110,7 @@ def compiles(facts: CudaFacts) -> Finding:
     return passed(f"compiles and links for {', '.join(f'sm_{target}' for target in targets)}")
 
 
-@engine_check("cuda.emulated")
+@engine_check("cuda.emulated", "The CUDA kernels agree with the CPU's on the emulator")
 def emulated(facts: CudaFacts) -> Finding:
     try:
         built = facts.build("emulated")
@@ -122,7 +122,7 @@ def emulated(facts: CudaFacts) -> Finding:
     return replace(finding, detail=f"emulated on the CPU: {finding.detail}")
 
 
-@engine_check("cuda.init", needs=["cuda.compile"])
+@engine_check("cuda.init", "The engine starts on the GPU", needs=["cuda.compile"])
 def init(facts: CudaFacts) -> Finding:
     finished, run = facts.probe.finished, facts.probe.run
     if finished.returncode == EXIT_GPU and facts.no_gpu:
@@ -141,7 +141,7 @@ def _fallback(result: Result, backend: str) -> Finding | None:
     return failed("cuda.silent-fallback", detail, FIND_THE_CHANGE)
 
 
-@engine_check("cuda.resident", needs=["cuda.init"])
+@engine_check("cuda.resident", "The dense weights are in the GPU's memory", needs=["cuda.init"])
 def resident(facts: CudaFacts) -> Finding:
     return _judge_residency(facts.probe)
 
@@ -158,7 +158,12 @@ def _judge_residency(result: Result) -> Finding:
     return failed("cuda.not-resident", detail, FIND_THE_CHANGE)
 
 
-@engine_check("cuda.agreement", needs=["cuda.resident"], after=["cuda.emulated"])
+@engine_check(
+    "cuda.agreement",
+    "The GPU's logits agree with the CPU's",
+    needs=["cuda.resident"],
+    after=["cuda.emulated"],
+)
 def agreement(facts: CudaFacts) -> Finding:
     work = [(facts.tiny, facts.tiny.quants)]
     if not facts.model:
@@ -168,15 +173,18 @@ def agreement(facts: CudaFacts) -> Finding:
         return _judge_backend(facts, facts.device_build, [*work, (fixture, fixture.quants)])
     except CannotJudge as reason:
         left_out = str(reason)
-    except EngineFailed as error:
-        if "cudaErrorMemoryAllocation" not in error.message:
-            raise
+    except DeviceFull:
         left_out = f"{facts.model} does not fit in the GPU's free memory"
     finding = _judge_backend(facts, facts.device_build, work)
     return finding if finding.blocks() else skipped(f"the tiny model agrees, but {left_out}")
 
 
-@engine_check("engine.baseline", needs=["cuda.resident"], after=["cuda.agreement"])
+@engine_check(
+    "engine.baseline",
+    "The build is no slower than the baseline",
+    needs=["cuda.resident"],
+    after=["cuda.agreement"],
+)
 def speed(facts: CudaFacts) -> Finding:
     assert facts.kept is not None
     return baseline.judge(facts.device, facts.kept, facts.tiny)

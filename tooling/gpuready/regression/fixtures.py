@@ -13,11 +13,11 @@ from gguf import GGML_QUANT_SIZES
 from gpuready import workers
 from gpuready.base.console import say, size
 from gpuready.base.files import fingerprint, hash_file, locked, replacing
-from gpuready.engine.architectures import Unsupported
 from gpuready.engine.bench import random_ids
 from gpuready.engine.checkpoint import Floats
 from gpuready.engine.convert import QUANTS
-from gpuready.engine.models import TINY, Source, default_quant, open_source
+from gpuready.engine.errors import Unsupported
+from gpuready.engine.models import TINY, Source, cached_files, default_quant, open_source
 from gpuready.machine.host import read_host
 from gpuready.machine.interpreter import Interpreter
 from gpuready.project import Project
@@ -66,7 +66,7 @@ class Fixture:
     @cached_property
     def ids(self) -> list[int]:
         architecture = self.source.architecture
-        count = min(_POSITIONS, int(architecture.settings["context_length"]))
+        count = min(_POSITIONS, architecture.count("context_length"))
         if self.is_tiny:
             return random_ids(count, architecture.vocab)
         return self.source.tokenizer.encode(_TEXT, add_special_tokens=True)[:count]
@@ -89,14 +89,19 @@ class Fixture:
         with locked(folder / "lock", f"computing PyTorch's logits for {self.name}"):
             if missing := {quant: path for quant, path in paths.items() if not path.exists()}:
                 say(f"Computing PyTorch's logits for {self.name}...")
-                for outdated in set(folder.glob("*.npy")) - set(folder.glob(f"*-{key}.npy")):
-                    outdated.unlink()
+                for quant in missing:
+                    for outdated in cached_files(folder, quant, ".npy"):
+                        outdated.unlink()
                 self._compute(interpreter.executable, missing)
             return {quant: np.load(path) for quant, path in paths.items()}
 
     def _compute(self, python: Path, paths: dict[str, Path]) -> None:
         self.source.files.download()
-        job: ReferenceJob = {"folder": self.source.files.folder, "ids": self.ids}
+        job: ReferenceJob = {
+            "folder": self.source.files.folder,
+            "ids": self.ids,
+            "routers": list(self.source.architecture.family.routers),
+        }
         with contextlib.ExitStack() as stack:
             jobs: list[ReferenceJob] = [
                 {**job, "quant": quant, "out": stack.enter_context(replacing(path))}

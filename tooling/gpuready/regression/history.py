@@ -14,8 +14,8 @@ from gpuready.base import process, system
 from gpuready.base.files import locked
 from gpuready.base.version import __version__
 from gpuready.engine.build import source_folder
+from gpuready.engine.record import Run, fastest
 from gpuready.project import Project
-from gpuready.telemetry.record import Run, fastest
 
 
 class Entry(msgspec.Struct, frozen=True, kw_only=True):

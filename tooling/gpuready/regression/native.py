@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 from gpuready.base import process
 from gpuready.engine.build import KERNEL_CHECK
+from gpuready.engine.events import REPORT_ERRORS
 from gpuready.engine.runner import Engine, EngineFailed, Mode, Option, Result
 from gpuready.findings import Finding
 from gpuready.machine.interpreter import Interpreter
 from gpuready.regression import baseline
+from gpuready.regression.adapter import Adapter, CacheRuns, NoData, Repeat, floor_for
 from gpuready.regression.compare import Comparison, Limits, compare
 from gpuready.regression.fixtures import Fixture
-from gpuready.regression.subject import CacheRuns, NoData, Repeat, Subject, floor_for
 from gpuready.telemetry.thresholds import Thresholds
 from gpuready.workers.client import parse_messages
 
@@ -20,7 +21,7 @@ _PROMPT, _NEW_TOKENS = 16, 24
 _PATHS: dict[Mode, str] = {"teacher": "prefill", "replay": "decode"}
 
 
-class Native(Subject):
+class Native(Adapter):
     engine = "gpuready"
     activities = ("disk_wait", "expert_matmul", "dense_matmul", "attention", "head", "other")
 
@@ -90,8 +91,8 @@ class Native(Subject):
 def wrong_operations(engine: Engine, *kernels: str) -> str | None:
     """Those that differ from their definitions when run one by one, on awkward shapes."""
     command = [str(engine.path.with_name(KERNEL_CHECK)), engine.backend, *kernels]
-    finished = process.run(command, timeout=engine.timeout)
-    operations = parse_messages(finished.stdout)
+    finished = process.run(command, env=REPORT_ERRORS, timeout=engine.timeout)
+    operations = [line for line in parse_messages(finished.stdout) if "operation" in line]
     if wrong := [operation for operation in operations if not operation["passed"]]:
         return "; ".join(
             "{operation} is off by {error:g} ({case})".format(**op) for op in wrong[:3]

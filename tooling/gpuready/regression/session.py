@@ -17,18 +17,18 @@ from gpuready.base.files import atomic_write, discard_report
 from gpuready.checks.framework import run_checks
 from gpuready.engine.build import build
 from gpuready.engine.models import TINY
+from gpuready.engine.record import Run
 from gpuready.engine.runner import Engine
 from gpuready.findings import Finding, Report, skipped
 from gpuready.machine.target import choose_target
 from gpuready.project import Project
 from gpuready.regression import baseline, checks, cuda, history
-from gpuready.regression.adapters import open_adapter
+from gpuready.regression.adapter import TIMEOUT, Adapter
 from gpuready.regression.compare import Comparison
 from gpuready.regression.fixtures import CannotJudge, open_fixture
 from gpuready.regression.native import Native
-from gpuready.regression.subject import TIMEOUT, Subject
+from gpuready.regression.other_engines import open_adapter
 from gpuready.report import html
-from gpuready.telemetry.record import Run
 from gpuready.telemetry.thresholds import read_thresholds
 
 _GPU_CAUSES = ("cuda.no-gpu", "cuda.init-failed")
@@ -42,11 +42,11 @@ class _Outcome:
     notes: list[str] = field(default_factory=list)
     models: list[dict[str, Any]] = field(default_factory=list)
 
-    def judge(self, subject: Subject) -> None:
-        findings = run_checks(checks.CHECKS, subject)
-        self.findings += [replace(f, detail=f"{subject.name}: {f.detail}") for f in findings]
+    def judge(self, adapter: Adapter) -> None:
+        findings = run_checks(checks.CHECKS, adapter)
+        self.findings += [replace(f, detail=f"{adapter.name}: {f.detail}") for f in findings]
         if findings[0].status == "pass":
-            self.measured(subject.name, subject.quant, subject.timed.run, subject.comparisons)
+            self.measured(adapter.name, adapter.quant, adapter.timed.run, adapter.comparisons)
 
     def measured(
         self, model: str, quant: str | None, run: Run | None, comparisons: Sequence[Comparison]
@@ -122,7 +122,10 @@ def regress(
             try:
                 fixture = open_fixture(project, name)
             except CannotJudge as reason:
-                outcome.findings.append(replace(skipped(str(reason)), id="engine.oracle"))
+                left_out = skipped(str(reason))
+                outcome.findings.append(
+                    replace(left_out, id=checks.oracle.id, title=checks.oracle.title)
+                )
                 continue
             outcome.judge(Native(ours, fixture, thresholds, target.interpreter, kept))
 

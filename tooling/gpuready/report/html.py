@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ import jinja2
 
 from gpuready.base.console import printable
 from gpuready.findings import Report
+from gpuready.report.chart import COLOURS, Point, Series, line_chart
 
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 430, 10, 150  # the plot's edges within its picture
 _SMALLEST_KL = 1e-14
 
 _PAGE = """\
@@ -32,41 +31,14 @@ td { white-space: nowrap } td.text { white-space: pre-wrap; overflow-wrap: anywh
 .pass, .passed { color: #1a8a3c } .warn, .skipped { color: #b27300 } .skip { color: var(--quiet) }
 .fail, .failed, .error { color: #d3302f; font-weight: bold }
 .note { color: var(--quiet); font-size: .9em; margin: .2em 0 }
-.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(20em, 1fr)); gap: 0 2em }
+.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(20em, 1fr)); gap: 2em }
 .bar { display: flex; height: 1.6em } .bar span { display: block }
 .key span { white-space: nowrap; margin-right: 1em; display: inline-block; font-size: .9em }
 .key i { display: inline-block; width: .8em; height: .8em; margin-right: .3em }
-svg text { font-size: 11px; fill: var(--quiet) } svg line { stroke: var(--rule) }
-{% for colour in ["#4477aa", "#ee6677", "#228833", "#ccbb44", "#66ccee", "#aa3377"] %}
-.c{{ loop.index0 }} { background: {{ colour }}; stroke: {{ colour }}; fill: {{ colour }} }
+{% for colour in colours %}
+.c{{ loop.index0 }} { background: {{ colour }} }
 {% endfor %}
 </style>
-{% macro draw(plot) %}
-<section>
-<h3>{{ plot.title }}</h3>
-<svg viewBox="0 0 440 172" role="img" aria-label="{{ plot.title }}">
-{% for label, y in plot.ticks %}
-<line x1="{{ left }}" x2="{{ right }}" y1="{{ y }}" y2="{{ y }}"/>
-<text x="{{ left - 6 }}" y="{{ y + 4 }}" text-anchor="end">{{ label }}</text>
-{% endfor %}
-<text x="{{ left }}" y="168">{{ plot.first }}</text>
-<text x="{{ right }}" y="168" text-anchor="end">{{ plot.last }}</text>
-{% for series in plot.series %}
-<g class="c{{ loop.index0 % 6 }}">
-<polyline style="fill: none"
- points="{% for x, y, _ in series.points %}{{ x }},{{ y }} {% endfor %}"/>
-{% for x, y, tip in series.points %}
-<circle cx="{{ x }}" cy="{{ y }}" r="1.5"><title>{{ tip }}</title></circle>
-{% endfor %}
-</g>
-{% endfor %}
-</svg>
-<p class="key">
-{% for series in plot.series %}<span><i class="c{{ loop.index0 % 6 }}"></i>{{ series.name }}</span>
-{% endfor %}
-</p>
-</section>
-{% endmacro %}
 <h1>{{ report.title }}: <span class="{{ report.verdict }}">{{ report.verdict }}</span></h1>
 <p>{{ report.summary }}</p>
 {% for note in report.notes %}<p class="note">{{ note }}</p>
@@ -94,7 +66,7 @@ svg text { font-size: 11px; fill: var(--quiet) } svg line { stroke: var(--rule) 
 {% endfor %}
 </p>
 {% endif %}
-<div class="plots">{% for plot in model.plots %}{{ draw(plot) }}{% endfor %}</div>
+<div class="plots">{% for plot in model.plots %}{{ plot | safe }}{% endfor %}</div>
 {% endfor %}
 </html>
 """
@@ -113,7 +85,7 @@ def render(report: Report) -> str:
         for model in report.extra.get("models", ())
     ]
     page = environment.from_string(_PAGE)
-    return printable(page.render(report=report, models=models, left=_LEFT, right=_RIGHT))
+    return printable(page.render(report=report, models=models, colours=COLOURS))
 
 
 def _shares(decode: dict[str, Any] | None) -> list[tuple[str, float]]:
@@ -122,69 +94,38 @@ def _shares(decode: dict[str, Any] | None) -> list[tuple[str, float]]:
     return [(name.replace("_", " "), round(s / total, 4)) for name, s in seconds.items() if total]
 
 
-def _x(index: int, count: int) -> float:
-    return round(_LEFT + (_RIGHT - _LEFT) * (index / (count - 1) if count > 1 else 0.5), 1)
-
-
-def _y(value: float, low: float, high: float) -> float:
-    return round(_BOTTOM - (_BOTTOM - _TOP) * (value - low) / (high - low), 1)
-
-
-def _errors(errors: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    """On a log scale. Of the runs whose labels begin alike, only the worst is drawn."""
+def _errors(errors: Sequence[dict[str, Any]]) -> str | None:
+    """Of the runs whose labels begin alike, only the worst is drawn."""
     worst: dict[str, dict[str, Any]] = {}
     for error in errors:
         family = error["label"].split()[0]
         if error["kl_by_position"] and error["kl"] >= worst.get(family, error)["kl"]:
             worst[family] = error
-    if not worst:
-        return None
-    logs = {
-        name: [math.log10(max(kl, _SMALLEST_KL)) for kl in error["kl_by_position"]]
-        for name, error in worst.items()
-    }
-    low, high = (
-        math.floor(min(map(min, logs.values()))),
-        math.floor(max(map(max, logs.values()))) + 1,
-    )
     series = [
-        {
-            "name": "{label}: mean {kl:.0e}, limit {kl_limit:.0e}".format(**error)
+        Series(
+            "{label}: mean {kl:.0e}, limit {kl_limit:.0e}".format(**error)
             + (f", without the worst {error['excused']:.0%}" if error["excused"] else ""),
-            "points": [
-                (_x(i, len(logs[name])), _y(log, low, high), f"position {i}: {10**log:.1e}")
-                for i, log in enumerate(logs[name])
+            [
+                Point(i, kl, f"position {i}: {kl:.1e}")
+                for i, kl in enumerate(error["kl_by_position"])
             ],
-        }
-        for name, error in worst.items()
+        )
+        for error in worst.values()
     ]
-    powers = range(low, high + 1, (high - low) // 6 + 1)
-    return {
-        "title": "KL divergence by position",
-        "ticks": [(f"1e{power}", _y(power, low, high)) for power in powers],
-        "first": "position 0",
-        "last": max(map(len, logs.values())) - 1,
-        "series": series,
-    }
+    title = "KL divergence by position"
+    return line_chart(title, series, x_label="position", log_floor=_SMALLEST_KL) if series else None
 
 
-def _speeds(history: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+def _speeds(history: Sequence[dict[str, Any]]) -> str | None:
     if not history:
         return None
-    top = 1.15 * max(entry["decode_tok_s"] for entry in history) or 1
-    step = float(f"{top / 4:.0e}")
     points = [
-        (
-            _x(i, len(history)),
-            _y(entry["decode_tok_s"], 0, top),
-            "{time}, {commit}: {decode_tok_s:,.0f} tok/s".format(**entry),
-        )
-        for i, entry in enumerate(history)
+        Point(i, run["decode_tok_s"], "{time}, {commit}: {decode_tok_s:,.0f} tok/s".format(**run))
+        for i, run in enumerate(history)
     ]
-    return {
-        "title": "Decode speed by run, in tokens a second",
-        "ticks": [(f"{i * step:,g}", _y(i * step, 0, top)) for i in range(int(top / step) + 1)],
-        "first": history[0]["commit"],
-        "last": history[-1]["commit"],
-        "series": [{"name": history[-1]["machine"], "points": points}],
-    }
+    return line_chart(
+        "Decode speed by run, in tokens a second",
+        [Series(history[-1]["machine"], points)],
+        x_label="commit",
+        x_ends=(history[0]["commit"], history[-1]["commit"]),
+    )

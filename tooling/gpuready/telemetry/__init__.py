@@ -11,7 +11,7 @@ from gpuready.telemetry.interface import disk_wait_share, parse_run, tf_agreemen
 from gpuready.telemetry.thresholds import read_thresholds
 
 if TYPE_CHECKING:
-    from gpuready.engine.colibri_style import run_engine
+    from gpuready.telemetry.colibri_style import run_engine
 
     TINY_TOK_S_FLOOR: float
     MAX_DISK_WAIT_SHARE: float
@@ -29,9 +29,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """On demand, since the engine imports this package, and a bad variable must not break that."""
+    """On demand: parsing a log needs no NumPy, and a bad variable must not break an import."""
     if name == "run_engine":
-        from gpuready.engine.colibri_style import run_engine
+        from gpuready.telemetry.colibri_style import run_engine
 
         return run_engine
     if name in __all__:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from gpuready.telemetry.record import Run, Stage
+from gpuready.engine.record import Run, Stage
 
 NAME = "colibri"
 

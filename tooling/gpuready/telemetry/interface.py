@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpuready.telemetry import colibri, native
-from gpuready.telemetry.record import Run
+from gpuready.engine import events
+from gpuready.engine.record import Run
+from gpuready.telemetry import colibri
 
 Fields = dict[str, Any]
 
@@ -29,8 +30,8 @@ _SHARES = {
 
 def parse_run(stdout: str, stderr: str = "") -> Fields:
     """The output of colibri or of our engine. `parsed` is the set of names that were found."""
-    if native.recognises(stdout):
-        found, cuda = _from_native(native.parse(stdout))
+    if events.recognises(stdout):
+        found, cuda = _from_native(events.parse(stdout))
     else:
         found, cuda = _from_colibri(stdout, stderr)
     found = {name: value for name, value in found.items() if value not in (None, {})}

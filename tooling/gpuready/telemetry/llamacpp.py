@@ -6,7 +6,7 @@ import re
 
 import msgspec
 
-from gpuready.telemetry.record import Count, Run, Stage
+from gpuready.engine.record import Count, Run, Stage
 
 NAME = "llama.cpp"
 

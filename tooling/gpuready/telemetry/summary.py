@@ -9,11 +9,12 @@ from pathlib import Path
 import msgspec
 
 from gpuready.base.console import plural, size
+from gpuready.engine import events
+from gpuready.engine.record import Run, Stage, fastest
 from gpuready.findings import Place, Report, failed, passed
-from gpuready.telemetry import colibri, llamacpp, native
-from gpuready.telemetry.record import Run, Stage, fastest
+from gpuready.telemetry import colibri, llamacpp
 
-_PARSERS = (native, colibri, llamacpp)
+_PARSERS = (events, colibri, llamacpp)
 
 
 def parse_any(stdout: str, stderr: str = "") -> Run:
@@ -48,7 +49,7 @@ def summarise(path: Path) -> Report:
         verdict="failed" if problems else "parsed",
         exit_code=int(bool(problems)),
         summary=f"{path.name} is {'not ' if problems else ''}a whole log",
-        checks=(replace(finding, id="engine.telemetry"),),
+        checks=(replace(finding, id="engine.telemetry", title="The log parses to its end"),),
         cause=finding.code,
         notes=tuple(describe(run)),
         extra={"run": msgspec.to_builtins(run)},

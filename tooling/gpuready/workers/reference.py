@@ -22,7 +22,7 @@ def handle(jobs: list[ReferenceJob]) -> Iterator[list[int]]:
 
     with torch.no_grad():
         for job in jobs:
-            model = _load(str(job["folder"]), job.get("quant", "f32"))
+            model = _load(str(job["folder"]), job.get("quant", "f32"), job.get("routers", []))
             ids = list(job["ids"])
             for _ in range(job.get("greedy", 0)):
                 ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
@@ -33,7 +33,7 @@ def handle(jobs: list[ReferenceJob]) -> Iterator[list[int]]:
             yield ids[len(job["ids"]) :]
 
 
-def _load(folder: str, quant: str) -> Any:
+def _load(folder: str, quant: str, routers: list[str]) -> Any:
     import torch
     import transformers
 
@@ -45,7 +45,7 @@ def _load(folder: str, quant: str) -> Any:
     if notes["missing_keys"]:
         raise ValueError(f"the weights lack {sorted(notes['missing_keys'])[0]}")
     for name, weight in model.named_parameters():
-        if quant != "f32" and weight.ndim > 1 and "router" not in name:
+        if quant != "f32" and weight.ndim > 1 and not name.endswith(tuple(routers)):
             is_head = quant == "q4_0" and ".layers." not in name
             weight.data = _rounded(weight.data, "q8_0" if is_head else quant)
     return model.eval()

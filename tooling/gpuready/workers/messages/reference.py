@@ -15,6 +15,7 @@ class _Prompt(TypedDict):
 
 class ReferenceJob(_Prompt, total=False):
     quant: str
+    routers: list[str]  # how the names of parameters end that are never rounded
     out: str | Path  # where the logits are saved
     greedy: int  # how many tokens to add
 

@@ -41,7 +41,7 @@ class CacheRuns(NamedTuple):
     smaller: dict[int, Result]  # by slots a layer
 
 
-class Subject:
+class Adapter:
     """An adapter overrides `time`, and whichever others its engine can answer."""
 
     engine = ""

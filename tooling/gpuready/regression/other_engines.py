@@ -9,17 +9,17 @@ from pathlib import Path
 
 from gpuready.base import process
 from gpuready.base.errors import UserError
-from gpuready.engine.colibri_style import DEFAULT_REFERENCE
 from gpuready.engine.models import TINY, default_quant, find_gguf
 from gpuready.engine.runner import Result
 from gpuready.project import Project
+from gpuready.regression.adapter import TIMEOUT, Adapter, CacheRuns, NoData, Repeat, floor_for
 from gpuready.regression.compare import Comparison, Limits
-from gpuready.regression.subject import TIMEOUT, CacheRuns, NoData, Repeat, Subject, floor_for
 from gpuready.telemetry import colibri, llamacpp
+from gpuready.telemetry.colibri_style import DEFAULT_REFERENCE
 from gpuready.telemetry.thresholds import Thresholds
 
 
-class Colibri(Subject):
+class Colibri(Adapter):
     engine = colibri.NAME
     activities = ("disk_wait", "expert_matmul", "attention", "head", "other")
     routed = True
@@ -68,7 +68,7 @@ class Colibri(Subject):
         return CacheRuns(self._run(), {self._FEW_SLOTS: self._run(self._FEW_SLOTS)})
 
 
-class LlamaCpp(Subject):
+class LlamaCpp(Adapter):
     """For llama-bench, or for llama-completion, which also shows what it generates."""
 
     engine = llamacpp.NAME
@@ -104,14 +104,14 @@ class LlamaCpp(Subject):
         yield Repeat("greedy runs", self.timed, self.time())
 
 
-ADAPTERS: dict[str, Callable[[Path, Project, str | None, Thresholds], Subject]] = {
+ADAPTERS: dict[str, Callable[[Path, Project, str | None, Thresholds], Adapter]] = {
     colibri.NAME: Colibri,
     llamacpp.NAME: LlamaCpp,
 }
 _BY_PROGRAM = {"colibri": colibri.NAME, "glm": colibri.NAME, "llama-": llamacpp.NAME}
 
 
-def open_adapter(spec: str, project: Project, model: str | None, thresholds: Thresholds) -> Subject:
+def open_adapter(spec: str, project: Project, model: str | None, thresholds: Thresholds) -> Adapter:
     """`spec` is ADAPTER:PATH, or a path whose file name tells the adapter."""
     name, _, path = spec.partition(":")
     if name not in ADAPTERS or not path:

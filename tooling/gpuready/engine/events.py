@@ -7,10 +7,17 @@ from typing import Any
 
 import msgspec
 
-from gpuready.telemetry.record import Count, Run, Stage
+from gpuready.engine.record import Count, Run, Stage
 
 NAME = "gpuready"
 SCHEMA = 1
+REPORT_ERRORS = {"GPUREADY_ERROR_EVENTS": "1"}  # the environment that asks for `error` events
+
+
+class Error(msgspec.Struct, frozen=True):
+    kind: str  # bad-input, no-backend or device-full
+    cause: str
+    remedy: str | None = None
 
 
 def recognises(stdout: str, stderr: str = "") -> bool:
@@ -22,6 +29,14 @@ def token_in(line: str) -> int | None:
         event = _decode(line)
         if event["event"] == "token":
             return msgspec.convert(event.get("id"), int)
+    return None
+
+
+def error_in(stdout: str) -> Error | None:
+    for line in stdout.split("\n"):
+        with contextlib.suppress(ValueError):
+            if (event := _decode(line))["event"] == "error":
+                return msgspec.convert(event, Error)
     return None
 
 
