@@ -3,9 +3,12 @@
 import pytest
 from packaging.version import Version
 
+from gpuready.base import process
 from gpuready.catalog.builds import tested_stack as stack_for
+from gpuready.machine.interpreter import read_interpreter
 from gpuready.machine.target import choose_target
 from gpuready.project import Project
+from gpuready.repair.pip import Pip, PipFailed
 from standins.wheels import Environment, stack_wheels, torch_wheels, wheel
 
 
@@ -84,3 +87,31 @@ def test_the_order_in_which_interpreters_are_chosen(small_project, tmp_path, mon
     small_project.set(env={"python": str(recipe.folder)})
     assert choose_target(Project.find()).python == recipe.python
     assert choose_target(Project.find(), str(named.python)).python == named.python
+
+
+def test_an_images_own_constraints_do_not_rule_out_the_plan(setup, index, tmp_path, monkeypatch):
+    (tmp_path / "constraint.txt").write_text("torch==2.7.0a0+nv25.3\ntransformers==4.0\n")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(tmp_path / "constraint.txt"))
+    index.publish(*torch_wheels("2.13.0+cpu"))
+    result = setup("--device", "cpu")
+    assert (result.json["torch"], "PIP_CONSTRAINT" in result.err) == ("2.13.0+cpu", True)
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_folder_that_setup_did_not_make_is_not_cleared(setup, tmp_path, linked):
+    folder = tmp_path / ".nox/cpu/train"
+    own = Environment(tmp_path / "own").folder if linked else folder
+    folder.parent.mkdir(parents=True)
+    folder.symlink_to(own) if linked else folder.mkdir()
+    (own / "notes.txt").write_text("mine")
+    assert "is not cleared" in setup("--device", "cpu", "--force").json["error"]
+    assert (own / "notes.txt").read_text() == "mine"
+
+
+def test_a_full_quota_is_not_blamed_on_the_network(environment, tmp_path, monkeypatch):
+    said = "ERROR: Could not install packages due to an OSError: [Errno 122] Disk quota exceeded"
+    pip = Pip(read_interpreter(environment.python), tmp_path)
+    monkeypatch.setattr(process, "run", lambda *_, **__: process.Finished(1, "", said))
+    with pytest.raises(PipFailed) as failure:
+        pip.fetch(["torch"])
+    assert failure.value.fix.startswith("free space or quota")

@@ -27,6 +27,7 @@ from gpuready.checks import (
     steps,
     torch,
     triton,
+    variables,
 )
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check, require_distinct_ids, run_checks, with_prerequisites
@@ -43,11 +44,13 @@ MACHINE_CHECKS: tuple[Check[Facts], ...] = (
     health.health,
     gpu.free,
     torch.installed,
+    variables.allocator_settings,
     torch.build,
     torch.arch,
     libraries.files,
     libraries.libraries,
     torch.companions,
+    torch.nccl,
     proof.imports,
     proof.kernel,
     stack.installed,

@@ -11,6 +11,7 @@ from gpuready.checks.remedies import (
     reinstall_bitsandbytes,
 )
 from gpuready.checks.stack import needs_bitsandbytes
+from gpuready.checks.variables import blame_variables
 from gpuready.findings import Finding, failed, passed, skipped
 from gpuready.findings.signatures import recognise
 from gpuready.machine.stack import STACK
@@ -24,7 +25,7 @@ QUICK = skipped("--quick imports no torch")
     "torch.import",
     title="torch imports",
     needs=["torch.installed"],
-    after=["gpu.health", "gpu.free", "torch.companions"],
+    after=["gpu.health", "gpu.free", "torch.variables", "torch.companions"],
 )
 def imports(facts: Facts) -> Finding:
     if facts.options.quick:
@@ -32,7 +33,8 @@ def imports(facts: Facts) -> Finding:
     launch = facts.launch
     if not launch.answers:
         fix = lacking_from_python(launch.error) or command_for(facts, "fix-torch")
-        return failed("torch.damaged", f"`import torch` fails: {launch.problem}", fix)
+        detail = f"`import torch` fails: {launch.problem}"
+        return blame_variables(facts) or failed("torch.damaged", detail, fix)
     return passed(f"torch {launch.answers[0]['version']} imports")
 
 
@@ -40,7 +42,9 @@ def imports(facts: Facts) -> Finding:
 def kernel(facts: Facts) -> Finding:
     launch, expected = facts.launch, len(facts.hardware.gpus) if facts.on_gpu else 1
     if launch.problem:
-        return kernel_failure(facts, f"on {launch.stage}: {launch.problem}")
+        return blame_variables(facts) or kernel_failure(
+            facts, f"on {launch.stage}: {launch.problem}"
+        )
     devices = launch.result()["devices"]
     if len(devices) < expected:
         detail = f"torch sees {len(devices)} of the {expected} GPUs that the driver offers"
@@ -51,8 +55,8 @@ def kernel(facts: Facts) -> Finding:
 def kernel_failure(facts: Facts, detail: str, otherwise: str | None = None) -> Finding:
     signature = recognise(detail)
     code = signature.code if signature else "gpu.kernel-failed"
-    if code.startswith("torch."):
-        return failed(code, detail, command_for(facts, "fix-torch"))
+    if signature and code.startswith("torch."):
+        return failed(code, detail, signature.fix() or command_for(facts, "fix-torch"))
     if code in ("gpu.busy", "run.out-of-memory"):  # these kernels need almost no memory
         return failed("gpu.busy", detail, "stop what `nvidia-smi` shows to be using the GPU")
     fix = otherwise or command_for(facts, "gpu-check", "--device", facts.options.device)
@@ -63,7 +67,7 @@ def kernel_failure(facts: Facts, detail: str, otherwise: str | None = None) -> F
     "stack.works",
     title="The training stack imports and runs a step",
     needs=["stack.versions", "gpu.kernel"],
-    after=["stack.bitsandbytes"],
+    after=["stack.bitsandbytes", "stack.compiler"],
 )
 def stack_works(facts: Facts) -> Finding:
     nf4 = needs_bitsandbytes(facts)

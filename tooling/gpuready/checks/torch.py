@@ -8,7 +8,7 @@ from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
 from gpuready.checks.remedies import command_for
-from gpuready.findings import Finding, failed, passed, skipped, warned
+from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.architectures import listed
 from gpuready.machine.companions import COMPANIONS, numpy_is_too_new, unsuitable_companions
 from gpuready.machine.gpu import dotted
@@ -99,3 +99,17 @@ def companions(facts: Facts) -> Finding:
         return failed("torch.numpy", detail, repair)
     present = [str(packages[name]) for name in (*COMPANIONS, "numpy") if name in packages]
     return passed(", ".join(present) or "none is installed")
+
+
+@check("torch.nccl", title="torch's NCCL has no known fault on these GPUs", needs=["torch.arch"])
+def nccl(facts: Facts) -> Finding:
+    if not facts.on_gpu:
+        return CPU_RUN
+    affected = [gpu for gpu in facts.hardware.gpus if gpu.capability == (12, 0)]
+    package = facts.environment.packages.get("nvidia-nccl-cu12")
+    if not affected or facts.hardware.world_size < 2 or package is None:
+        return not_applicable("only several RTX 50 or RTX PRO cards are at risk")
+    if str(package.version) == "2.26.2":  # pytorch/pytorch#152780
+        detail = f"NCCL 2.26.2 is known to crash on several of the {affected[0].name}"
+        return warned("torch.nccl", detail, command_for(facts, "fix-torch", "--torch", ">=2.8"))
+    return passed(f"NCCL {package.version}")

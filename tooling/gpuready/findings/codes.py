@@ -126,6 +126,15 @@ CODES = {
     "torch.numpy": Code(
         "torch before 2.3 cannot use NumPy 2.", "Run `fix-torch`, which installs NumPy 1."
     ),
+    "torch.nccl": Code(
+        "The run uses several RTX 50 or RTX PRO cards with NCCL 2.26.2, from torch 2.7, which"
+        " crashes on them with an illegal memory access.",
+        "Run `fix-torch --torch '>=2.8'`.",
+    ),
+    "torch.bad-variable": Code(
+        "torch refuses the value of an environment variable, such as `PYTORCH_CUDA_ALLOC_CONF`.",
+        "Correct or unset it. Reinstalling torch changes nothing.",
+    ),
     "stack.missing": Code(
         "One of transformers, peft, trl, bitsandbytes, datasets and accelerate is not installed.",
         "Run `setup --python`, which adds only what is missing.",
@@ -139,8 +148,9 @@ CODES = {
         "Install the tested version, and unset `BNB_CUDA_VERSION`.",
     ),
     "stack.no-compiler": Code(
-        "Triton builds its launcher at run time, and there is no C compiler or no `Python.h`.",
-        "Install gcc and Python's development headers.",
+        "Triton builds its launcher at run time, and there is no C compiler or no `Python.h`."
+        " It fails with a torch that sends ordinary operations to Triton, as 2.13 and later do.",
+        "Install gcc and Python's development headers, or set `TORCH_DISABLE_NATIVE_JIT=1`.",
     ),
     "host.disk": Code(
         "There is too little disk space for the model's download and the checkpoints, or the"

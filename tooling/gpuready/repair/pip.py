@@ -82,15 +82,19 @@ class Pip:
         lines = [line for line in done.stderr.splitlines() if not _ROUTINE_WARNING.match(line)]
         crashed = any(line.startswith("Traceback") for line in lines)
         said = "".join(f"\n  {line[:300]}" for line in lines[-1 if crashed else -8 :])
-        full = (signature := recognise(done.stderr)) and signature.code == "host.disk"
-        fix = (
-            f"free space on the disk of {self.work}"
-            if full
-            else "check the network and pip's sources"
-        )
         raise PipFailed(
-            f"pip could not {doing}; nothing was changed{said}", f"{fix}, then try again"
+            f"pip could not {doing}; nothing was changed{said}",
+            f"{self._remedy(done.stderr)}, then try again",
         )
+
+    def _remedy(self, stderr: str) -> str:
+        if not stderr:  # it went straight to the terminal
+            return "fix what pip says above, such as a full disk or quota, or the network"
+        if (signature := recognise(stderr)) and signature.code == "host.disk":
+            return f"free space or quota on the disk of {self.work}, or run `pip cache purge`"
+        if "ResolutionImpossible" in stderr:
+            return "uninstall or upgrade the package that conflicts"
+        return "check the network and pip's sources"
 
     def _run(
         self,
@@ -102,6 +106,9 @@ class Pip:
     ) -> process.Finished:
         # /tmp is often small, and pip holds whole wheels there.
         env: dict[str, str | None] = {"TMPDIR": str(self.work), "PIP_NO_INPUT": "1"}
+        # NGC images pin their own torch there, which rules out every other. An empty value would
+        # not override a `constraint` in pip.conf.
+        env["PIP_CONSTRAINT"] = os.devnull
         if "--isolated" in arguments:
             env["PIP_CONFIG_FILE"] = os.devnull
         if index:  # pip can add sources but not drop them, so the others are pointed here too

@@ -91,6 +91,12 @@ def _own_environment(project: Project, device: str, wishes: Wishes, force: bool)
 
 def _make_virtualenv(folder: Path) -> None:
     """Not with `venv`, which Debian's Python cannot seed with pip."""
+    is_virtualenv = (folder / "pyvenv.cfg").is_file()
+    if folder.is_symlink() or (folder.is_dir() and not is_virtualenv and any(folder.iterdir())):
+        raise UserError(
+            f"{short_path(folder)} is not a virtualenv that setup made, so it is not cleared",
+            "move it away, or adopt the environment with `setup --python`",
+        )
     done = process.run(
         [sys.executable, "-m", "virtualenv", "--clear", "--no-periodic-update", folder]
     )

@@ -46,6 +46,8 @@ class Stager:
 
     def stage(self, plan: Plan, replan: Callable[[Build], Plan]) -> Staged:
         """`replan` gives the plan for a substitute."""
+        if constraints := os.environ.get("PIP_CONSTRAINT"):
+            say(f"Not applying PIP_CONSTRAINT ({constraints}): the plan chooses the versions.")
         index = None
         if plan.fetch_torch:
             plan, wheel, index = self._stage_torch(plan, replan)
