@@ -14,9 +14,10 @@ def test_the_memory_that_is_stated_is_the_one_judged(name, meant):
     assert (card.name, card.total < int(meant.split()[-1][:-2]) * 2**30) == (meant, True)
 
 
-def test_a_laptop_card_is_not_taken_for_its_larger_namesake():
+@pytest.mark.parametrize("name", ["GeForce RTX 4090 Laptop GPU", "RTX 5090 D v2", "NVIDIA A10-4Q"])
+def test_a_variant_is_not_taken_for_its_larger_namesake(name):
     with pytest.raises(UserError, match="how much memory"):
-        find_card("NVIDIA GeForce RTX 4090 Laptop GPU")
+        find_card(name)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +29,9 @@ def test_a_laptop_card_is_not_taken_for_its_larger_namesake():
         ("A100", "A100 40GB"),
         ("a100 80 GB", "A100 80GB"),
         ("GTX 1080 Ti", "GTX 1080 Ti 11GB"),
+        ("NVIDIA GeForce RTX 3060 Ti", "RTX 3060 Ti 8GB"),
+        ("3060ti", "RTX 3060 Ti 8GB"),
+        ("RTX 4070 Ti SUPER", "RTX 4070 Ti Super 16GB"),
         ("L40S", "L40S 48GB"),
     ],
 )

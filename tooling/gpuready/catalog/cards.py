@@ -15,15 +15,20 @@ _CARDS: tuple[tuple[str, Pair, int], ...] = (
     ("GTX 1080", (6, 1), 8), ("GTX 1080 Ti", (6, 1), 11), ("V100", (7, 0), 16),
     ("V100", (7, 0), 32),
     ("T4", (7, 5), 16), ("RTX 2080 Ti", (7, 5), 11), ("A30", (8, 0), 24), ("A100", (8, 0), 40),
-    ("A100", (8, 0), 80), ("A800", (8, 0), 80), ("RTX 3060", (8, 6), 12), ("RTX 3070", (8, 6), 8),
-    ("RTX 3080", (8, 6), 10), ("RTX 3090", (8, 6), 24), ("RTX A4000", (8, 6), 16),
-    ("RTX A5000", (8, 6), 24), ("RTX A6000", (8, 6), 48), ("A10", (8, 6), 24), ("A10G", (8, 6), 24),
-    ("A40", (8, 6), 48), ("RTX 4060", (8, 9), 8), ("RTX 4070", (8, 9), 12),
-    ("RTX 4080", (8, 9), 16),
-    ("RTX 4090", (8, 9), 24), ("RTX 6000 Ada", (8, 9), 48), ("L4", (8, 9), 24), ("L40", (8, 9), 48),
-    ("L40S", (8, 9), 48), ("H100", (9, 0), 80), ("H800", (9, 0), 80), ("H200", (9, 0), 141),
-    ("GH200", (9, 0), 96), ("B200", (10, 0), 180), ("RTX 5070", (12, 0), 12),
+    ("A100", (8, 0), 80), ("A800", (8, 0), 80), ("RTX 3060", (8, 6), 12),
+    ("RTX 3060 Ti", (8, 6), 8), ("RTX 3070", (8, 6), 8), ("RTX 3070 Ti", (8, 6), 8),
+    ("RTX 3080", (8, 6), 10), ("RTX 3080 Ti", (8, 6), 12), ("RTX 3090", (8, 6), 24),
+    ("RTX 3090 Ti", (8, 6), 24), ("RTX A4000", (8, 6), 16), ("RTX A5000", (8, 6), 24),
+    ("RTX A6000", (8, 6), 48), ("A10", (8, 6), 24), ("A10G", (8, 6), 24), ("A40", (8, 6), 48),
+    ("RTX 4060", (8, 9), 8), ("RTX 4060 Ti", (8, 9), 8), ("RTX 4070", (8, 9), 12),
+    ("RTX 4070 Super", (8, 9), 12), ("RTX 4070 Ti", (8, 9), 12), ("RTX 4070 Ti Super", (8, 9), 16),
+    ("RTX 4080", (8, 9), 16), ("RTX 4080 Super", (8, 9), 16), ("RTX 4090", (8, 9), 24),
+    ("RTX 6000 Ada", (8, 9), 48), ("L4", (8, 9), 24), ("L40", (8, 9), 48), ("L40S", (8, 9), 48),
+    ("H100", (9, 0), 80), ("H100 NVL", (9, 0), 94), ("H800", (9, 0), 80), ("H200", (9, 0), 141),
+    ("GH200", (9, 0), 96), ("B200", (10, 0), 180), ("RTX 5060", (12, 0), 8),
+    ("RTX 5060 Ti", (12, 0), 8), ("RTX 5070", (12, 0), 12), ("RTX 5070 Ti", (12, 0), 16),
     ("RTX 5080", (12, 0), 16), ("RTX 5090", (12, 0), 32), ("RTX PRO 6000", (12, 0), 96),
+    ("GB10", (12, 1), 128), ("DGX Spark", (12, 1), 128),
 )  # fmt: skip
 # The driver branch with which each CUDA version shipped.
 _BRANCHES: dict[int, Pair] = {
@@ -31,6 +36,8 @@ _BRANCHES: dict[int, Pair] = {
     535: (12, 2), 545: (12, 3), 550: (12, 4), 555: (12, 5), 560: (12, 6), 570: (12, 8),
     575: (12, 9), 580: (13, 0), 590: (13, 1), 595: (13, 2), 610: (13, 3),
 }  # fmt: skip
+# Words that make a name another card's, with other memory. 4Q and 20C are vGPU profiles.
+_VARIANT = re.compile(r"ti|super|laptop|mobile|mig|v2|\d+[qc]")
 # ECC and the driver's reserve take up to this much of a card's nominal memory.
 _USABLE = 0.935
 
@@ -58,7 +65,7 @@ def find_card(name: str) -> Gpu:
     # One name is sold with several amounts of memory, and too much would give a wrong "ready".
     if stated := [int(word[:-2]) for word in asked if re.fullmatch(r"[1-9]\d*gb", word)]:
         return _card(card.name.rpartition(" ")[0], card.capability, min(stated))
-    if asked & {"laptop", "mobile", "mig"}:
+    if any(map(_VARIANT.fullmatch, asked - _words(card.name))):
         raise UserError(
             f"--for-gpu cannot tell how much memory {name!r} has", f"add it, as in '{name} 8GB'"
         )
@@ -67,6 +74,7 @@ def find_card(name: str) -> Gpu:
 
 def _words(name: str) -> set[str]:
     spaced = re.sub(r"(rtx|gtx)(?=\d)", r"\1 ", re.sub(r"(\d)\s*gi?b\b", r"\1gb", name.lower()))
+    spaced = re.sub(r"(?<=\d)(?=ti|super)", " ", spaced)
     return set(re.findall(r"[a-z0-9]+", spaced)) - {"rtx", "gtx"}
 
 

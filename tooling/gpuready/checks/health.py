@@ -33,11 +33,11 @@ def health(facts: Facts) -> Finding | list[Finding]:
         return skipped("NVML is not available")
     findings = [finding for gpu in gpus for finding in faults(gpu)]
     findings += _faults_of_the_machine(driver, gpus)
-    if unread := [gpu.label for gpu in gpus if not _readings(gpu) and not gpu.lost]:
+    if unread := [gpu.label for gpu in gpus if not readings(gpu) and not gpu.lost]:
         findings.append(skipped(f"the driver gives no health readings for {', '.join(unread)}"))
     if findings:
         return findings
-    read = dict.fromkeys(name for gpu in gpus for name in _readings(gpu))
+    read = dict.fromkeys(name for gpu in gpus for name in readings(gpu))
     return passed(f"the driver reports no faults in {', '.join(read)}")
 
 
@@ -64,12 +64,16 @@ def faults(gpu: Gpu) -> Iterator[Finding]:
             f"{gpu.label} is held to {limit:.0f} W, and its default is {default:.0f} W",
             f"on the host, run `{restore}`, or ask for another machine",
         )
-    if gpu.on_pcie and gpu.slot_lanes and gpu.slot_lanes <= FEW_LANES:
+    if has_narrow_slot(gpu):
         detail = (
             f"{gpu.label} is in a PCIe x{gpu.slot_lanes} slot, which slows loading, offloading"
             " and training on several GPUs"
         )
         yield warned("gpu.link", detail, SLOT_REMEDY)
+
+
+def has_narrow_slot(gpu: Gpu) -> bool:
+    return gpu.on_pcie and gpu.slot_lanes is not None and gpu.slot_lanes <= FEW_LANES
 
 
 def _faults_of_the_machine(driver: Driver, used: tuple[Gpu, ...]) -> Iterator[Finding]:
@@ -89,13 +93,13 @@ def _faults_of_the_machine(driver: Driver, used: tuple[Gpu, ...]) -> Iterator[Fi
         )
 
 
-def _readings(gpu: Gpu) -> list[str]:
+def readings(gpu: Gpu) -> list[str]:
     """Those that this GPU gave. A GeForce has no ECC, so its silence proves nothing."""
-    readings = {
+    given = {
         "recovery state": gpu.recovery_action,
         "memory errors": gpu.uncorrected_errors,
         "slowdowns": gpu.clock_reasons,
         "power limit": gpu.power_limit and gpu.default_power_limit,
         "PCIe slot": gpu.slot_lanes if gpu.on_pcie else None,
     }
-    return [name for name, value in readings.items() if value is not None]
+    return [name for name, value in given.items() if value is not None]

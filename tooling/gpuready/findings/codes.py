@@ -46,6 +46,11 @@ CODES = {
         " idle GPU is slowed by heat or a power brake, and when only some GPUs are in MIG mode.",
         "Reboot. If that does not clear it, ask for another machine.",
     ),
+    "gpu.slow": Code(
+        "Under `gpu-check`, a GPU's matmuls or memory are far slower than a sound card's of that"
+        " model, or than another such card's in the machine. It warns from 15% behind a sibling.",
+        "Send the provider the output of `gpu-check --markdown`, and ask for another machine.",
+    ),
     "gpu.throttled": Code(
         "The power limit is under 90% of the card's default, or heat or the power supply slows the"
         " GPU under load. It fails when the hardware keeps cutting the clock.",
@@ -160,6 +165,10 @@ CODES = {
     "host.shm": Code(
         "`/dev/shm` is small. Data-loader workers and NCCL share memory through it.",
         "Start the container with `--shm-size=8g` or `--ipc=host`.",
+    ),
+    "host.slow": Code(
+        "The disk writes under 50 MB/s, or there are fewer than two cores for each GPU.",
+        "Keep the model cache and the run on a local SSD, or ask for a larger machine.",
     ),
     "host.ram": Code(
         "The machine, or its container's limit, has too little memory to load the model.",

@@ -125,16 +125,29 @@ def has_bf16(device: Device) -> bool:
 
 
 def attention(device: Device) -> str:
-    def causal(*tensors: Tensor) -> Tensor:
-        return functional.scaled_dot_product_attention(*tensors, is_causal=True)
+    """In half precision, because the fused kernels that training uses take nothing else."""
+    *inputs, upstream = sample(4, 2, 4, 512, 64).half()
 
-    # Half precision, because the fused kernels that training uses take nothing else.
-    return agree("causal, fp16", causal, list(sample(3, 2, 4, 128, 64)), device, torch.float16)
+    def forward_and_backward(place: Device, dtype: Any) -> list[Tensor]:
+        leaves = [tensor.to(place, dtype, copy=True).requires_grad_() for tensor in inputs]
+        output = functional.scaled_dot_product_attention(*leaves, is_causal=True)
+        output.backward(upstream.to(place, dtype))
+        return [output.detach(), *(leaf.grad for leaf in leaves)]
+
+    names = ("output", "query gradient", "key gradient", "value gradient")
+    results = forward_and_backward(device, torch.float16)
+    errors = [
+        compare(f"attention's {name}", got, wanted, TOLERANCES[torch.float16])
+        for name, got, wanted in zip(
+            names, results, forward_and_backward("cpu", torch.float64), strict=True
+        )
+    ]
+    return f"causal, fp16, forward and backward: error {max(errors):.0e}"
 
 
 def convolution(device: Device) -> str:
     if device.type == "cuda" and not torch.backends.cudnn.is_available():
-        raise WrongResult("this torch has no cuDNN")
+        raise RuntimeError("this torch has no cuDNN")
     inputs = [sample(2, 8, 32, 32), sample(16, 8, 3, 3)]
     return agree("3 x 3 convolution", functional.conv2d, inputs, device, tolerance=_TF32_TOLERANCE)
 

@@ -1,4 +1,4 @@
-"""The long test of one device."""
+"""The long test of the devices, in one process for each."""
 
 from __future__ import annotations
 
@@ -6,19 +6,28 @@ from typing import Literal, TypedDict
 
 from gpuready.workers.protocol import Worker
 
-Outcome = Literal["passed", "failed", "skipped", "unsupported"]
+# A step that "failed" raised an error, which software can cause. A "wrong" one gave a wrong result.
+Outcome = Literal["passed", "failed", "wrong", "skipped", "unsupported"]
 
 
-class GpuCheckRequest(TypedDict):
+class _Steps(TypedDict):
     device: str
     index: int
     steps: list[str]
+
+
+class GpuCheckRequest(_Steps, total=False):
+    seconds: float  # of load
+    count: int  # of devices
+    folder: str  # where their processes meet; one whose folder is gone ends itself
+    shared: bool  # someone else uses this GPU, and must be left memory
 
 
 class StepResult(TypedDict):
     step: str
     outcome: Outcome
     detail: str
+    figures: dict[str, float]
     seconds: float
 
 
