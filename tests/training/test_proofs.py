@@ -51,7 +51,7 @@ def test_the_rehearsal_catches_what_no_file_shows(tuning):
 
 
 @pytest.mark.parametrize(
-    ("change", "named"), [({"intermediate_size": 96}, "gate_proj"), ({"mlp_bias": True}, "bias")]
+    ("change", "named"), [({"intermediate_size": 96}, "down_proj"), ({"mlp_bias": True}, "bias")]
 )
 def test_weights_that_do_not_fill_the_model_are_found_before_the_run(tuning, change, named):
     tuning.edit("config.json", **change)

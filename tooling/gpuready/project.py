@@ -13,6 +13,8 @@ from gpuready.base.commands import command, short_path
 from gpuready.base.errors import UserError
 from gpuready.base.files import fingerprint, nearest_existing
 from gpuready.base.process import Command
+from gpuready.base.suggestions import suggest
+from gpuready.recipe.recognise import TRAINERS, OtherConfig
 
 if TYPE_CHECKING:
     from gpuready.recipe.load import Loaded
@@ -21,35 +23,52 @@ if TYPE_CHECKING:
 DEFAULT_RECIPE = Path("training/config.yaml")
 STATE_FOLDER = ".gpuready"
 _ROOT_MARKERS = ("tasks.py", "pyproject.toml", ".git")
+_METHODS = ("sft", "dpo", "kto", "orpo", "grpo", "reward")
+_READ_ANY_CONFIG = ("preflight", "inspect", "train", "all")
 
 
 @dataclass(frozen=True)
 class Project:
     root: Path
-    recipe_path: Path | None = None
+    recipe_path: Path | None = None  # ours, or another trainer's config
+    named_trainer: str | None = None  # by --trainer
+    named_method: str | None = None  # by --method
 
     @classmethod
-    def find(cls, config: str | Path | None = None) -> Project:
+    def find(
+        cls, config: str | Path | None = None, trainer: str | None = None, method: str | None = None
+    ) -> Project:
         """The project of the recipe named, or of the working folder, which may have no recipe."""
+        for flag, value, allowed in (("trainer", trainer, TRAINERS), ("method", method, _METHODS)):
+            if value is not None and value not in allowed:
+                raise UserError(f"--{flag} cannot be {value!r:.80}", suggest(value, allowed))
         if config is None:
             here = Path.cwd()
             for folder in (here, _root_above(here)):
                 if (folder / DEFAULT_RECIPE).is_file():
-                    return cls(_root_above(folder), folder / DEFAULT_RECIPE)
+                    return cls(_root_above(folder), folder / DEFAULT_RECIPE, trainer, method)
             return cls(_root_above(here))
         path = Path(config).expanduser().absolute()
         if not path.is_file():
             raise UserError(f"there is no recipe at {config}", "correct the path after --config")
-        return cls(_root_above(path.parent), path)
+        return cls(_root_above(path.parent), path, trainer, method)
 
     @cached_property
-    def loaded(self) -> Loaded | None:
-        """The recipe with all that is wrong with it, or None if the project has none."""
+    def _config(self) -> Loaded | OtherConfig | None:
         if self.recipe_path is None:
             return None
         from gpuready.recipe.load import load
 
-        return load(self.recipe_path)
+        return load(self.recipe_path, self.named_trainer)
+
+    @property
+    def loaded(self) -> Loaded | None:
+        """The recipe with all that is wrong with it, or None if the project has none."""
+        return None if isinstance(self._config, OtherConfig) else self._config
+
+    @property
+    def other_config(self) -> OtherConfig | None:
+        return self._config if isinstance(self._config, OtherConfig) else None
 
     @property
     def recipe(self) -> Recipe | None:
@@ -57,6 +76,12 @@ class Project:
         return self.loaded.valid() if self.loaded else None
 
     def require_recipe(self) -> Recipe:
+        if self.recipe_path and self.other_config:
+            raise UserError(
+                f"{short_path(self.recipe_path)} is for {self.other_config.title}, and this"
+                " command needs a recipe of gpuready's own",
+                f"check it with `{self.command('preflight')}`, or run `{command('init')}`",
+            )
         if (recipe := self.recipe) is None:
             raise UserError(
                 f"there is no {DEFAULT_RECIPE} in {self.root}",
@@ -65,8 +90,8 @@ class Project:
         return recipe
 
     def resolve(self, path: str | Path) -> Path:
-        """A path as written in the recipe."""
-        return self.root / Path(path).expanduser()
+        """A path as written in the config. Other trainers start theirs at the working folder."""
+        return (Path.cwd() if self.other_config else self.root) / Path(path).expanduser()
 
     @property
     def import_path(self) -> list[Path]:
@@ -91,6 +116,9 @@ class Project:
 
     def command(self, task: str, *arguments: str) -> Command:
         """One of our commands, carrying `--config` if it would not find this recipe alone."""
+        if task in _READ_ANY_CONFIG:
+            arguments += ("--trainer", self.named_trainer) if self.named_trainer else ()
+            arguments += ("--method", self.named_method) if self.named_method else ()
         if self.recipe_path and self.recipe_path != Project.find().recipe_path:
             return command(task, *arguments, "--config", short_path(self.recipe_path))
         return command(task, *arguments)

@@ -55,6 +55,16 @@ def oldest_driver(cuda_major: int) -> int | None:
     )
 
 
+def split_count(name: str) -> tuple[int | None, str]:
+    """The number of cards, as in 4x RTX 4090, 8xH100 or A100 x 2, and the rest of the name."""
+    times, count = "[xX*\N{MULTIPLICATION SIGN}]", "([1-9][0-9]{0,3})"
+    if match := re.match(rf"\s*{count}\s*{times}", name):
+        return int(match[1]), name[match.end() :].strip()
+    if match := re.search(rf"(?<![Tt]){times}\s*{count}\s*$", name):
+        return int(match[1]), name[: match.start()].strip()
+    return None, name
+
+
 def find_card(name: str) -> Gpu:
     """From a name as people or nvidia-smi write it: 4090, A100 80GB, NVIDIA A100-SXM4-80GB."""
     asked = _words(name)

@@ -11,7 +11,7 @@ from gpuready.checks.gpu import CPU_RUN
 from gpuready.findings import Finding, failed, passed, skipped
 from gpuready.machine.gpu import Pair, dotted
 from gpuready.machine.target import Target
-from gpuready.run.plan import Setting
+from gpuready.run.plan import Need, Setting
 from gpuready.run.precision import overflows_fp16
 
 
@@ -28,14 +28,22 @@ def _demands(facts: Facts) -> Iterator[tuple[Setting[object], str, Pair, str]]:
     edits, quantization = plan.edits, plan.quantization
     if plan.precision.value == "bfloat16" and not plan.hardware.has_bf16:
         overflows = overflows_fp16(facts.inputs.model_config())
-        yield plan.precision, "bf16", (8, 0), edits.float32 if overflows else edits.float16
+        yield plan.precision, "bf16", (8, 0), f"set {edits.float32 if overflows else edits.float16}"
     if bits := quantization.bits.value:
-        yield quantization.bits, f"{bits}-bit loading", (6, 0), edits.unquantized
+        yield quantization.bits, f"{bits}-bit loading", (6, 0), f"set {edits.unquantized}"
         compute = quantization.compute_dtype
-        if compute.value == "bfloat16" and not compute.is_default:
-            yield compute, "bfloat16", (8, 0), f"{compute.key}: float16"
-    if plan.attention.value == "flash_attention_2":
-        yield plan.attention, "flash attention 2", (8, 0), edits.sdpa
+        if compute.value == "bfloat16" and not compute.is_default and compute != plan.precision:
+            yield compute, "bfloat16", (8, 0), f"set {compute.key}: float16"
+    for need in plan.needs:
+        if need.capability and not _goes_without(facts, need):
+            yield need.setting, need.name, need.capability, need.way_out
+
+
+def _goes_without(facts: Facts, need: Need) -> bool:
+    if not need.is_optional or facts.plan.hardware.is_elsewhere:
+        return False
+    known = isinstance(facts.target_or_error, Target)
+    return not known or not any(name in facts.environment.packages for name in need.packages)
 
 
 @check("config.gpu", title="The GPU supports the run's settings", needs=["config.recipe"])
@@ -50,10 +58,10 @@ def suits_gpu(facts: Facts) -> Iterable[Finding]:
         failed(
             "config.unsupported-on-gpu",
             f"{name} needs capability {dotted(needed)}; {has}",
-            f"set {edit}",
+            way_out,
             setting.where,
         )
-        for setting, name, needed, edit in _demands(facts)
+        for setting, name, needed, way_out in _demands(facts)
         if oldest.capability < needed
     ]
     return findings or [
@@ -62,10 +70,11 @@ def suits_gpu(facts: Facts) -> Iterable[Finding]:
 
 
 def _flash_attention(facts: Facts) -> Finding | None:
+    """Other trainers' packages are judged with their stack."""
     plan = facts.plan
     if plan.attention.value != "flash_attention_2" or not isinstance(facts.target_or_error, Target):
         return None
-    if "flash-attn" in facts.environment.packages:
+    if facts.trainer or "flash-attn" in facts.environment.packages:
         return None
     detail = "the run asks for flash attention 2, and flash-attn is not installed"
     fix = f"set {plan.edits.sdpa}, which needs no package"

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from gpuready.model.tokenizer import Tokenizer
     from gpuready.recipe.schema import Recipe
     from gpuready.run.plan import RunPlan
+    from gpuready.run.trainers.source import Source
+    from gpuready.run.trainers.trainer import Trainer
 
 # A first import of torch from a cold network disk can take minutes.
 WORKER_TIMEOUT = 300
@@ -47,6 +49,7 @@ class Options:
     strict: bool = False
     prefer_own_python: bool = False
     for_gpu: Gpu | None = None  # judge the recipe for this card, and the rest on this CPU
+    gpu_count: int | None = None  # of that card, if a number was given
     cluster: Cluster | None = None
     max_steps: int | None = None
     every_gpu: bool = False  # judge them all, and not only those that the run will use
@@ -60,7 +63,6 @@ class Facts:
         self.project = project
         self.options = options
         self.on_gpu = options.device == "cuda"
-        self.inputs = Inputs(project, offline=options.quick)
 
     # The machine
 
@@ -88,7 +90,8 @@ class Facts:
     def _offered(self) -> Hardware:
         card, cluster = self.options.for_gpu, self.options.cluster
         if card:
-            return Hardware((card,) * (cluster.processes if cluster else 1), None, cluster)
+            count = cluster.processes if cluster else self.options.gpu_count
+            return Hardware((card,) * (count or 1), None, cluster, is_counted=bool(count))
         return Hardware(self.gpus, self.driver if self.on_gpu else None, cluster)
 
     @property
@@ -168,14 +171,38 @@ class Facts:
         return self.project.loaded.place(key) if self.project.loaded else []
 
     @cached_property
+    def installed_trainer(self) -> Source | None:
+        """The source of the other trainer that the config is for."""
+        config = self.project.other_config
+        if config is None or not isinstance(self.target_or_error, Target):
+            return None
+        from gpuready.run.trainers.source import Source
+
+        package = self.environment.packages.get(config.trainer)
+        return Source(self.environment, package) if package else None
+
+    @cached_property
+    def trainer(self) -> Trainer | None:
+        """None for our own."""
+        from gpuready.run.trainers import open_trainer
+
+        return open_trainer(self.project, self.installed_trainer)
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return Inputs(self.project, offline=self.options.quick, trainer=self.trainer)
+
+    @cached_property
     def plan(self) -> RunPlan:
+        if self.trainer:
+            return self.trainer.plan(self._offered)
         from gpuready.run.trainers import native
 
         return native.read(self.project, self._offered, self.inputs, self.options.max_steps)
 
     @property
     def plan_if_any(self) -> RunPlan | None:
-        return self.plan if self.recipe_if_any else None
+        return self.plan if self.recipe_if_any or self.trainer else None
 
     @property
     def model(self) -> ModelFiles:

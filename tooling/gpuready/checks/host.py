@@ -17,14 +17,12 @@ from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.host import is_network_volume
-from gpuready.model.layers import adapter_parameters
-from gpuready.run.memory import least_for_weights
+from gpuready.run.memory import bytes_written, least_for_weights, offloaded_bytes
 
 _GIB = 2**30
 _ENOUGH_SHARED_MEMORY = _GIB  # Docker gives 64 MiB unless told otherwise
 _ENOUGH_DISK_FOR_ANY_RUN = 5 * _GIB
 _PYTHON_AND_TORCH = _GIB
-_CHECKPOINT_BYTES_A_PARAMETER = 12  # the weight and Adam's two moments, in float32
 _NEAR = 0.9
 
 
@@ -70,12 +68,7 @@ def disk(facts: Facts) -> Finding:
     if facts.plan.hardware.is_elsewhere:
         return not_applicable("the run is for another machine")
     plan, model = facts.plan, facts.model
-    checkpoint = (
-        adapter_parameters(plan.lora.targets.value, plan.lora.rank.value, model.weights.shapes)
-        * _CHECKPOINT_BYTES_A_PARAMETER
-    )
-    # One more than the limit, since a new one is written before the oldest goes; and the adapter.
-    needs = {plan.output_dir.value: checkpoint * (plan.checkpoints_kept + 2)}
+    needs = {plan.output_dir.value: bytes_written(plan, model.weights.shapes)}
     if model.bytes_to_download:
         needs[cache_folder()] = model.bytes_to_download
     disks: dict[int, Path] = {}
@@ -115,7 +108,9 @@ def memory(facts: Facts) -> Finding:
     else:
         each = least_for_weights(facts.plan, weights.shapes)
     needed = (_PYTHON_AND_TORCH + each) * facts.plan.hardware.processes
-    detail = f"loading the model needs at least {size(needed)} of {size(total)}"
+    needed += (offloaded := offloaded_bytes(facts.plan, weights.shapes))
+    what = "offloading needs" if offloaded else "loading the model needs"
+    detail = f"{what} at least {size(needed)} of {size(total)}"
     if needed > _NEAR * total:
         return (failed if needed > total else warned)(
             "host.ram", detail, "use a larger machine or a smaller model"

@@ -15,8 +15,9 @@ from gpuready.checks.proof import QUICK
 from gpuready.checks.rehearsal import worker_failure
 from gpuready.findings import Finding, failed, passed, skipped, skipped_for, warned
 from gpuready.model.errors import ModelError
-from gpuready.run.memory import Estimate, least_for_weights, smaller_runs, tensor_budget
+from gpuready.run.memory import Estimate, least_on_each_gpu, smaller_runs, tensor_budget
 from gpuready.run.plan import RunPlan
+from gpuready.run.sharding import on_each_gpu
 from gpuready.workers import client
 from gpuready.workers.messages.training import MEMORY_TRACE, Trace, TraceRequest
 
@@ -49,19 +50,19 @@ def weights_fit(facts: Facts) -> Finding:
     after=["config.gpu", "model.targets", "run.rehearsal"],
 )
 def fits(facts: Facts) -> Finding:
-    plan, length = facts.plan, _longest_row(facts)
     if (model := _described_model(facts)) is None:
         return skipped_for("model.files")
     if not (free := _free_memory(facts)):
         return _UNKNOWN
+    plan, length = facts.plan, _longest_row(facts)
+    if obstacle := _beyond_a_trace(plan, model, length):
+        return _lower_bound(plan, model, free, obstacle)
     reply = _trace(facts, model, [(plan, length)], 0)
-    if reply.error:
+    if reply.error and not facts.trainer:  # another trainer may know better; its rehearsal tells
         return worker_failure(facts, reply)
     if obstacle := reply.problem or reply.answers[0]["obstacle"]:
-        return _weights_too_large(plan, model, free) or skipped(
-            f"a step cannot be traced: {obstacle}"
-        )
-    estimate = Estimate(reply.answers[0]["parts"])
+        return _lower_bound(plan, model, free, f"a step cannot be traced: {obstacle}")
+    estimate = _estimate(plan, model, length, reply.answers[0])
     detail = (
         f"{length:,} tokens a row need {size(estimate.total)} of {size(free)} {_where(plan)}:"
         f" {estimate.describe()}{_cards_that_fit(estimate) if plan.hardware.is_elsewhere else ''}"
@@ -69,9 +70,14 @@ def fits(facts: Facts) -> Finding:
     finding = passed(detail)
     if estimate.total > _NEAR * free:
         report = failed if estimate.total > free else warned
-        finding = report("run.out-of-memory", detail, _remedy(facts, model, length, free))
+        fix = _remedy(facts, model, length, free)
+        fix += _more_cards(plan, model, length, reply.answers[0], free)
+        finding = report("run.out-of-memory", detail, fix)
     figures = {"total": estimate.total, "available": free, "length": length}
     return replace(finding, figures={"memory": estimate.parts | figures})
+
+
+fits_for_trainer = replace(fits, after=("config.gpu", "model.targets"))
 
 
 def _free_memory(facts: Facts) -> int | None:
@@ -83,7 +89,38 @@ def _free_memory(facts: Facts) -> int | None:
 
 def _where(plan: RunPlan) -> str:
     smallest = min(plan.gpus, key=lambda gpu: gpu.free or 0, default=None)
+    if smallest and plan.sharding and (count := plan.hardware.world_size) > 1:
+        return f"on each of {count} {smallest.name}"
     return f"on the {smallest.name}" if smallest else "of RAM"
+
+
+def _beyond_a_trace(plan: RunPlan, model: ModelFiles, length: int) -> str | None:
+    from gpuready.run.precision import saved_bits
+
+    unknown = [
+        str(setting.value) if setting.key.startswith("plugins") else setting.key
+        for setting in plan.unmodelled
+    ]
+    unknown += [f"{other.key}: {other.value}"] if (other := plan.other_adapter) else []
+    unknown += {"grpo": ["GRPO"], "other": ["this training method"]}.get(plan.method, [])
+    if "quantization_config" in model.config and not saved_bits(model.config):
+        unknown.append("the model's own quantization")
+    if unknown:
+        return f"memory is not modelled for {', '.join(unknown)}"
+    return None if length else f"{plan.max_seq_length.key} sets no limit, and the rows are unread"
+
+
+def _lower_bound(plan: RunPlan, model: ModelFiles, free: int, obstacle: str) -> Finding:
+    least = _least(plan, model)
+    bound = f"; it is at least {size(least)} of {size(free)} {_where(plan)}" if least else ""
+    return _weights_too_large(plan, model, free) or skipped(obstacle + bound)
+
+
+def _least(plan: RunPlan, model: ModelFiles) -> int:
+    least = least_on_each_gpu(plan, model.weights.shapes)
+    if "quantization_config" in model.config:  # packed tensors' shapes say nothing of their size
+        return min(least, sum(model.weights.file_sizes.values()))
+    return least
 
 
 def _trace(
@@ -106,6 +143,12 @@ def _trace(
     )
 
 
+def _estimate(plan: RunPlan, model: ModelFiles, length: int, trace: Trace) -> Estimate:
+    from gpuready.run.jobs import traced_step
+
+    return on_each_gpu(plan, traced_step(plan, model, length), trace)
+
+
 def _described_model(facts: Facts) -> ModelFiles | None:
     """A folder with only a config.json cannot be trained, but is enough to ask what would fit."""
     from gpuready.model.files import ModelFiles
@@ -123,8 +166,10 @@ def _described_model(facts: Facts) -> ModelFiles | None:
 
 
 def _longest_row(facts: Facts) -> int:
-    """Before there is data, the longest that there could be."""
-    limit = facts.plan.max_seq_length.value
+    """Before there is data, the longest that there could be: 0 if there is no limit."""
+    limit = facts.plan.max_seq_length.value or 0
+    if facts.trainer:
+        return limit
     try:
         lengths = [length for scan in facts.scans.both for length in scan.summary.lengths]
     except FileNotFoundError:
@@ -135,25 +180,49 @@ def _longest_row(facts: Facts) -> int:
 def _remedy(facts: Facts, model: ModelFiles, length: int, free: int) -> str:
     """The first change that the trace shows to fit."""
     smaller = list(smaller_runs(facts.plan, length, _SHORTEST_USEFUL_ROW))
+    # The worker can stop at the first that fits only where its trace is the whole estimate.
+    is_whole = facts.plan.lora is not None and facts.plan.sharding is None
     # If the last and smallest does not fit, none does, and the others need not be traced.
     for tried in (smaller[-1:], smaller):
         runs = [(run.plan, run.length or length) for run in tried]
-        traces = _trace(facts, model, runs, _NEAR * free).answers if runs else []
-        if not traces or not traces[-1]["parts"] or Estimate(traces[-1]["parts"]).total > free:
+        traces = _trace(facts, model, runs, _NEAR * free * is_whole).answers if runs else []
+        needs = {
+            run.edits: _estimate(run.plan, model, run.length or length, trace).total
+            for run, trace in zip(tried, traces, strict=False)
+            if trace["parts"]
+        }
+        if min(needs.values(), default=free + 1) > free:
             return _LARGER
-    needed = Estimate(traces[-1]["parts"]).total
-    return f"set {smaller[len(traces) - 1].edits}, which needs {size(needed)}"
+    edits = next((e for e, needed in needs.items() if needed <= _NEAR * free), smaller[-1].edits)
+    return f"set {edits}, which needs {size(needs[edits])}" if edits in needs else _LARGER
+
+
+def _more_cards(plan: RunPlan, model: ModelFiles, length: int, trace: Trace, free: int) -> str:
+    """Only sharding makes use of several cards' memory."""
+    if not plan.sharding or not plan.gpus:
+        return ""
+    for count in (2**power for power in range(1, 7) if 2**power > plan.hardware.world_size):
+        hardware = replace(plan.hardware, gpus=plan.gpus[:1] * count, cluster=None)
+        if _estimate(replace(plan, hardware=hardware), model, length, trace).total <= _NEAR * free:
+            return f"; or use {count} of these cards"
+    return ""
 
 
 def _weights_too_large(plan: RunPlan, model: ModelFiles, free: int) -> Finding | None:
-    least = least_for_weights(plan, model.weights.shapes)
-    if least <= free:
+    if (least := _least(plan, model)) <= free:
         return None
-    detail = f"the weights alone need {size(least)}, and there is {size(free)} {_where(plan)}"
-    *_, smallest = [plan, *(run.plan for run in smaller_runs(plan))]
+    what = "the weights alone" if plan.lora else "the weights and their gradients alone"
+    detail = f"{what} need {size(least)}, and there is {size(free)} {_where(plan)}"
     fix = _LARGER
-    if Estimate({"weights": least_for_weights(smallest, model.weights.shapes)}).total <= free:
+    fitting = (
+        run for run in smaller_runs(plan) if Estimate({"": _least(run.plan, model)}).total <= free
+    )
+    if plan.lora and next(fitting, None):
         fix = f"set {plan.edits.four_bit}, or {fix}"
+    elif run := next(fitting, None):
+        fix = f"set {run.edits}, or {fix}"
+    if plan.sharding and not plan.hardware.is_counted:
+        fix = f"say how many cards there are, as in --for-gpu '8x {plan.gpus[0].name}', or {fix}"
     return failed("run.out-of-memory", detail, fix, plan.base_model.where)
 
 

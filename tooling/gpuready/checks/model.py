@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
-
 from gpuready.base.console import plural, size
-from gpuready.base.suggestions import suggest
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.remedies import command_for
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine.target import Target
 from gpuready.model.consistency import require_trainable
-from gpuready.model.errors import ModelError, NotCached
-from gpuready.model.layers import adaptable, adapter_parameters, embedding_shape, targeted
+from gpuready.model.errors import ModelError, NoFastTokenizer, NotCached
+from gpuready.model.layers import embedding_shape
 from gpuready.run.precision import overflows_fp16
 from gpuready.run.remedies import instead_of_fp16
 
@@ -31,7 +27,7 @@ def _finding(facts: Facts, error: ModelError) -> Finding:
 def files(facts: Facts) -> Finding:
     try:
         model = facts.model
-        require_trainable(model.config, model.weights.shapes)
+        require_trainable(model.config, model.weights.shapes, by_us=facts.trainer is None)
     except ModelError as error:
         return _finding(facts, error)
     download = f", {size(model.bytes_to_download)} to download" if model.bytes_to_download else ""
@@ -84,6 +80,10 @@ def context(facts: Facts) -> Finding:
     limit = next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), None)
     if limit is None:
         return passed("the model states no limit")
+    if wanted is None:
+        return skipped(f"{setting.key} sets no limit, and the model's context is {limit:,}")
+    if facts.plan.extends_context and wanted > limit:
+        return skipped(f"the config extends the model's context of {limit:,}")
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if scaling.get("rope_type", scaling.get("type")) in ("yarn", "dynamic"):
         limit = max(
@@ -92,57 +92,11 @@ def context(facts: Facts) -> Finding:
         )
     if wanted > limit:
         detail = f"{setting.key} is {wanted:,}, and the model's context is {limit:,}"
-        return failed(
-            "model.context-exceeded",
-            detail,
-            f"set it to {limit} or less",
-            setting.where,
-        )
+        # Other trainers are also used to lengthen a context, which rotary positions allow.
+        rotary = any(key.startswith(("rope_", "rotary_")) for key in config)
+        report = warned if facts.trainer and rotary else failed
+        return report("model.context-exceeded", detail, f"set it to {limit} or less", setting.where)
     return passed(f"{wanted:,} of {limit:,} tokens")
-
-
-@check("model.targets", title="Every LoRA target matches a layer", needs=["model.files"])
-def targets(facts: Facts) -> Iterable[Finding]:
-    lora, shapes = facts.plan.lora, facts.model.weights.shapes
-    wanted, where = lora.targets.value, lora.targets.where
-    if not shapes:
-        return [skipped("pickled weights do not show their layers")]
-    try:
-        found = targeted(wanted, shapes)
-    except re.error as error:
-        detail = f"a lone target is a regular expression, and this one is broken: {error}"
-        return [
-            failed("model.unknown-target", detail, "write a list, such as [q_proj, v_proj]", where)
-        ]
-    names = sorted({name.rpartition(".")[2] for name in adaptable(shapes)})
-
-    def remedy(target: str) -> str:
-        as_list = isinstance(wanted, str) and target.split(",")[0] in names
-        return (
-            f"write it as a list, [{target}]"
-            if as_list
-            else suggest(target, [*names, "all-linear"])
-        )
-
-    renamed = "text_config" in facts.model.config and isinstance(wanted, str)
-    if renamed and not any(found.values()):
-        return [skipped("a multimodal model's layers get other names on loading")]
-    layers = len({name for matched in found.values() for name in matched})
-    return [
-        failed(
-            "model.unknown-target",
-            f"{target} matches no layer that LoRA can adapt",
-            remedy(target),
-            where,
-        )
-        for target, matched in found.items()
-        if not matched
-    ] or [
-        passed(
-            f"{plural(layers, 'layer')},"
-            f" {adapter_parameters(wanted, lora.rank.value, shapes) / 1e6:.2f}M trained parameters"
-        )
-    ]
 
 
 @check("model.tokenizer", title="The tokenizer matches the embedding", needs=["model.files"])
@@ -150,13 +104,16 @@ def tokenizer(facts: Facts) -> Finding:
     try:
         largest = facts.tokenizer.largest_id
     except ModelError as error:
+        if facts.trainer and isinstance(error, NoFastTokenizer):
+            return skipped("the model has no tokenizer.json, and we read no other kind")
         return _finding(facts, error)
     stated, embedding = (
         facts.model.config.get("vocab_size"),
         embedding_shape(facts.model.weights.shapes),
     )
     fix = "use the tokenizer and config.json that came with these weights"
-    if stated and embedding and stated != embedding[0]:
+    is_packed = "quantization_config" in facts.model.config
+    if stated and embedding and stated != embedding[0] and not is_packed:
         detail = (
             f"config.json has vocab_size {stated:,}; the embedding has {embedding[0]:,} rows and"
             f" the tokenizer {largest + 1:,} tokens"

@@ -25,7 +25,10 @@ from gpuready.checks import (
     safety,
     stack,
     steps,
+    targets,
     torch,
+    trainer_config,
+    trainer_stack,
     triton,
     variables,
 )
@@ -66,7 +69,7 @@ RECIPE_CHECKS: tuple[Check[Facts], ...] = (
     model.files,
     model.precision,
     model.context,
-    model.targets,
+    targets.match,
     model.tokenizer,
     model.template,
     output.usable,
@@ -87,6 +90,25 @@ RECIPE_CHECKS: tuple[Check[Facts], ...] = (
     rehearsal.runs,
     memory.fits,
 )
+# For another trainer's config. Its stack takes the place of ours.
+_TRAINER_STACK = {item.id: item for item in trainer_stack.CHECKS}
+TRAINER_CHECKS: tuple[Check[Facts], ...] = (
+    trainer_config.readable,
+    *(_TRAINER_STACK.get(item.id, item) for item in MACHINE_CHECKS),
+    trainer_config.keys,
+    trainer_config.options,
+    config.suits_gpu,
+    model.files,
+    trainer_stack.knows_model,
+    model.precision,
+    model.context,
+    targets.match,
+    model.tokenizer,
+    trainer_config.suits_model,
+    host.disk,
+    host.memory,
+    memory.fits_for_trainer,
+)
 MACHINE_FAMILIES = ("python", "gpu", "driver", "torch")
 
 
@@ -94,7 +116,7 @@ def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Repo
     if facts.options.for_gpu and facts.project.recipe_path is None:
         facts.project.require_recipe()
     findings = gather(facts, [*own_checks, *named_checks(facts)])
-    if facts.options.cluster:
+    if facts.options.cluster and not facts.trainer:
         from gpuready.checks.nodes import check_nodes
 
         across = check_nodes(facts, root_cause(findings, facts.options))
@@ -104,7 +126,7 @@ def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Repo
     measured = any(
         f.id == data.length.id and f.status in ("pass", "warn", "fail") for f in findings
     )
-    notes = [data.length_histogram(facts)] if measured else []
+    notes = [data.length_histogram(facts)] if measured and not facts.trainer else []
     return conclude("preflight", facts, findings, notes)
 
 
@@ -117,11 +139,13 @@ def gather(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> list[Findin
     checks = MACHINE_CHECKS + (
         RECIPE_CHECKS if facts.project.recipe_path else (host.disk_without_recipe,)
     )
+    if facts.project.other_config:
+        checks = TRAINER_CHECKS
     if options.quick:
-        checks = tuple(memory.weights_fit if item is memory.fits else item for item in checks)
+        checks = tuple(memory.weights_fit if c.id == memory.fits.id else c for c in checks)
     checks += tuple(dict.fromkeys(own_checks))  # one may be both passed in and named in the recipe
     require_distinct_ids(checks, taken=("run.nodes", "run.collective"))
-    wanted = _select(checks, options.only)
+    wanted = _select(checks, options.only, facts.project.recipe_path is not None)
     for code in options.ignore:
         if is_misspelt(code):
             raise UserError(f"--ignore does not know {code!r}", suggest(code, CODES))
@@ -136,9 +160,9 @@ def _ignored(facts: Facts) -> set[str]:
     return {*facts.options.ignore, *(recipe.preflight.ignore if recipe else ())}
 
 
-def _select(checks: Sequence[Check[Facts]], only: Sequence[str]) -> set[str]:
+def _select(checks: Sequence[Check[Facts]], only: Sequence[str], has_config: bool) -> set[str]:
     """`only` holds families or whole ids."""
-    every = [item.id for item in (*MACHINE_CHECKS, *RECIPE_CHECKS, *checks)]
+    every = [item.id for item in (*MACHINE_CHECKS, *RECIPE_CHECKS, *TRAINER_CHECKS, *checks)]
     families = list(dict.fromkeys(name.partition(".")[0] for name in every))
     wanted = set() if only else {item.id for item in checks}
     for name in only:
@@ -147,6 +171,8 @@ def _select(checks: Sequence[Check[Facts]], only: Sequence[str]) -> set[str]:
         if not (
             found := {item.id for item in checks if name in (item.id, item.id.partition(".")[0])}
         ):
+            if has_config:
+                raise UserError(f"--only {name} does not apply to this config", "leave it out")
             raise UserError(
                 f"--only {name} needs a recipe, and there is none here", "name one with --config"
             )

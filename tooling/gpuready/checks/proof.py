@@ -70,8 +70,11 @@ def kernel_failure(facts: Facts, detail: str, otherwise: str | None = None) -> F
     after=["stack.bitsandbytes", "stack.compiler"],
 )
 def stack_works(facts: Facts) -> Finding:
-    nf4 = needs_bitsandbytes(facts)
-    request: StackRequest = {"packages": [*STACK], "device": facts.options.device, "nf4": nf4}
+    return try_stack(facts, [*STACK], needs_bitsandbytes(facts))
+
+
+def try_stack(facts: Facts, modules: list[str], nf4: bool) -> Finding:
+    request: StackRequest = {"packages": modules, "device": facts.options.device, "nf4": nf4}
     reply = client.call(
         facts.interpreter.executable,
         STACK_TRIAL,

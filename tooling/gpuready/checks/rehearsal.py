@@ -12,6 +12,7 @@ from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.remedies import command_for, has_tested_set, install_tested_set
 from gpuready.findings import Finding, failed, passed, skipped
+from gpuready.run.plan import Setting
 from gpuready.workers import client
 from gpuready.workers.messages.training import REHEARSAL, RehearsalRequest
 
@@ -76,7 +77,8 @@ def worker_failure(facts: Facts, reply: client.Reply[Any]) -> Finding:
     elif fix is None:
         fix = "correct the setting that this names, in the recipe or the model's config.json"
         fix += "" if has_tested_set(facts) else f", or run `{install_tested_set(facts)}`"
-    setting = {"model.damaged": plan.base_model, "model.unknown-target": plan.lora.targets}
+    setting: dict[str, Setting[object]] = {"model.damaged": plan.base_model}
+    setting |= {"model.unknown-target": plan.lora.targets} if plan.lora else {}
     return failed(
         code or "run.rehearsal-failed",
         problem if diagnosed else f"{reply.stage} fails: {problem}",

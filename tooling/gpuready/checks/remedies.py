@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import shlex
+import shutil
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuready.base.commands import short_path
 from gpuready.base.process import Command
 from gpuready.checks.facts import Facts
+from gpuready.machine.packages import satisfies
 from gpuready.machine.stack import STACK
 from gpuready.machine.target import Target
 
@@ -29,6 +33,28 @@ def command_for(facts: Facts, task: str, *arguments: str) -> Command:
     return facts.project.command(task, *arguments, *python_flag(facts))
 
 
+def trainer_command(facts: Facts) -> str:
+    """What starts another trainer's run, on the GPUs and in the environment that were judged."""
+    trainer, hardware = facts.trainer, facts.plan.hardware
+    assert trainer is not None
+    if (launch := trainer.launch(short_path(trainer.file.path), hardware)) is None:
+        return f"your own script, since {trainer.title} has no command for {trainer.method}"
+    (program, *arguments), variables = launch.words, dict(launch.variables)
+    if hardware.driver and len(hardware.gpus) < len(facts.gpus):
+        variables["CUDA_VISIBLE_DEVICES"] = hardware.variables["CUDA_VISIBLE_DEVICES"] or ""
+    if facts.installed_trainer and not hardware.is_elsewhere:
+        scripts, on_path = facts.interpreter.executable.parent, shutil.which(program)
+        if (scripts / program).exists() and not (on_path and Path(on_path).parent == scripts):
+            # They start their launcher by name, so its folder must be on PATH.
+            start = f'PATH={shlex.quote(str(scripts))}:"$PATH"'
+            return Command(f"{start} {_with_variables(variables, [program, *arguments])}")
+    return Command(_with_variables(variables, [program, *arguments]))
+
+
+def _with_variables(variables: dict[str, str], words: list[str]) -> str:
+    return " ".join([*(f"{n}={shlex.quote(v)}" for n, v in variables.items()), shlex.join(words)])
+
+
 def _tested_pins(facts: Facts) -> dict[str, str] | None:
     from gpuready.catalog.builds import tested_stack
 
@@ -37,18 +63,31 @@ def _tested_pins(facts: Facts) -> dict[str, str] | None:
 
 def has_tested_set(facts: Facts) -> bool:
     packages, pins = facts.environment.packages, _tested_pins(facts)
+    if source := facts.installed_trainer:
+        return all(
+            demand.name in packages and satisfies(packages[demand.name].version, demand)
+            for demand in packages.requirements(source.package.name)
+        )
     return pins is not None and all(
         name in packages and str(packages[name].version) == pin for name, pin in pins.items()
     )
 
 
 def install_tested_set(facts: Facts) -> Command:
+    """Beside another trainer, that is the set which it declares."""
+    if source := facts.installed_trainer:
+        return install_beside_torch(facts, f"{source.package.name}=={source.version}")
     if (pins := _tested_pins(facts)) is None:
         return command_for(facts, "fix-torch", "--torch", ">=2.5")
-    # torch is named so that the installer cannot replace it along the way.
+    return install_beside_torch(facts, *(f"{name}=={pin}" for name, pin in pins.items()))
+
+
+def install_beside_torch(facts: Facts, *arguments: str) -> Command:
+    """torch is named so that the installer cannot replace it along the way."""
     torch = facts.environment.packages.get("torch")
-    held = [f"torch=={torch.version}"] if torch else []
-    return facts.interpreter.pip_install(*(f"{name}=={pin}" for name, pin in pins.items()), *held)
+    return facts.interpreter.pip_install(
+        *arguments, *([f"torch=={torch.version}"] if torch else [])
+    )
 
 
 def reinstall_bitsandbytes(facts: Facts) -> Command:
@@ -79,8 +118,10 @@ def mend_import(facts: Facts, error: Error | None) -> str:
         return remedy
     packages = facts.environment.packages
     involved = [p for name in (error["modules"] if error else ()) if (p := _provider(facts, name))]
-    needed = packages.closure(Requirement(name) for name in (*STACK, "torch"))
-    if optional := next((package for package in involved if package.name not in needed), None):
+    roots = [facts.installed_trainer.package.name] if facts.installed_trainer else STACK
+    needed = packages.closure(Requirement(name) for name in (*roots, "torch"))
+    asked = {name for need in facts.plan.needs for name in need.packages} if facts.trainer else ()
+    if optional := next((p for p in involved if p.name not in (*needed, *asked)), None):
         upgrade = facts.interpreter.pip_install("--upgrade", optional.name)
         remove = facts.interpreter.pip_uninstall(optional.name)
         return (
@@ -96,7 +137,9 @@ def mend_import(facts: Facts, error: Error | None) -> str:
         return f"make a clean environment with `{facts.project.command('setup', '--force')}`"
     if ours:
         return _reinstall(facts, f"{culprit.name}=={culprit.version}")
-    limits = sorted({str(clause) for demand in needed[culprit.name] for clause in demand.specifier})
+    limits = sorted(
+        {str(clause) for demand in needed.get(culprit.name, ()) for clause in demand.specifier}
+    )
     return _reinstall(facts, culprit.name + ",".join(limits))
 
 

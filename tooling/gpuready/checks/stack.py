@@ -12,7 +12,7 @@ from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
 from gpuready.checks.remedies import install_tested_set, reinstall_bitsandbytes
-from gpuready.findings import Finding, failed, passed, warned
+from gpuready.findings import Finding, failed, not_applicable, passed, warned
 from gpuready.machine import stack
 from gpuready.machine.architectures import listed, read_architectures
 from gpuready.machine.gpu import Pair, dotted
@@ -55,6 +55,8 @@ def versions(facts: Facts) -> Finding:
 def bitsandbytes(facts: Facts) -> Finding:
     if not facts.on_gpu or facts.torch.cuda is None:
         return CPU_RUN
+    if facts.trainer and not needs_bitsandbytes(facts):
+        return not_applicable("the run does not use it")
     package = facts.environment.packages["bitsandbytes"]
     report = failed if needs_bitsandbytes(facts) else warned
     override = os.environ.get("BNB_CUDA_VERSION")

@@ -8,7 +8,7 @@ from gpuready.base.console import plural
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
 from gpuready.base.process import Command
 from gpuready.checks.facts import Facts, Options
-from gpuready.checks.remedies import command_for
+from gpuready.checks.remedies import command_for, trainer_command
 from gpuready.findings import Finding, Report
 
 _GPU_FAMILIES = ("gpu", "driver", "torch")
@@ -79,9 +79,9 @@ def _ready_summary(title: str, facts: Facts, findings: Sequence[Finding]) -> str
         summary += f" but {', '.join(ignored)}, which you ignore"
     if warnings := sum(finding.status == "warn" and not finding.ignored for finding in findings):
         summary += f", with {plural(warnings, 'warning')}"
-    if card := facts.options.for_gpu:
+    if facts.options.for_gpu:
         summary += (
-            f", with the recipe judged for the {card.name}. That machine itself is not checked"
+            f", with the run judged for {_cards(facts.options)}. That machine itself is not checked"
         )
     if title == "preflight" and facts.options.only:
         return f"{summary}. Only {', '.join(facts.options.only)} was checked."
@@ -107,10 +107,15 @@ def _own_code(facts: Facts, findings: Sequence[Finding]) -> str:
     return f" --quick still ran the recipe's guard, {safety.guard}." if safety else ""
 
 
+def _cards(options: Options) -> str:
+    assert options.for_gpu is not None
+    return (f"{options.gpu_count}x " if options.gpu_count else "") + options.for_gpu.name
+
+
 def run_flags(options: Options) -> tuple[str, ...]:
     """Those that make another command judge or start the same run."""
     if options.for_gpu:
-        flags: tuple[str, ...] = ("--for-gpu", options.for_gpu.name)
+        flags: tuple[str, ...] = ("--for-gpu", _cards(options))
     else:
         flags = () if options.device == "cuda" else ("--device", "cpu")
     flags += tuple(options.cluster.flags) if options.cluster else ()
@@ -128,6 +133,11 @@ def _next(title: str, facts: Facts, cause: Finding | None) -> str | None:
         return f"apply the fix for {cause.code or cause.id}, then run {again}"
     if title != "preflight" or options.quick or options.only:
         return command_for(facts, "preflight", *flags, *strict)
+    if facts.trainer:
+        start = trainer_command(facts)
+        if options.for_gpu:
+            return f"on that machine, run {facts.project.command('preflight')}, then {start}"
+        return start
     if options.for_gpu:
         return f"on that machine, run {facts.project.command('all')}"
     if facts.project.recipe_path:

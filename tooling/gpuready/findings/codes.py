@@ -141,8 +141,8 @@ CODES = {
         "Correct or unset it. Reinstalling torch changes nothing.",
     ),
     "stack.missing": Code(
-        "One of transformers, peft, trl, bitsandbytes, datasets and accelerate is not installed.",
-        "Run `setup --python`, which adds only what is missing.",
+        "The trainer, or a package that the run needs, is not installed.",
+        "Run the command in the finding. `setup --python` adds only what is missing.",
     ),
     "stack.incompatible": Code(
         "The packages are installed, but cannot work with this torch or with each other.",
@@ -176,7 +176,12 @@ CODES = {
     ),
     "config.syntax": Code("The recipe is not valid YAML.", "Correct the line named."),
     "config.unknown-key": Code(
-        "The recipe has a key that nothing reads.", "Correct its spelling or its section."
+        "The config has a key that its trainer rejects or ignores.",
+        "Correct its spelling or its section, or use its new name.",
+    ),
+    "config.not-training": Code(
+        "The file is a script, or a config for inference, export or something else.",
+        "Name the training config.",
     ),
     "config.duplicate-key": Code(
         "A key is set twice, and YAML would silently keep the last.", "Keep one of the two."

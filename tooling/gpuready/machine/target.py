@@ -18,6 +18,7 @@ from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write
 from gpuready.machine.interpreter import Interpreter, PythonTooOld, read_interpreter
 from gpuready.project import STATE_FOLDER, Project
+from gpuready.recipe.recognise import PROGRAMS
 
 _SETUP_RECORD, _RECORD_VERSION = "setup.json", 1
 
@@ -96,6 +97,8 @@ def _candidates(project: Project, python: str | None, prefer_own: bool) -> Itera
     for variable, kind in (("VIRTUAL_ENV", "virtualenv"), ("CONDA_PREFIX", "conda environment")):
         if prefix := os.environ.get(variable):
             yield _Candidate(str(system.python_in(Path(prefix))), f"the active {kind}")
+    if (config := project.other_config) and (program := shutil.which(PROGRAMS[config.trainer])):
+        yield _Candidate(str(Path(program).with_name("python")), f"has the {config.title} on PATH")
     if record := read_setup_record(project):
         yield _Candidate(record["python"], "from setup", must_have_torch=False)
     if on_path := shutil.which("python3"):

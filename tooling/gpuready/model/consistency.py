@@ -13,10 +13,13 @@ from gpuready.model.errors import Damaged, Unavailable
 from gpuready.model.layers import Shapes, embedding_shape
 
 
-def require_trainable(config: dict[str, Any], shapes: Shapes) -> None:
+def require_trainable(config: dict[str, Any], shapes: Shapes, *, by_us: bool = True) -> None:
+    """Other trainers take quantized weights, whose packed tensors say little by their shapes."""
     if not config.get("model_type"):
         raise Damaged("config.json names no model_type")
     if quantized := config.get("quantization_config"):
+        if not by_us:
+            return
         method = quantized.get("quant_method", "bitsandbytes")
         raise Unavailable(
             f"the model's weights are already quantized ({method}), which gpuready cannot train",

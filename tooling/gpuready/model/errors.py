@@ -35,6 +35,10 @@ class Damaged(ModelError):
         super().__init__(message, fix)
 
 
+class NoFastTokenizer(Damaged):
+    """transformers may still make one, from a SentencePiece or tiktoken file."""
+
+
 class UnknownEndToken(ModelError):
     code = "config.bad-value"
 

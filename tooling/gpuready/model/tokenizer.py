@@ -12,7 +12,7 @@ from gpuready.base import textfile
 from gpuready.base.commands import short_path
 from gpuready.base.files import fingerprint, hash_file
 from gpuready.base.suggestions import suggest
-from gpuready.model.errors import Damaged, ModelError, NoTemplate, UnknownEndToken
+from gpuready.model.errors import Damaged, ModelError, NoFastTokenizer, NoTemplate, UnknownEndToken
 from gpuready.model.named_templates import NAMED_TEMPLATES
 from gpuready.model.template import ChatTemplate
 from gpuready.model.weights import read_json
@@ -30,7 +30,7 @@ class Tokenizer:
         self, folder: Path, template: Path | str | None = None, eos_token: str | None = None
     ):
         """`template` is a Jinja file or one of NAMED_TEMPLATES, in place of the model's own."""
-        self._folder = folder
+        self.folder = folder
         self._given_template = template
         self._settings = read_json(folder / "tokenizer_config.json")
         self.backend = _load_backend(folder / "tokenizer.json")
@@ -98,7 +98,7 @@ class Tokenizer:
         """The tokens at which generation ends."""
         ids = {self.id_of("eos_token")}
         for name in ("generation_config.json", "config.json"):
-            listed = read_json(self._folder / name).get("eos_token_id")
+            listed = read_json(self.folder / name).get("eos_token_id")
             ids.update(listed if isinstance(listed, list) else [listed])
         return frozenset(number for number in ids if isinstance(number, int))
 
@@ -127,7 +127,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever a conversation's tokens or labels could. Checkpoints store it."""
-        vocabulary = hash_file(self._folder / "tokenizer.json")
+        vocabulary = hash_file(self.folder / "tokenizer.json")
         source = None if self.template_problem else self.template.source
         return fingerprint(vocabulary, self.special, sorted(self.stop_ids), source)
 
@@ -145,11 +145,11 @@ class Tokenizer:
         return _read_template(given)
 
     def _own_sources(self) -> dict[str, str]:
-        files = {name: self._folder / file for name, file in TEMPLATE_FILES.items()}
+        files = {name: self.folder / file for name, file in TEMPLATE_FILES.items()}
         if files["default"].exists():
             return {name: _read_template(path) for name, path in files.items() if path.exists()}
         source = self._settings.get("chat_template")
-        source = source or read_json(self._folder / "chat_template.json").get("chat_template")
+        source = source or read_json(self.folder / "chat_template.json").get("chat_template")
         if isinstance(source, list):
             source = {i.get("name"): i.get("template") for i in source if isinstance(i, dict)}
         named = source if isinstance(source, dict) else {"default": source}
@@ -170,7 +170,7 @@ def _content(token: Any) -> Any:
 
 def _load_backend(path: Path) -> Any:
     if not path.exists():
-        raise Damaged(
+        raise NoFastTokenizer(
             f"{short_path(path)} is missing",
             "write it with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(...)",
         )

@@ -10,12 +10,14 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
+from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
 from gpuready.base.suggestions import closest, suggest
 from gpuready.findings import Finding, Place, failed
 from gpuready.findings.codes import CODES, is_misspelt
 from gpuready.recipe import document
 from gpuready.recipe.library_keys import instead_of, library_of
+from gpuready.recipe.recognise import OURS, NotTraining, OtherConfig, program, recognise
 from gpuready.recipe.schema import Env, Recipe
 from gpuready.recipe.wording import expectation, section_of, sections_with_key
 
@@ -42,8 +44,28 @@ class Loaded:
         return self.recipe
 
 
-def load(path: Path) -> Loaded:
-    reader = _Reader(path)
+def load(path: Path, trainer: str | None = None) -> Loaded | OtherConfig:
+    """A file that is no training config at all is a recipe with that one problem."""
+    kind: str | NotTraining | None = program(path)
+    if kind is None:
+        try:
+            content = document.read(path)
+        except document.Unreadable as error:
+            where = [Place.of(path, error.line)]
+            return _refused(path, failed("config.syntax", error.detail, error.fix, where))
+        kind = recognise(content.value, trainer)
+    if isinstance(kind, NotTraining):
+        detail = f"{short_path(path)} {kind.what}"
+        return _refused(path, failed("config.not-training", detail, kind.fix, [Place.of(path)]))
+    return _load(path, content) if kind == OURS else OtherConfig(kind, content)
+
+
+def _refused(path: Path, problem: Finding) -> Loaded:
+    return Loaded(path, None, (problem,), {}, Env())
+
+
+def _load(path: Path, content: document.Document) -> Loaded:
+    reader = _Reader(path, content)
     recipe = reader.read()
     problems = sorted(reader.problems, key=lambda problem: problem.where[0].line or 0)
     keys = (key for key in Env.__struct_fields__ if f"env.{key}" in reader.values)
@@ -56,20 +78,14 @@ def _place(path: Path, lines: dict[str, int], key: str) -> list[Place]:
 
 
 class _Reader:
-    def __init__(self, path: Path):
+    def __init__(self, path: Path, content: document.Document):
         self.path = path
         self.problems: list[Finding] = []
         self.lines: dict[str, int] = {}
         self.values: dict[str, Any] = {}
-        self._document = document.Document(None, {}, ())
+        self._document = content
 
     def read(self) -> Recipe | None:
-        try:
-            self._document = document.read(self.path)
-        except document.Unreadable as error:
-            where = [Place.of(self.path, error.line)]
-            self.problems.append(failed("config.syntax", error.detail, error.fix, where))
-            return None
         for problem in self._document.problems:
             self._report(problem.kind, "", problem.detail, problem.fix, problem.line)
         recipe: Recipe | None = self._section(self._document.value, Recipe, ())

@@ -45,7 +45,8 @@ def _describe(info: inspect.Type) -> str:
         case inspect.IntType() | inspect.FloatType():
             bounds = {"at least": info.ge, "above": info.gt, "at most": info.le, "below": info.lt}
             limits = " and ".join(f"{word} {n}" for word, n in bounds.items() if n is not None)
-            return f"a {'whole ' if isinstance(info, inspect.IntType) else ''}number, {limits}"
+            number = f"a {'whole ' if isinstance(info, inspect.IntType) else ''}number"
+            return f"{number}, {limits}" if limits else number
         case inspect.BoolType():
             return "true or false"
         case inspect.VarTupleType(item_type=item):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuready.base.process import Argument
@@ -12,8 +12,8 @@ from gpuready.base.process import Argument
 class Cluster:
     nodes: int
     processes: int  # on this node
-    join_timeout: int
-    options: dict[str, str]  # the rest, by torchrun's own names
+    join_timeout: int = 300
+    options: dict[str, str] = field(default_factory=dict)  # the rest, by torchrun's own names
 
     @property
     def flags(self) -> list[str]:

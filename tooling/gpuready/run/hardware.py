@@ -21,6 +21,7 @@ class Hardware:
     gpus: tuple[Gpu, ...] = ()  # of one node, in CUDA's order
     driver: Driver | None = None  # None on a CPU, and for cards that are not in this machine
     cluster: Cluster | None = None
+    is_counted: bool = True  # false for a card that was named without a number
 
     @property
     def is_elsewhere(self) -> bool:
@@ -50,6 +51,11 @@ class Hardware:
 
     def first(self, count: int) -> Hardware:
         return replace(self, gpus=self.gpus[:count])
+
+    def spread(self, processes: int, nodes: int = 1) -> Hardware:
+        """As a launcher's config asks, with that many processes on each node."""
+        gpus = self.gpus if self.is_counted else self.gpus[:1] * processes
+        return replace(self, gpus=gpus[:processes], cluster=Cluster(nodes, processes))
 
     @property
     def variables(self) -> Variables:

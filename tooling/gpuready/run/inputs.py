@@ -12,17 +12,20 @@ if TYPE_CHECKING:
     from gpuready.data.scan import Scans
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
+    from gpuready.run.trainers.trainer import Trainer
 
 
 class Inputs:
-    def __init__(self, project: Project, *, offline: bool = False):
-        self.project, self._offline = project, offline
+    def __init__(self, project: Project, *, offline: bool = False, trainer: Trainer | None = None):
+        """`trainer` is another than ours, if the project's config is for one."""
+        self.project, self._offline, self._trainer = project, offline, trainer
 
     @cached_property
     def model(self) -> ModelFiles:
         from gpuready.model.files import open_model
 
-        name = self.project.require_recipe().model.base_model
+        trainer = self._trainer
+        name = trainer.base_model if trainer else self.project.require_recipe().model.base_model
         return open_model(self.project, name, offline=self._offline)
 
     def model_config(self) -> dict[str, Any]:
@@ -36,7 +39,15 @@ class Inputs:
     def tokenizer(self) -> Tokenizer:
         from gpuready.model.tokenizer import Tokenizer
 
-        return Tokenizer.of_recipe(self.project, self.model.folder)
+        if self._trainer is None:
+            return Tokenizer.of_recipe(self.project, self.model.folder)
+        if (name := self._trainer.tokenizer_name) is None:
+            return Tokenizer(self.model.folder)
+        if (folder := self.project.resolve(name)).is_dir():
+            return Tokenizer(folder)
+        from gpuready.model.files import open_model
+
+        return Tokenizer(open_model(self.project, name, offline=self._offline).folder)
 
     @cached_property
     def scans(self) -> Scans:

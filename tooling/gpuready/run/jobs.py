@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from gpuready.model.files import ModelFiles
+from gpuready.run import plan as plans
 from gpuready.run.inputs import Inputs
 from gpuready.run.plan import RunPlan
-from gpuready.workers.messages.training import ModelJob, Step, TrainingJob
+from gpuready.run.precision import loaded_dtype, saved_bits
+from gpuready.workers.messages.training import Lora, ModelJob, Quantization, Step, TrainingJob
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def model_job(plan: RunPlan, model: ModelFiles, device: str) -> ModelJob:
     """A CPU that stands in for the plan's GPUs has neither their precision nor their kernels."""
-    lora, quantization, attention = plan.lora, plan.quantization, plan.attention.value
-    targets, on_gpu = lora.targets.value, device == "cuda"
+    quantization, attention, on_gpu = plan.quantization, plan.attention.value, device == "cuda"
     return {
         "name": plan.base_model.value,
         "folder": str(model.folder),
@@ -22,30 +23,56 @@ def model_job(plan: RunPlan, model: ModelFiles, device: str) -> ModelJob:
         "precision": plan.precision.value if on_gpu else "float32",
         "attention": attention if on_gpu or attention == "eager" else None,
         "quantization": {
+            "bits": quantization.bits.value,
             "quant_type": quantization.quant_type,
             "double_quant": quantization.double_quant,
             "compute_dtype": quantization.compute_dtype.value if on_gpu else "float32",
         }
         if quantization.bits.value
         else None,
-        "lora": {
-            "r": lora.rank.value,
-            "alpha": lora.alpha.value,
-            "dropout": lora.dropout.value,
-            "bias": lora.bias,
-            "targets": targets if isinstance(targets, str) else list(targets),
-        },
+        "lora": _lora(plan.lora) if plan.lora else None,
         "gradient_checkpointing": plan.gradient_checkpointing.value,
     }
 
 
-def traced_step(plan: RunPlan, model: ModelFiles, length: int) -> Step:
+def _lora(lora: plans.Lora) -> Lora:
+    targets = lora.targets.value
     return {
-        "model": model_job(plan, model, "cuda" if plan.gpus else "cpu"),
-        "batch_size": plan.batch_size.value,
+        "r": lora.rank.value,
+        "alpha": lora.alpha.value,
+        "dropout": lora.dropout.value,
+        "bias": lora.bias,
+        "targets": targets if isinstance(targets, str) else list(targets),
+        "target_parameters": list(lora.target_parameters),
+        "modules_to_save": list(lora.modules_to_save.value if lora.modules_to_save else ()),
+    }
+
+
+def has_experts(model: ModelFiles) -> bool:
+    return any(model.config.get(key) for key in _EXPERT_COUNTS)
+
+
+def traced_step(plan: RunPlan, model: ModelFiles, length: int) -> Step:
+    job = model_job(plan, model, "cuda" if plan.gpus else "cpu")
+    weights = loaded_dtype(plan, model.config)
+    if plan.lora is None and plan.trains_in_float32 and not plan.sharding:
+        weights = "float32"
+    if job["lora"] and plan.trainer == "axolotl" and has_experts(model):
+        job["lora"]["dropout"] = 0  # it turns that off for experts, where peft refuses it
+    if not job["quantization"] and (bits := saved_bits(model.config)):
+        compute = job["precision"]
+        job["quantization"] = Quantization(
+            bits=bits, quant_type="nf4", double_quant=True, compute_dtype=compute
+        )
+    return {
+        "model": job,
+        "batch_size": plan.batch_size.value * plan.sequences_a_row,
         "length": length,
-        "accumulates": plan.gradient_accumulation_steps.value > 1,
+        "accumulates": plan.gradient_accumulation_steps.value > 1 or plan.sharding is not None,
         "optimizer": plan.optimizer.value,
+        "weights": weights,
+        "holds_logits": not plan.chunked_loss and plan.method != "reward",
+        "reference_pass": plan.has_reference,
     }
 
 
@@ -80,7 +107,7 @@ def training_job(plan: RunPlan, inputs: Inputs) -> TrainingJob:
         "tokenizer_file": str(inputs.model.folder / "tokenizer.json"),
         "special_tokens": {"pad_token": pad, "eos_token": tokenizer.special.get("eos_token", pad)},
         "pad_id": pad_id,
-        "has_experts": any(inputs.model.config.get(key) for key in _EXPERT_COUNTS),
+        "has_experts": has_experts(inputs.model),
         "tokens": {"train": str(scans.train.folder)}
         | ({"eval": str(scans.eval.folder)} if scans.eval else {}),
     }

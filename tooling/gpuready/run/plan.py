@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from gpuready.findings import Place
-from gpuready.machine.gpu import Gpu
+from gpuready.machine.gpu import Gpu, Pair
 from gpuready.run.hardware import Hardware
 from gpuready.workers.messages.training import Dtype
 
@@ -38,8 +38,11 @@ class Lora:
     alpha: Setting[float]
     dropout: Setting[float]
     bias: str = "none"
-    # As peft takes them: "all-linear", a regular expression, or a list of names.
+    # As peft takes them: "all-linear", a regular expression or a list of names. With an empty
+    # list it chooses for the model's family.
     targets: Setting[str | tuple[str, ...]]
+    target_parameters: tuple[str, ...] = ()  # fused experts, which are no modules
+    modules_to_save: Setting[tuple[str, ...]] | None = None  # trained whole, beside the adapter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +53,7 @@ class Quantization:
     quant_type: str = "nf4"
     double_quant: bool = True
     compute_dtype: Setting[Dtype]
+    is_bitsandbytes: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +71,26 @@ class Schedule:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sharding:
+    library: Setting[Literal["deepspeed", "fsdp"]]
+    stage: int  # ZeRO's: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too
+    offloads_optimizer: bool = False
+    offloads_weights: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Need:
+    """A setting that works only with a package, or on some GPUs."""
+
+    setting: Setting[object]
+    name: str
+    way_out: str  # a remedy that does without it
+    packages: tuple[str, ...] = ()  # any one will do; the first is the one to install
+    capability: Pair | None = None
+    is_optional: bool = False  # without the package, the trainer goes on another way
+
+
+@dataclass(frozen=True, kw_only=True)
 class Edits:
     """Changes that a remedy may ask for, as this trainer's file spells them."""
 
@@ -77,6 +101,8 @@ class Edits:
     float16: str
     float32: str
     sdpa: str
+    lora: str | None = None  # in place of full tuning
+    half_weights: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,14 +112,14 @@ class RunPlan:
     base_model: Setting[str]
     trust_remote_code: Setting[bool]
     method: Method
-    lora: Lora
+    lora: Lora | None  # None trains the model's own weights
     quantization: Quantization
     precision: Setting[Dtype]
     attention: Setting[str | None]  # None leaves it to the model
     gradient_checkpointing: Setting[bool]
     optimizer: Setting[str]
     learning_rate: Setting[float]
-    max_seq_length: Setting[int]
+    max_seq_length: Setting[int | None]  # None is no limit
     batch_size: Setting[int]  # for one device
     gradient_accumulation_steps: Setting[int]
     schedule: Schedule
@@ -101,6 +127,16 @@ class RunPlan:
     checkpoints_kept: int
     hardware: Hardware  # what the run will use, which may be less than the machine has
     edits: Edits
+    other_adapter: Setting[str] | None = None  # such as OFT, or some layers only
+    weights_dtype: Dtype | Literal["auto"] | None = None  # as loaded; None is the precision
+    trains_in_float32: bool = False  # of the model's own weights; an adapter's always are
+    chunked_loss: bool = False  # the logits are never held whole
+    fills_rows: bool = False  # packing or padding makes each as long as the limit
+    has_reference: bool = False  # the loss compares with the model as it was
+    sharding: Sharding | None = None
+    extends_context: bool = False  # the config scales RoPE, or changes the model's config
+    needs: tuple[Need, ...] = ()
+    unmodelled: tuple[Setting[object], ...] = ()  # they change memory, and we cannot say how
     unchecked_keys: tuple[str, ...] = ()
 
     @property
@@ -109,16 +145,27 @@ class RunPlan:
 
     @property
     def adapter(self) -> Adapter:
-        return "qlora" if self.quantization.bits.value else "lora"
+        if self.lora is None:
+            return "other" if self.other_adapter else "full"
+        return "qlora" if self.quantization.bits.value == 4 else "lora"
+
+    @property
+    def sequences_a_row(self) -> int:
+        """A preference pair's two sides go through the model together."""
+        return 2 if self.method in ("dpo", "orpo", "reward") else 1
 
     @property
     def needs_bitsandbytes(self) -> bool:
-        return bool(self.quantization.bits.value) or "bit" in self.optimizer.value
+        optimizer = self.optimizer.value
+        of_torchao = optimizer.startswith(("adamw_torch_", "ao_"))
+        quantizes = bool(self.quantization.bits.value) and self.quantization.is_bitsandbytes
+        return quantizes or ("bit" in optimizer and not of_torchao)
 
     @property
     def keys(self) -> dict[str, str]:
         """The user's key for each setting, by the name that a signature's remedy gives it."""
-        settings = {**vars(self), **{f"lora_{name}": v for name, v in vars(self.lora).items()}}
+        lora = vars(self.lora) if self.lora else {}
+        settings = {**vars(self), **{f"lora_{name}": value for name, value in lora.items()}}
         return {name: value.key for name, value in settings.items() if isinstance(value, Setting)}
 
     def steps(self, rows: int) -> int:
@@ -141,7 +188,7 @@ class RunPlan:
     def to_json(self, steps: int | None = None) -> dict[str, Any]:
         return {
             "trainer": self.trainer,
-            "base_model": self.base_model.value,
+            "base_model": self.base_model.value or None,
             "method": self.method,
             "adapter": self.adapter,
             "precision": self.precision.value,

@@ -53,7 +53,7 @@ def _remedy(code: str, plan: RunPlan) -> str | None:
             return f"lower {plan.max_seq_length.key}, or use a smaller model or more memory"
         case "run.too-few-steps":
             return more_steps(plan)
-        case "config.no-gradients":
+        case "config.no-gradients" if plan.lora:
             return f"name layers that the loss depends on in {plan.lora.targets.key}"
         case "config.unsupported-on-gpu" if in_fp16:
             return instead_of_fp16(plan)

@@ -25,7 +25,9 @@ from gpuready.base.files import discard_report
 from gpuready.report.output import exit_code_of
 
 _SHARED_HELP = {
-    "config": "The recipe (default: training/config.yaml).",
+    "config": "The recipe, or another trainer's config (default: training/config.yaml).",
+    "trainer": "Whose config it is: gpuready, axolotl, llamafactory or trl (default: recognised).",
+    "method": "Where a TRL config does not say: sft, dpo, kto, orpo, grpo or reward.",
     "json": "Print one JSON object on stdout, and all else on stderr.",
     "python": "The interpreter that has torch (default: chosen for you, and named in the output).",
     "junit": "Also write the report to this file as JUnit XML.",

@@ -18,7 +18,7 @@ _DEVICE = "What the run will use: cuda (default) or cpu."
     only="Only these families or checks, such as gpu,driver,torch or data.length.",
     ignore="Finding codes that are shown but do not block, such as data.duplicates.",
     strict="Let warnings block too.",
-    for_gpu="Judge the recipe for a card that is not here, such as 'RTX 4090'.",
+    for_gpu="Judge the recipe for a card that is not here, such as '4x RTX 4090'.",
     **torchrun.HELP,
 )
 def preflight(
@@ -34,24 +34,28 @@ def preflight(
     json: bool = False,
     markdown: bool = False,
     junit: str | None = None,
+    trainer: str | None = None,
+    method: str | None = None,
     **cluster: str | None,
 ) -> int:
     """Will this run work here? Exits 0 if so, 2 if the GPU is unusable, else 1."""
-    from gpuready.catalog.cards import find_card
+    from gpuready.catalog.cards import find_card, split_count
     from gpuready.checks.facts import Facts, Options
     from gpuready.project import Project
 
+    count, card = split_count(for_gpu or "")
     options = Options(
         python=python,
         device="cpu" if for_gpu else choice("device", device, ("cuda", "cpu")),
-        for_gpu=find_card(for_gpu) if for_gpu else None,
+        for_gpu=find_card(card) if for_gpu else None,
+        gpu_count=count,
         cluster=torchrun.read_cluster(cluster),
         quick=quick,
         only=comma_list(only),
         ignore=comma_list(ignore),
         strict=strict,
     )
-    facts = Facts(Project.find(config), options)
+    facts = Facts(Project.find(config, trainer, method), options)
     facts.start_asking()
     from gpuready.checks.preflight import run_preflight  # while the answers come
 

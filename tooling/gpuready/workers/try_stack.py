@@ -14,10 +14,12 @@ def handle(request: StackRequest) -> Iterator[bool | Stage]:
     for name in request["packages"]:
         yield Stage(f"importing {name}")
         importlib.import_module(name)
-    yield Stage("importing trl's SFTTrainer")
-    importlib.import_module("trl").SFTTrainer  # noqa: B018  # trl imports it on first use
-    yield Stage("a LoRA step on a tiny model")
-    _lora_step(request["device"])
+    if "trl" in request["packages"]:
+        yield Stage("importing trl's SFTTrainer")
+        importlib.import_module("trl").SFTTrainer  # noqa: B018  # trl imports it on first use
+    if "peft" in request["packages"]:
+        yield Stage("a LoRA step on a tiny model")
+        _lora_step(request["device"])
     if request["nf4"]:
         yield Stage(NF4_STAGE)
         _nf4(request["device"])

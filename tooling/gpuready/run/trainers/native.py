@@ -10,6 +10,7 @@ from gpuready.run.hardware import Hardware
 from gpuready.run.inputs import Inputs
 from gpuready.run.plan import Edits, Lora, Quantization, RunPlan, Schedule, Setting
 from gpuready.run.precision import overflows_fp16
+from gpuready.run.trainers.needs import attention_needs
 from gpuready.workers.messages.training import Dtype
 
 T = TypeVar("T")
@@ -30,10 +31,13 @@ def read(
     def setting(key: str, value: T) -> Setting[T]:
         return Setting(value, key, tuple(loaded.place(key)), key not in loaded.lines)
 
-    hardware = offered.first(offered.cluster.processes if offered.cluster else 1)
+    # Unlike the others, it uses one of this machine's GPUs unless it is told to use more.
+    processes = offered.cluster.processes if offered.cluster else 1
+    hardware = offered if offered.is_elsewhere else offered.first(processes)
     precision = _precision(training, hardware, inputs)
     compute = quantization.bnb_4bit_compute_dtype
     warmup = "warmup_ratio" if training.warmup_ratio else "warmup_steps"
+    attention = setting("model.attn_implementation", model.attn_implementation)
     return RunPlan(
         trainer="gpuready",
         config=loaded.path,
@@ -59,7 +63,7 @@ def read(
         precision=setting(
             "training.bf16" if precision == "bfloat16" else "training.fp16", precision
         ),
-        attention=setting("model.attn_implementation", model.attn_implementation),
+        attention=attention,
         gradient_checkpointing=setting(
             "training.gradient_checkpointing", training.gradient_checkpointing
         ),
@@ -82,6 +86,7 @@ def read(
         checkpoints_kept=training.save_total_limit,
         hardware=hardware,
         edits=_EDITS,
+        needs=tuple(attention_needs(attention, _EDITS.sdpa)),
     )
 
 

@@ -10,6 +10,7 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 
 
 class Quantization(TypedDict):
+    bits: int
     quant_type: str
     double_quant: bool
     compute_dtype: Dtype
@@ -20,7 +21,9 @@ class Lora(TypedDict):
     alpha: float
     dropout: float
     bias: str
-    targets: str | list[str]
+    targets: str | list[str]  # an empty list leaves the choice to peft
+    target_parameters: list[str]
+    modules_to_save: list[str]
 
 
 class ModelJob(TypedDict):
@@ -33,7 +36,7 @@ class ModelJob(TypedDict):
     precision: Dtype
     attention: str | None
     quantization: Quantization | None
-    lora: Lora
+    lora: Lora | None
     gradient_checkpointing: bool
 
 
@@ -101,6 +104,11 @@ class Step(TypedDict):
     length: int
     accumulates: bool
     optimizer: str
+    weights: (
+        Dtype  # as they are loaded, which is the model's own precision unless it says otherwise
+    )
+    holds_logits: bool  # for every position at once
+    reference_pass: bool  # a second forward pass, without gradients
 
 
 class TraceRequest(TypedDict):
@@ -110,6 +118,8 @@ class TraceRequest(TypedDict):
 
 class Trace(TypedDict):
     parts: dict[str, int]  # bytes at the peak
+    trained: int  # parameters
+    largest_unit: int  # parameters of the largest layer or embedding, which sharding gathers whole
     obstacle: str | None  # what fake tensors cannot do, although real ones can
 
 

@@ -24,6 +24,8 @@ def add_adapter(model: Any, job: ModelJob, checkpoint: str | None = None) -> Any
         config = peft.LoraConfig.from_pretrained(checkpoint)
         config.inference_mode = False
         return peft.get_peft_model(model, config)
+    if job["lora"] is None:
+        return model
     targets = job["lora"]["targets"]
     if isinstance(targets, str) or ALL_LINEAR not in targets:
         return _adapt(model, job, targets)
@@ -46,14 +48,18 @@ def has_learnt(model: Any, adapter: str = "default") -> bool:
 
 def _adapt(model: Any, job: ModelJob, targets: str | list[str]) -> Any:
     lora = job["lora"]
+    assert lora is not None
+    parameters = {"target_parameters": lora["target_parameters"]}  # peft 0.17 and later
     config = peft.LoraConfig(
         r=lora["r"],
         lora_alpha=lora["alpha"],
         lora_dropout=lora["dropout"],
         bias=lora["bias"],
         task_type="CAUSAL_LM",
-        target_modules=targets,
+        target_modules=targets or ([] if lora["target_parameters"] else None),
+        modules_to_save=lora["modules_to_save"] or None,
         exclude_modules=_outside_text_model(model),
+        **(parameters if lora["target_parameters"] else {}),
     )
     try:
         return peft.get_peft_model(model, config)
@@ -72,7 +78,7 @@ def _matches_something(model: Any, config: Any) -> bool:
     from peft.tuners.tuners_utils import check_target_module_exists
 
     return (
-        config.target_modules == ALL_LINEAR
+        config.target_modules in (ALL_LINEAR, None)
         or bool(getattr(config, "target_parameters", None))
         or any(check_target_module_exists(config, name) for name, _ in model.named_modules())
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import gc
+import re
 import tempfile
 import weakref
 from collections import Counter
@@ -25,7 +26,6 @@ from torch.utils._pytree import tree_leaves
 from gpuready.workers.messages.training import (
     MEMORY_TRACE,
     Dtype,
-    ModelJob,
     Quantization,
     Step,
     Trace,
@@ -38,6 +38,7 @@ from gpuready.workers.training.model import build, dtype_of, read_config
 from gpuready.workers.training.rehearse import save_small_copy
 
 _NEEDS_REAL_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
+_TOKENS_A_CHUNK = 256  # of a loss that never holds the logits whole
 # bitsandbytes keeps a scale for each 64 weights: a float, or a byte if that is quantized too.
 _BITS_A_WEIGHT = {False: 4 + 32 / 64, True: 4 + 8 / 64 + 32 / 64 / 256}
 
@@ -87,7 +88,7 @@ class _Dequantizing(torch.autograd.Function):  # type: ignore[misc]
 
 def _pack(model: Any, quantization: Quantization) -> None:
     """Give each linear layer the size and the habits of a 4-bit one."""
-    bits = _BITS_A_WEIGHT[quantization["double_quant"]]
+    bits = _BITS_A_WEIGHT[quantization["double_quant"]] if quantization["bits"] == 4 else 8
     compute, head = _traceable(quantization["compute_dtype"]), model.get_output_embeddings()
 
     def forward_of(shape: tuple[int, int]) -> Callable[[Any], Any]:
@@ -109,11 +110,14 @@ def _traceable(dtype: Dtype) -> Any:
     return dtype_of("bfloat16" if dtype == "float16" else dtype)
 
 
-def _build(job: ModelJob) -> Any:
+def _build(step: Step) -> Any:
     patches.use_fused_attention()
+    job = step["model"]
     attention = "eager" if job["attention"] == "eager" else None
-    dtype = _traceable(job["precision"])
-    model = build(job, read_config(job), dtype=dtype, attn_implementation=attention)
+    dtype = _traceable(step["weights"])
+    config = read_config(job)
+    vars(config).pop("quantization_config", None)  # the job says how it is quantized
+    model = build(job, config, dtype=dtype, attn_implementation=attention)
     with torch.device("meta"):
         return add_adapter(model, job).train()
 
@@ -132,14 +136,24 @@ def _make_fake(model: Any) -> None:
                 table[name] = twins.get(tensor)
 
 
-def _optimizer_bytes(name: str) -> int:
-    """For each trained parameter."""
-    moments = 2 if "adamw" in name else 0 if name in ("sgd", "adafactor") else 1
-    return moments * (1 if "8bit" in name else 4)
+def _optimizer_bytes(name: str, parameter: Any) -> float:
+    """Its state for one weight. torch's optimizers keep that in the weight's own dtype."""
+    moments = 2 if "adam" in name else 0 if name in ("sgd", "adafactor") else 1
+    stated = re.search(r"(4|8|32)bit", name)
+    return moments * (int(stated[1]) / 8 if stated else int(parameter.element_size()))
 
 
-def predict(step: Step, model: Any) -> dict[str, int]:
-    job = step["model"]
+def _largest_unit(model: Any) -> int:
+    layers = (m for m in model.modules() if isinstance(m, torch.nn.ModuleList))
+    units = (model.get_input_embeddings(), *(unit for layer in layers for unit in layer))
+    return max(sum(parameter.numel() for parameter in unit.parameters()) for unit in units)
+
+
+def predict(step: Step, model: Any) -> Trace:
+    job, largest_unit = step["model"], _largest_unit(model)
+    trained_part, gradient_part = (
+        ("adapter", "adapter") if job["lora"] else ("weights", "gradients")
+    )
     with FakeTensorMode(allow_non_fake_inputs=True):
         _make_fake(model)
         if job["quantization"]:
@@ -150,30 +164,42 @@ def predict(step: Step, model: Any) -> dict[str, int]:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         for parameter in trained if step["accumulates"] else ():
             parameter.grad = torch.empty_like(parameter)  # from the step's earlier batches
-            live.count(parameter.grad, "adapter")
+            live.count(parameter.grad, gradient_part)
         for tensor in (*model.parameters(), *model.buffers()):
-            live.count(tensor, "adapter" if tensor.requires_grad else "weights")
+            live.count(tensor, trained_part if tensor.requires_grad else "weights")
         with live:
-            _step(model, job, (step["batch_size"], step["length"]))
+            _step(model, step)
     gc.collect()
-    optimizer = sum(parameter.numel() for parameter in trained) * _optimizer_bytes(
-        step["optimizer"]
-    )
-    parts = {"optimizer": optimizer, **live.peak}
+    optimizer = sum(p.numel() * _optimizer_bytes(step["optimizer"], p) for p in trained)
+    parts = {"optimizer": int(optimizer), **live.peak}
+    names = ("weights", gradient_part, "optimizer", "activations", "logits")
     return {
-        name: parts.get(name, 0)
-        for name in ("weights", "adapter", "optimizer", "activations", "logits")
+        "parts": {name: parts.get(name, 0) for name in names},
+        "trained": sum(parameter.numel() for parameter in trained),
+        "largest_unit": largest_unit,
+        "obstacle": None,
     }
 
 
-def _step(model: Any, job: ModelJob, shape: tuple[int, int]) -> None:
-    ids = torch.zeros(shape, dtype=torch.long)
-    mixed = job["precision"] != "float32"
-    with torch.autocast("cpu", _traceable(job["precision"]) if mixed else None, enabled=mixed):
-        outputs = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids)
-    loss = (convert_to_fp32(outputs) if mixed else outputs)["loss"]  # as accelerate does
-    del outputs
+def _step(model: Any, step: Step) -> None:
+    loss = _loss(model, step)
+    if step["reference_pass"]:
+        with torch.no_grad():
+            _loss(model, step)
     loss.backward()
+
+
+def _loss(model: Any, step: Step) -> Any:
+    ids = torch.zeros((step["batch_size"], step["length"]), dtype=torch.long)
+    precision, mask = step["model"]["precision"], torch.ones_like(ids)
+    mixed = precision != "float32"
+    with torch.autocast("cpu", _traceable(precision) if mixed else None, enabled=mixed):
+        if not step["holds_logits"]:
+            kept = max(_TOKENS_A_CHUNK // len(ids), 1)
+            chunk = model(input_ids=ids, attention_mask=mask, logits_to_keep=kept).logits
+            return chunk.float().log_softmax(-1).mean()
+        outputs = model(input_ids=ids, attention_mask=mask, labels=ids)
+    return (convert_to_fp32(outputs) if mixed else outputs)["loss"]  # as accelerate does
 
 
 @MEMORY_TRACE.handler
@@ -181,17 +207,17 @@ def handle(request: TraceRequest) -> Iterator[Trace | Stage]:
     transformers.logging.set_verbosity_error()
     for step in request["steps"]:
         yield Stage("building the model")
-        model = _build(step["model"])
+        model = _build(step)
         yield Stage("a training step of the full model")
         try:
-            parts = predict(step, model)
+            trace = predict(step, model)
         except Exception as error:
             if not isinstance(error, _NEEDS_REAL_VALUES) and not _only_the_trace_fails(step):
                 raise
-            yield {"parts": {}, "obstacle": explain(error)}
+            yield {"parts": {}, "trained": 0, "largest_unit": 0, "obstacle": explain(error)}
             return
-        yield {"parts": parts, "obstacle": None}
-        if sum(parts.values()) <= request["budget"]:
+        yield trace
+        if sum(trace["parts"].values()) <= request["budget"]:
             return
 
 
@@ -203,7 +229,7 @@ def _only_the_trace_fails(step: Step) -> bool:
         if small == step:  # no copy runs either
             return False
         try:
-            predict(small, _build(small["model"]))
+            predict(small, _build(small))
         except Exception:
             return True
     return False

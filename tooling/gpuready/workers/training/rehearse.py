@@ -69,14 +69,15 @@ def save_small_copy(
     yield Stage("loading the model")
     real = load_on_meta(job, shapes)
     yield Stage("adding the adapter")
-    adapted = add_adapter(real, job).targeted_module_names
+    adapted = getattr(add_adapter(real, job), "targeted_module_names", ())
     yield Stage("making a small copy of the model")
     if (small := make_small_model(job)) is None:
         return None
     small.save_pretrained(folder)
     job["folder"] = str(folder)
-    if adapted and re.search(r"\d", str(job["lora"]["targets"])):  # perhaps layers that it lacks
-        job["lora"]["targets"] = "|".join(sorted(set(map(without_numbers, adapted))))
+    lora = job["lora"]
+    if lora and adapted and re.search(r"\d", str(lora["targets"])):  # perhaps layers that it lacks
+        lora["targets"] = "|".join(sorted(set(map(without_numbers, adapted))))
     return int(getattr(small.config.get_text_config(), "num_hidden_layers", 0))
 
 

@@ -1,0 +1,62 @@
+"""Do the layers that the adapter names exist?"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from gpuready.base.console import plural
+from gpuready.base.suggestions import closest, suggest
+from gpuready.checks.facts import Facts
+from gpuready.checks.framework import check
+from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
+from gpuready.model.layers import ALL_LINEAR, Shapes, adaptable, targeted
+from gpuready.run.memory import trained_parameters
+from gpuready.run.plan import Lora
+
+
+@check("model.targets", title="Every LoRA target matches a layer", needs=["model.files"])
+def match(facts: Facts) -> Iterable[Finding]:
+    lora, shapes = facts.plan.lora, facts.model.weights.shapes
+    if lora is None:
+        return [not_applicable("the run has no LoRA adapter")]
+    if not shapes:
+        return [skipped("pickled weights do not show their layers")]
+    if "quantization_config" in facts.model.config:
+        shapes = {re.sub(r"\.(qweight|weight_packed)$", ".weight", n): s for n, s in shapes.items()}
+    if not (wanted := lora.targets.value):
+        return [skipped("peft will choose the layers")]
+    try:
+        found = targeted(wanted, shapes)
+    except re.error as error:
+        detail = f"a lone target is a regular expression, and this one is broken: {error}"
+        fix = "write a list, such as [q_proj, v_proj]"
+        return [failed("model.unknown-target", detail, fix, lora.targets.where)]
+    renamed = "text_config" in facts.model.config and isinstance(wanted, str)
+    if renamed and not any(found.values()):
+        return [skipped("a multimodal model's layers get other names on loading")]
+    layers = len({name for matched in found.values() for name in matched})
+    trained = trained_parameters(facts.plan, shapes)
+    return list(_unmatched(facts, lora, found, shapes)) or [
+        passed(f"{plural(layers, 'layer')}, {trained / 1e6:.2f}M trained parameters")
+    ]
+
+
+def _unmatched(
+    facts: Facts, lora: Lora, found: dict[str, list[str]], shapes: Shapes
+) -> Iterator[Finding]:
+    names = sorted({name.rpartition(".")[2] for name in adaptable(shapes)})
+    is_alone = isinstance(lora.targets.value, str)
+    for target in (target for target, matched in found.items() if not matched):
+        # peft passes over a name while another matches. People carry one list from model to model,
+        # so in another trainer's config only a likely typo is taken to spoil the run.
+        report = failed
+        if facts.trainer and any(found.values()) and not closest(target, names):
+            if ALL_LINEAR in found:
+                continue
+            report = warned
+        fix = suggest(target, names if facts.trainer else [*names, ALL_LINEAR])
+        if is_alone and target.split(",")[0] in names:
+            fix = f"write it as a list, [{target}]"
+        detail = f"{target} matches no layer that LoRA can adapt"
+        yield report("model.unknown-target", detail, fix, lora.targets.where)

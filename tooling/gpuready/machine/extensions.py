@@ -1,0 +1,43 @@
+"""Whether a compiled extension, such as flash-attn's, was built for the installed torch."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from gpuready.machine import elf
+from gpuready.machine.packages import Package
+
+# Mangled names in torch's C++ namespaces.
+_OF_TORCH = re.compile(rb"_Z[A-Z]*(3c10|2at|5torch|6caffe2)")
+_SYMBOL_SIZE = 24
+
+
+def missing_symbol(package: Package, torch: Path) -> str | None:
+    """One that the package's libraries take from torch, and that this torch does not have."""
+    files = (package.site / name for name in package.files if name.endswith(".so"))
+    wanted = {name for file in files for name in _undefined(file) if _OF_TORCH.match(name)}
+    libraries = [*(torch / "lib").glob("libc10*.so"), *(torch / "lib").glob("libtorch*.so")]
+    for library in libraries if wanted else ():
+        wanted -= set(_section(library, b".dynstr").split(b"\0"))
+    return min(wanted).decode("ascii", "replace") if wanted and libraries else None
+
+
+def _section(path: Path, name: bytes) -> bytes:
+    try:
+        with path.open("rb") as file:
+            offset, size = elf.find_section(file.fileno(), name) or (0, 0)
+            return os.pread(file.fileno(), size, offset)
+    except OSError:
+        return b""
+
+
+def _undefined(path: Path) -> list[bytes]:
+    """The symbols that another library must define: global, and in no section."""
+    symbols, names = _section(path, b".dynsym"), _section(path, b".dynstr")
+    entries = (symbols[at : at + 8] for at in range(0, len(symbols) - 7, _SYMBOL_SIZE))
+    starts = (
+        int.from_bytes(e[:4], "little") for e in entries if e[4] >> 4 == 1 and e[6:] == b"\0\0"
+    )
+    return [names[start : names.find(b"\0", start)] for start in starts]

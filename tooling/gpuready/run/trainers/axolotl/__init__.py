@@ -1,0 +1,1 @@
+"""How axolotl reads its config and its data."""

@@ -1,0 +1,1 @@
+"""How LLaMA-Factory reads its config and its data."""

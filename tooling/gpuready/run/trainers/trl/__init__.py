@@ -1,0 +1,1 @@
+"""How TRL reads its config and its data."""
