@@ -56,7 +56,7 @@ def keys(facts: Facts) -> Iterable[Finding]:
     taken: Keys = {name: key for part in reversed(parts.values()) for name, key in part.items()}
     found = list(misfits(trainer.file.values, taken, check_types=trainer.checks_types))
     if trainer.drops_unknown_keys:  # one that has no value loses nothing
-        found = [misfit for misfit in found if misfit.kind == "value" or misfit.value]
+        found = [m for m in found if m.value or (m.fix and m.value is not None)]
     unread = [part for part, keys in parts.items() if not keys]
     doubtful = [m for m in found if unread and m.kind == "key" and not m.fix and len(m.path) == 1]
     findings = [_finding(trainer, m, release, installed) for m in found if m not in doubtful]

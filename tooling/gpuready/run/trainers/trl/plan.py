@@ -47,8 +47,7 @@ def read(
     file: ConfigFile, hardware: Hardware, launcher: side_files.Launcher, method: Method, fused: bool
 ) -> RunPlan:
     """`fused` says that this release computes the loss without holding the logits."""
-    weights: Setting[Dtype | Literal["auto"]]
-    weights = file.get(file.first("dtype", "torch_dtype"), Dtype | Literal["auto"], "float32")
+    weights = _weights(file)
     precision = arguments.precision(file, bf16=True)
     checkpointing = file.flag(
         file.first("gradient_checkpointing", "activation_checkpointing"), True
@@ -91,6 +90,10 @@ def read(
         sharding=arguments.sharding(file) or launcher.sharding,
     )
     return replace(plan, needs=tuple(_needs(file, plan)))
+
+
+def _weights(file: ConfigFile) -> Setting[Dtype | Literal["auto"]]:
+    return file.get(file.first("dtype", "torch_dtype"), Dtype | Literal["auto"], "float32")
 
 
 def _length(file: ConfigFile, method: Method) -> Setting[int | None]:
