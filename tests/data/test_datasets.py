@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from gpuready.data.datasets import BadSelection, Unsupported, open_dataset
+from gpuready.data.datasets import BadSelection, OverLimit, Unsupported, open_dataset
 from gpuready.model import hub as client
 from gpuready.project import Project
 from standins.project import write_lines
@@ -184,3 +184,13 @@ def test_scripts_and_archives_are_never_fetched(project, hub, files, words):
     with pytest.raises(Unsupported, match=words):
         open_dataset(project, "a/b")
     assert not any("/resolve/" in path for _, path in hub.requests)
+
+
+def test_a_file_past_the_download_limit_is_not_fetched(hub, tmp_path):
+    hub.add_dataset("team/big", SHARDED)
+    dataset = open_dataset(Project(tmp_path), "team/big", download_limit=150)
+    records = dataset.records()
+    assert len(list(itertools.islice(records, 10))) == 10
+    with pytest.raises(OverLimit):
+        next(records)
+    assert not [path for _, path in hub.requests if path.endswith("00001-of-00002.jsonl")]

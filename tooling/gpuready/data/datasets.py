@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import itertools
+import math
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ import msgspec
 
 from gpuready.base import textfile
 from gpuready.base.commands import short_path
+from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write, fingerprint
 from gpuready.base.suggestions import suggest
 from gpuready.data.dataset_files import (
@@ -31,12 +33,16 @@ from gpuready.data.record import Record
 from gpuready.model import hub
 from gpuready.project import Project
 
-__all__ = ["BadSelection", "Dataset", "Unsupported", "open_dataset"]
+__all__ = ["BadSelection", "Dataset", "OverLimit", "Unsupported", "open_dataset"]
 
 Reader = Callable[[Path], Iterator[Record]]
 
 _BOUND = r"(-?\d[\d_]{0,18}%?)?"
 _SLICE = re.compile(rf"\s*([\w.-]+)(?:\[{_BOUND}:{_BOUND}\])?\s*")
+
+
+class OverLimit(UserError):
+    """Reading on would download more than the caller allows."""
 
 
 class _Folder:
@@ -64,8 +70,10 @@ class _Listing(msgspec.Struct):
 
 
 class _Repository:
-    def __init__(self, project: Project, name: str, revision: str | None, offline: bool):
-        self.name, self._offline = name, offline
+    def __init__(
+        self, project: Project, name: str, revision: str | None, offline: bool, limit: float
+    ):
+        self.name, self._offline, self._allowed = name, offline, limit
         listing = self._list(project, revision)
         self.commit, self._sizes = listing.commit, listing.sizes
 
@@ -103,6 +111,9 @@ class _Repository:
             return cached
         if self._offline:
             raise hub.NotFetched(self.name)
+        if self._sizes[file] > self._allowed:
+            raise OverLimit(f"{file} of {self.name} is past the limit on downloads")
+        self._allowed -= self._sizes[file]
         return hub.fetch_dataset_file(self.name, self.commit, file)
 
     def bytes_to_download(self, file: str) -> int:
@@ -171,11 +182,12 @@ def open_dataset(
     data_files: DataFiles | None = None,
     data_dir: str | None = None,
     offline: bool = False,
+    download_limit: float = math.inf,
 ) -> Dataset:
     """A Hub name, or the path of a folder or a file. The options are those of `load_dataset`."""
     store: _Folder | _Repository
     if isinstance(name, str):
-        store = _Repository(project, name, revision, offline)
+        store = _Repository(project, name, revision, offline, download_limit)
     elif name.is_file():
         return _select(_Folder(name.parent), {"train": [name.name]}, split)
     elif name.is_dir():
