@@ -130,7 +130,7 @@ def test_a_revision_is_a_branch_or_a_commit(project, hub):
     hub.add_dataset("a/b", {"a.jsonl": rows(2, 3)}, revision="refs/pr/1")
     found = [numbers(open_dataset(project, "a/b", revision=r)) for r in (first, None, "refs/pr/1")]
     assert found == [[0], [1], [2]]
-    with pytest.raises(client.Missing, match="no such revision"):
+    with pytest.raises(client.Missing, match="no revision v9"):
         open_dataset(project, "a/b", revision="v9")
 
 

@@ -84,6 +84,16 @@ def test_a_cached_model_needs_no_request_and_follows_the_cache(check, hub, small
     assert first != second == open_model(Project.find(), "a/b", offline=True).commit
 
 
+def test_a_revision_is_fetched_and_cached_apart(check, hub, small_project):
+    small_project.edit("config.json", use_cache=False)
+    commit, project = hub.add_model("a/b", small_project.model, revision="v2"), Project.find()
+    assert open_model(project, "a/b", revision="v2").commit == commit
+    assert open_model(project, "a/b").commit != commit
+    assert open_model(project, "a/b", revision="v2", offline=True).commit == commit
+    with pytest.raises(Unavailable, match="no revision v3"):
+        open_model(project, "a/b", revision="v3")
+
+
 def test_a_real_model_is_judged_without_its_weights_and_then_offline(small_project):
     small_project.set(model={"base_model": "HuggingFaceTB/SmolLM2-135M-Instruct"})
     command = [sys.executable, "-m", "gpuready", "preflight", "--json", "--only", "model"]

@@ -61,7 +61,9 @@ class ModelFiles:
             hub.fetch_weights(self.name, self.commit, self.weights)
 
 
-def open_model(project: Project, name: str, *, offline: bool = False) -> ModelFiles:
+def open_model(
+    project: Project, name: str, *, revision: str | None = None, offline: bool = False
+) -> ModelFiles:
     """All of a model but its weights. What is cached is used without asking the network."""
     folder = project.resolve(name)
     if folder.is_dir():
@@ -71,13 +73,15 @@ def open_model(project: Project, name: str, *, offline: bool = False) -> ModelFi
             f"{name} is neither a folder in {project.root} nor a Hub name",
             "name the folder that holds config.json, or a model such as owner/name",
         )
-    if (snapshot := _snapshot(project, name)) and (weights := _known_weights(project, snapshot)):
+    if (snapshot := _snapshot(project, name, revision)) and (
+        weights := _known_weights(project, snapshot)
+    ):
         return ModelFiles(name, snapshot, weights, snapshot.name)
     if offline:
         raise NotCached(f"{name} is in no local cache", project.command("preflight"))
-    snapshot, weights = hub.fetch_description(name)
+    snapshot, weights = hub.fetch_description(name, revision)
     atomic_write(_headers_file(project, snapshot), msgspec.json.encode(weights))
-    _remember(project, name, snapshot)
+    _remember(_snapshot_file(project, name, revision), snapshot)
     return ModelFiles(name, snapshot, weights, snapshot.name)
 
 
@@ -95,29 +99,28 @@ def _open_folder(name: str, folder: Path) -> ModelFiles:
     return ModelFiles(name, folder, read_weights(files))
 
 
-def _snapshot(project: Project, name: str) -> Path | None:
+def _snapshot(project: Project, name: str, revision: str | None) -> Path | None:
     """Importing the Hub's client takes 0.2 s, so its answer is kept until another commit comes."""
+    record = _snapshot_file(project, name, revision)
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        record = _snapshot_file(project, name).read_bytes()
-        folder, stamp = msgspec.json.decode(record, type=tuple[str, int])
+        folder, stamp = msgspec.json.decode(record.read_bytes(), type=tuple[str, int])
         if (Path(folder) / "config.json").exists() and _stamp(Path(folder)) == stamp:
             return Path(folder)
-    if snapshot := hub.cached_snapshot(name):
-        _remember(project, name, snapshot)
+    if snapshot := hub.cached_snapshot(name, revision):
+        _remember(record, snapshot)
     return snapshot
 
 
-def _remember(project: Project, name: str, snapshot: Path) -> None:
-    record = msgspec.json.encode([str(snapshot), _stamp(snapshot)])
-    atomic_write(_snapshot_file(project, name), record)
+def _remember(record: Path, snapshot: Path) -> None:
+    atomic_write(record, msgspec.json.encode([str(snapshot), _stamp(snapshot)]))
 
 
 def _stamp(snapshot: Path) -> int:
     return snapshot.parent.stat().st_mtime_ns
 
 
-def _snapshot_file(project: Project, name: str) -> Path:
-    return project.state("snapshots") / f"{fingerprint(name, hub.cache_folder())}.json"
+def _snapshot_file(project: Project, name: str, revision: str | None) -> Path:
+    return project.state("snapshots") / f"{fingerprint(name, revision, hub.cache_folder())}.json"
 
 
 def _known_weights(project: Project, snapshot: Path) -> Weights | None:

@@ -75,25 +75,26 @@ def cache_folder() -> Path:
     return Path(constants.HF_HUB_CACHE)
 
 
-def cached_snapshot(name: str) -> Path | None:
-    """The folder, named for its commit, of what the cache holds of the model's main branch."""
+def cached_snapshot(name: str, revision: str | None = None) -> Path | None:
+    """The folder, named for its commit, of what the cache holds of that revision."""
     from huggingface_hub import try_to_load_from_cache
 
     with _plain_errors(name):
-        config = try_to_load_from_cache(name, "config.json")
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
     return Path(config).parent if isinstance(config, str) else None
 
 
-def fetch_description(name: str) -> tuple[Path, Weights]:
+def fetch_description(name: str, revision: str | None = None) -> tuple[Path, Weights]:
     """Download the small files, and read the weights' headers without downloading them."""
-    with _plain_errors(name), _no_progress_bars():
+    with _plain_errors(name, revision=revision), _no_progress_bars():
         from huggingface_hub import HfApi, hf_hub_download
 
-        info = HfApi().model_info(name, files_metadata=True, timeout=_TIMEOUT)
+        download = partial(hf_hub_download, name, revision=revision)
+        info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT)
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         whole = "config.json" in sizes and sizes.keys() & {SINGLE, INDEX, PICKLED, PICKLED_INDEX}
         if ADAPTER_CONFIG in sizes and not whole:
-            raise IsAdapter(name, read_json(Path(hf_hub_download(name, ADAPTER_CONFIG))))
+            raise IsAdapter(name, read_json(Path(download(ADAPTER_CONFIG))))
         if "config.json" not in sizes:
             raise Unavailable(
                 f"{name} has no config.json, so it is not a transformers model",
@@ -101,7 +102,7 @@ def fetch_description(name: str) -> tuple[Path, Weights]:
             )
         # A model's own code is run only under model.trust_remote_code.
         wanted = [*_SMALL_FILES, *(file for file in sizes if file.endswith(".py"))]
-        fetched = [hf_hub_download(name, file) for file in wanted if file in sizes]
+        fetched = [download(file) for file in wanted if file in sizes]
         folder = Path(fetched[0]).parent
         if SINGLE not in sizes and INDEX not in sizes:
             files = [PICKLED] if PICKLED in sizes else [file.name for file in pickled_files(folder)]
@@ -148,7 +149,7 @@ def fetch_weights(name: str, commit: str, weights: Weights) -> None:
 
 def list_dataset(name: str, revision: str | None) -> tuple[str, dict[str, int]]:
     """The commit, and the size of each file."""
-    with _plain_errors(name, "dataset"):
+    with _plain_errors(name, "dataset", revision):
         from huggingface_hub import HfApi
 
         info = HfApi().dataset_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT)
@@ -182,18 +183,20 @@ def _no_progress_bars() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _plain_errors(name: str, kind: Literal["model", "dataset"] = "model") -> Iterator[None]:
+def _plain_errors(
+    name: str, kind: Literal["model", "dataset"] = "model", revision: str | None = None
+) -> Iterator[None]:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # the Hub's client, and so its exceptions, differ between releases
-        failure = _explain(error, name, kind)
+        failure = _explain(error, name, kind, revision)
         raise (Unavailable(failure.message, failure.fix) if kind == "model" else failure) from error
 
 
-def _explain(error: Exception, name: str, kind: str) -> UserError:
+def _explain(error: Exception, name: str, kind: str, revision: str | None) -> UserError:
     from huggingface_hub import constants, errors
 
     # The client wraps what went wrong, and reports a refusal as a file missing from its cache.
@@ -227,7 +230,10 @@ def _explain(error: Exception, name: str, kind: str) -> UserError:
             f"accept its licence at {page}, then run `hf auth login`",
         )
     if caused_by(errors.RevisionNotFoundError):
-        return Missing(f"{name} has no such revision", f"name a branch, tag or commit of {page}")
+        return Missing(
+            f"{name} has no revision {revision or 'main'}",
+            f"name a branch, tag or commit of {page}",
+        )
     if caused_by(errors.RepositoryNotFoundError, errors.HFValidationError):
         local = "a folder" if kind == "model" else "a path here"
         return Missing(
