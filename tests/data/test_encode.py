@@ -8,7 +8,7 @@ import pytest
 
 from gpuready.checks.facts import Facts, Options
 from gpuready.data.encode import Encoder
-from gpuready.data.pieces import PieceEncoder
+from gpuready.data.word_cache import CachingEncoder
 from gpuready.model.files import open_model
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.project import Project
@@ -142,7 +142,7 @@ def test_tokens_and_labels_match_transformers(real_folder, torch_python):
         ("whitespace keeps its last space", False),
     ],
 )
-def test_piecewise_tokens_equal_whole_text_tokens(real_folder, variant, by_word):
+def test_cached_tokens_equal_whole_text_tokens(real_folder, variant, by_word):
     from tokenizers import Regex, pre_tokenizers
 
     tokenizer, chance = Tokenizer(real_folder), random.Random(0)
@@ -163,24 +163,24 @@ def test_piecewise_tokens_equal_whole_text_tokens(real_folder, variant, by_word)
         ]
         tokenizer.backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     texts = ["".join(chance.choices(FRAGMENTS, k=25)) for _ in range(500)]
-    encoder = PieceEncoder(tokenizer)
-    places = [[0, chance.randrange(len(text)), len(text)] for text in texts]
+    encoder = CachingEncoder(tokenizer)
+    places = [[(0, n), (n, len(text))] for text in texts for n in [chance.randrange(len(text))]]
     encoded = encoder.encode(texts, places)
     assert [list(item.ids) for item in encoded] == list(map(tokenizer.encode, texts))
-    assert encoder._by_piece == by_word
-    encoder._by_piece = False
+    assert encoder.by_word == by_word
+    encoder._boundaries = None
     assert encoder.encode(texts, places) == encoded
 
 
-def test_pieces_stay_right_from_batch_to_batch_and_when_forgotten(real_folder, monkeypatch):
-    monkeypatch.setattr("gpuready.data.pieces._MOST_REMEMBERED_TOKENS", 300)
+def test_words_stay_right_from_batch_to_batch_and_when_forgotten(real_folder, monkeypatch):
+    monkeypatch.setattr("gpuready.data.word_cache._MOST_CACHED_TOKENS", 300)
     tokenizer, chance = Tokenizer(real_folder), random.Random(1)
-    encoder = PieceEncoder(tokenizer)
+    encoder = CachingEncoder(tokenizer)
     for _ in range(100):
         texts = ["".join(chance.choices(FRAGMENTS, k=chance.randrange(12))) for _ in range(5)]
         encoded = encoder.encode(texts, [()] * len(texts))
         assert [list(item.ids) for item in encoded] == list(map(tokenizer.encode, texts))
-    assert encoder._by_piece
+    assert encoder.by_word
 
 
 @pytest.mark.parametrize("completions_only", [True, False])

@@ -7,6 +7,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -49,6 +50,12 @@ def replacing_together(paths: Sequence[Path]) -> Iterator[list[Path]]:
         for partial in partials:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+
+def partials_of(path: Path) -> list[Path]:
+    """What `replacing_together` leaves of that file when its process is killed."""
+    pattern = re.compile(rf"\.{re.escape(path.name)}\.\d+\.partial")
+    return [found for found in path.parent.glob(".*.partial") if pattern.fullmatch(found.name)]
 
 
 def _why_unwritable(path: Path) -> OSError | None:

@@ -42,7 +42,12 @@ def quotas(facts: Facts) -> list[Quota]:
     ]
 
 
-@check("corpus.threshold", needs=["data.rows"], after=["data.fresh"])
+@check(
+    "corpus.threshold",
+    title="The corpus meets the recipe's thresholds",
+    needs=["data.rows"],
+    after=["data.fresh"],
+)
 def threshold(facts: Facts) -> Finding:
     if not (demands := quotas(facts)):
         return not_applicable(_NO_SECTION)
@@ -57,7 +62,12 @@ def threshold(facts: Facts) -> Finding:
     return passed(f"{total.found:,} curated examples{smallest} and {evaluation.found:,} eval rows")
 
 
-@check("corpus.agreement", needs=["data.rows", "safety.probes"], after=["data.fresh"])
+@check(
+    "corpus.agreement",
+    title="The guard agrees with the examples",
+    needs=["data.rows", "safety.probes"],
+    after=["data.fresh"],
+)
 def agreement(facts: Facts) -> Iterator[Finding]:
     from gpuready.data.guard import GuardFailed, disagreements, read_examples
     from gpuready.data.origins import places

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from gpuready.base.commands import short_path
@@ -35,6 +35,7 @@ def _tallied(facts: Facts, code: str, report: _Report, fix: str) -> list[Finding
     if not tallies:
         return []
     count, reason = sum(tally.count for _, tally in tallies), tallies[0][1].reason
+    fix = tallies[0][1].fix or fix
     where = [place for scan, tally in tallies for place in _places(facts, scan, tally.lines)]
     return [
         report(
@@ -43,9 +44,9 @@ def _tallied(facts: Facts, code: str, report: _Report, fix: str) -> list[Finding
     ]
 
 
-@check("data.files", needs=["config.recipe"])
+@check("data.files", title="The data files exist and have rows", needs=["config.recipe"])
 def files(facts: Facts) -> Finding:
-    from gpuready.data.manifest import Outputs
+    from gpuready.data.outputs import Outputs
 
     data = facts.recipe.data
     outputs = Outputs.of(facts.project, data)
@@ -72,9 +73,10 @@ def files(facts: Facts) -> Finding:
     return passed(f"{plural(train.summary.records, 'train row')} and {held_out}")
 
 
-@check("data.fresh", needs=["data.files"])
+@check("data.fresh", title="The prepared data matches its sources", needs=["data.files"])
 def fresh(facts: Facts) -> Finding:
-    from gpuready.data.manifest import Outputs, Settings, hash_inputs, input_files, read_manifest
+    from gpuready.data.manifest import Settings, hash_inputs, input_files, read_manifest
+    from gpuready.data.outputs import Outputs
 
     project, data = facts.project, facts.recipe.data
     outputs = Outputs.of(project, data)
@@ -101,7 +103,7 @@ def fresh(facts: Facts) -> Finding:
             "data.stale", f"data.{changed[0]} has changed since", project.command("prepare", *again)
         )
     inputs = hash_inputs(input_files(settings.patterns, project.root, outputs), project.root)
-    if not inputs:
+    if not inputs and manifest.inputs:
         return skipped("the sources are not on this machine")
     if changed := sorted({name for name, _ in inputs.items() ^ manifest.inputs.items()}):
         detail = (
@@ -114,10 +116,12 @@ def fresh(facts: Facts) -> Finding:
             project.command("prepare", *again),
             [Place.of(project.resolve(name)) for name in changed],
         )
-    return passed(f"prepared from {plural(len(inputs), 'unchanged source file')}")
+    origins = [plural(len(inputs), "unchanged source file")] * bool(inputs)
+    origins += [f"{name} at commit {commit:.8}" for name, commit in manifest.datasets.items()]
+    return passed(f"prepared from {' and '.join(origins)}")
 
 
-@check("data.rows", needs=["data.files"])
+@check("data.rows", title="Every row is well formed", needs=["data.files"])
 def rows(facts: Facts) -> Iterable[Finding]:
     convert = (
         f"correct those rows; `{facts.project.command('prepare')} --source"
@@ -132,7 +136,25 @@ def rows(facts: Facts) -> Iterable[Finding]:
             failed,
             "alternate user and assistant, and end with the assistant",
         ),
-    ] or [passed("every row is a well-formed conversation")]
+        *_tallied(
+            facts,
+            "data.undefined-tool",
+            warned,
+            "give those rows the `tools` that the model will be shown when it is used",
+        ),
+        *_tallied(
+            facts,
+            "data.weight",
+            warned,
+            "flag only answers, each as 0 or 1, and leave one in each row to be trained",
+        ),
+    ] or [passed(f"every row is a well-formed {' or '.join(_kinds(facts))}")]
+
+
+def _kinds(facts: Facts) -> list[str]:
+    summaries = [scan.summary for scan in facts.scans.both]
+    chats, documents = any(s.chats for s in summaries), any(s.documents for s in summaries)
+    return ["conversation"] * chats + ["document"] * documents
 
 
 def _lengths(facts: Facts) -> Lengths:
@@ -141,19 +163,33 @@ def _lengths(facts: Facts) -> Lengths:
     return Lengths(scan.summary.lengths for scan in facts.scans.both)
 
 
-@check("data.template", needs=["data.files", "model.template"])
+@check(
+    "data.template",
+    title="The chat template keeps what each row says",
+    needs=["data.files", "model.template"],
+)
 def rendering(facts: Facts) -> Iterable[Finding]:
     fix = "correct those rows, or use a model or a model.chat_template that supports them"
-    rendered = _lengths(facts).rows
+    if _kinds(facts) == ["document"]:
+        return [not_applicable("plain text needs no chat template")]
+    rendered = sum(scan.summary.rendered for scan in facts.scans.both)
     fine = (
         passed(f"the chat template renders {plural(rendered, 'row')}")
         if rendered
         else skipped("no row is valid")
     )
-    return _tallied(facts, "data.template-error", failed, fix) or [fine]
+    earlier = "the model is used that way too; to train it, add a row that ends with that message"
+    return [
+        *_tallied(facts, "data.template-error", failed, fix),
+        *_tallied(facts, "data.reasoning-dropped", warned, earlier),
+    ] or [fine]
 
 
-@check("data.length", needs=["data.files", "model.template"])
+@check(
+    "data.length",
+    title="The rows fit in the sequence length",
+    needs=["data.files", "model.template"],
+)
 def length(facts: Facts) -> Finding:
     lengths, limit, scans = _lengths(facts), facts.recipe.model.max_seq_length, facts.scans.both
     if not lengths.rows:
@@ -163,20 +199,23 @@ def length(facts: Facts) -> Finding:
         for scan in scans
         if (tally := scan.summary.problems.get("data.truncated"))
     }
+    if not cut and (split := sum(scan.summary.split for scan in scans)):
+        return passed(
+            f"nothing is cut off: {plural(split, 'document')} split, for"
+            f" {plural(lengths.rows, 'sequence')} of at most {limit:,} tokens in all"
+        )
     if not cut:
         return passed(
             f"every row fits in {limit:,} tokens; {lengths.percentile(0.99):,} would keep 99%"
         )
-    detail = (
-        f"{sum(cut.values()):,} of {plural(lengths.rows, 'row')} run past max_seq_length {limit:,}"
-    )
+    chats = sum(scan.summary.rendered for scan in scans)
+    detail = f"{sum(cut.values()):,} of {plural(chats, 'row')} run past max_seq_length {limit:,}"
     if lost := sum(scan.summary.untrained for scan in scans):
         detail += f", and {lost:,} with no answer left will be dropped"
     most, every = lengths.percentile(0.99), lengths.percentile(1)
     fix = f"a max_seq_length of {most} keeps 99% of rows whole, and {every} keeps all"
     many = (
-        sum(cut.values()) > _MOST_TRUNCATED * lengths.rows
-        or not facts.scans.train.summary.trained_tokens
+        sum(cut.values()) > _MOST_TRUNCATED * chats or not facts.scans.train.summary.trained_tokens
     )
     (finding,) = _tallied(facts, "data.truncated", warned, fix)
     return (failed if many else warned)("data.truncated", detail, fix, finding.where)
@@ -187,7 +226,11 @@ def length_histogram(facts: Facts) -> str:
     return "\n".join([f"Tokens a row: {lengths.describe()}", *lengths.histogram()])
 
 
-@check("data.tokens", needs=["data.files", "model.template"])
+@check(
+    "data.tokens",
+    title="The right tokens are trained, up to an end token",
+    needs=["data.files", "model.template"],
+)
 def tokens(facts: Facts) -> Iterable[Finding]:
     tokenizer, train = facts.tokenizer, facts.scans.train.summary
     if not _lengths(facts).rows:
@@ -198,8 +241,13 @@ def tokens(facts: Facts) -> Iterable[Finding]:
     )
     findings = [
         *_tallied(
-            facts, "data.no-eos", failed, f"use a chat template that ends each answer with {stops}"
+            facts,
+            "data.no-eos",
+            failed,
+            f"use a chat template that ends each answer with {stops}, or set model.eos_token to the"
+            " token that this one ends them with",
         ),
+        *_untrained_end_tokens(facts),
         *_tallied(
             facts, "data.double-bos", warned, "remove one, from the text or the chat template"
         ),
@@ -226,12 +274,43 @@ def tokens(facts: Facts) -> Iterable[Finding]:
                 "data.bad-field", "no token would be trained", "give some answer a weight above 0"
             )
         )
+    unit = "document" if _kinds(facts) == ["document"] else "answer"
+    ends = " or ".join(tokenizer.decode([n]) for n in sorted(train.end_tokens)) or stops
     return findings or [
-        passed(f"{train.trained_tokens:,} tokens are trained, and each answer ends in {stops}")
+        passed(f"{train.trained_tokens:,} tokens are trained, and each {unit} ends in {ends}")
     ]
 
 
-@check("data.duplicates", needs=["data.files"])
+def _untrained_end_tokens(facts: Facts) -> Iterator[Finding]:
+    """A base model has rows for its chat tokens, but may never have seen them."""
+    from gpuready.model.embeddings import frozen_untrained_layer
+
+    model, tokenizer, section = facts.model, facts.tokenizer, facts.recipe.model
+    chosen = bool(section.chat_template or section.eos_token)
+    if model.bytes_to_download and not chosen:
+        return
+    for token in sorted(facts.scans.train.summary.end_tokens):
+        text = tokenizer.decode([token])
+        if model.bytes_to_download and facts.options.quick:
+            yield skipped(f"--quick uses no network, so the embedding of {text} was not read")
+            continue
+        targets = facts.recipe.lora.target_modules
+        if layer := frozen_untrained_layer(model, tokenizer, token, targets, only_zero=not chosen):
+            fix = f"add {layer} to lora.target_modules, or use the model's instruct variant"
+            if (own := tokenizer.own_eos_token) and own != text:
+                fix = f"set model.eos_token to {own} with model.chat_template chatml; or {fix}"
+            yield failed(
+                "data.no-eos",
+                f"answers end in {text}, whose row in {layer} was never trained and stays frozen,"
+                " so the model cannot learn to stop",
+                fix,
+                facts.recipe_place(
+                    "model.eos_token" if section.eos_token else "model.chat_template"
+                ),
+            )
+
+
+@check("data.duplicates", title="No row is repeated", needs=["data.files"])
 def duplicates(facts: Facts) -> Finding:
     import numpy as np
 
@@ -252,7 +331,7 @@ def duplicates(facts: Facts) -> Finding:
     return passed("no row is repeated")
 
 
-@check("data.leakage", needs=["data.files"])
+@check("data.leakage", title="No eval row is in the training set", needs=["data.files"])
 def leakage(facts: Facts) -> Finding:
     import numpy as np
 

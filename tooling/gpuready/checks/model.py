@@ -6,7 +6,7 @@ from gpuready.base.console import plural, size
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.remedies import command_for
-from gpuready.findings import Finding, failed, passed, skipped, warned
+from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.target import Target
 from gpuready.model.consistency import require_trainable
 from gpuready.model.errors import ModelError, NoFastTokenizer, NotCached
@@ -134,5 +134,7 @@ def template(facts: Facts) -> Finding:
     try:
         lines = facts.tokenizer.template.source.count("\n") + 1
     except ModelError as error:
+        if not facts.recipe.model.chat_template and facts.inputs.is_plain_text():
+            return not_applicable("plain text needs no chat template")
         return _finding(facts, error)
     return passed(f"a chat template of {plural(lines, 'line')}")

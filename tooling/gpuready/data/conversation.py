@@ -1,4 +1,4 @@
-"""What makes a `{"messages": ...}` row fit to train on, and when two rows are the same."""
+"""What makes a row of `messages` or `text` fit to train on, and when two rows are the same."""
 
 from __future__ import annotations
 
@@ -7,9 +7,14 @@ from typing import Any
 
 import msgspec
 
-from gpuready.data.record import BadRow, Row
+from gpuready.data.record import BadRow, Row, parse_json
+from gpuready.data.unsupported import MEDIA_FIELDS, has_chat_field, require_supported
+from gpuready.model.template import reasoning_of
 
 ROLES = ("system", "user", "assistant", "tool")
+# How OpenAI, ms-swift, axolotl and others say whether a turn is trained.
+FLAGS = ("weight", "loss", "train", "training")
+_FLAG_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _KINDS = {
     type(None): "null",
     bool: "true or false",
@@ -26,9 +31,31 @@ def kind_of(value: Any) -> str:
     return _KINDS.get(type(value), f"a {type(value).__name__}")
 
 
+def is_document(row: Row) -> bool:
+    return row.get("messages") is None and "text" in row
+
+
 def validate(row: Any) -> None:
     if not isinstance(row, dict):
         raise BadRow(f"the row is {kind_of(row)}, not an object")
+    if len(row) > 1:
+        require_supported(row)
+    if is_document(row):
+        _validate_document(row)
+    else:
+        _validate_chat(row)
+
+
+def _validate_document(row: Row) -> None:
+    if not isinstance(text := row["text"], str):
+        raise BadRow(f"`text` is {kind_of(text)}, not text")
+    if not text.strip():
+        raise BadRow("`text` is empty")
+    if has_chat_field(row):
+        raise BadRow("`messages` is missing, and `text` is not all that the row says")
+
+
+def _validate_chat(row: Row) -> None:
     messages = row.get("messages")
     if not isinstance(messages, list) or not messages:
         found = "missing" if messages is None else "empty" if messages == [] else kind_of(messages)
@@ -38,6 +65,8 @@ def validate(row: Any) -> None:
         isinstance(tools, list) and all(isinstance(t, dict) for t in tools)
     ):
         raise BadRow("`tools` is not a list of objects")
+    if not isinstance(row.get("chat_template_kwargs") or {}, dict):
+        raise BadRow("`chat_template_kwargs` is not an object")
     for number, message in enumerate(messages, 1):
         if problem := _message_problem(message):
             raise BadRow(f"message {number} {problem}")
@@ -55,6 +84,8 @@ def _message_problem(message: Any) -> str | None:
             if role is None
             else f"has the role {role!r:.30}, not one of {', '.join(ROLES)}"
         )
+    if len(message) > 2 and (problem := _extras_problem(message)):
+        return problem
     if calls:
         if role != "assistant" or not isinstance(calls, list) or not all(map(function_name, calls)):
             return "has tool calls that are not an assistant's list of named functions"
@@ -69,6 +100,44 @@ def _message_problem(message: Any) -> str | None:
     if not calls and role in ("user", "assistant") and not content.strip():
         return f"({role}) is empty"
     return None
+
+
+def _extras_problem(message: Row) -> str | None:
+    require_supported({key: message[key] for key in message.keys() & MEDIA_FIELDS})
+    if not isinstance(reasoning := reasoning_of(message), str | None):
+        return f"has {kind_of(reasoning)} as its reasoning, not text"
+    for key in FLAGS:
+        if message.get(key) is not None and not _flag(message[key]) >= 0:
+            return f"has the {key} {message[key]!r:.30}, which is not true, false, 0 or 1"
+    return None
+
+
+def _flag(value: Any) -> float:
+    word = str(value).strip().lower()
+    try:
+        return _FLAG_WORDS[word] if word in _FLAG_WORDS else float(word)
+    except ValueError:
+        return -1
+
+
+def weight_of(message: Row) -> float | None:
+    """None if the message has no flag."""
+    if len(message) <= 2:
+        return None
+    return min((_flag(message[key]) for key in FLAGS if message.get(key) is not None), default=None)
+
+
+def is_trained(answer: Row) -> bool:
+    return weight_of(answer) != 0
+
+
+def parse_arguments(arguments: Any) -> Any:
+    """OpenAI gives a call's arguments as JSON text."""
+    try:
+        given_as_text = isinstance(arguments, str) and arguments.strip()
+        return parse_json(arguments) if given_as_text else arguments or {}
+    except ValueError as error:
+        raise BadRow(f"a tool call's arguments: {error}") from None
 
 
 def function_name(call_or_tool: Any) -> str | None:
@@ -87,8 +156,6 @@ def _order_problem(messages: list[Row]) -> str | None:
             return f"message {number} is a system message, which can only come first"
         if before == "system" and role not in ("system", "user"):
             return f"message {number} is from the {role}, before the user has spoken"
-        if role == "tool" and before == "user":
-            return f"message {number} is a tool's result, but no call came before it"
         calls = message.get("tool_calls") or previous.get("tool_calls")
         if role == before and role in ("user", "assistant") and not calls:
             return f"messages {number - 1} and {number} are both from the {role}"
@@ -104,13 +171,19 @@ def digest(data: bytes, seed: int = 0) -> int:
 
 
 def row_digest(row: Row) -> int:
-    return digest(_canonical((row["messages"], row.get("tools") or None)))
+    if is_document(row):
+        return digest(row["text"].encode())
+    parts = (row["messages"], row.get("tools") or None, row.get("chat_template_kwargs") or None)
+    return digest(_canonical(parts))
 
 
 def prompt_digest(row: Row, seed: int = 0) -> int:
-    """Of the first user message, whatever its case and spacing."""
-    first = next(message for message in row["messages"] if message["role"] == "user")
-    return digest(" ".join(first["content"].casefold().split()).encode(), seed)
+    """Of the first user message or the whole document, whatever its case and spacing."""
+    asked = (
+        message["content"] for message in row.get("messages") or () if message["role"] == "user"
+    )
+    first = row["text"] if is_document(row) else next(asked)
+    return digest(" ".join(first.casefold().split()).encode(), seed)
 
 
 def is_synthetic(row: Row) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpuready.base.errors import UserError
 from gpuready.base.process import Argument
-from gpuready.data.conversation import validate
+from gpuready.data.conversation import is_document, validate
 from gpuready.data.readers import read_records
 from gpuready.data.record import BadFile, BadRow
 from gpuready.findings import Place
@@ -67,7 +67,7 @@ def read_examples(path: Path) -> Iterator[Case]:
         except BadRow:
             continue
         if "expected" in row:
-            answer = row["messages"][-1].get("content") or ""
+            answer = row["text"] if is_document(row) else row["messages"][-1].get("content") or ""
             yield Case(
                 f"line {line}", answer, _expectation(row["expected"], path, line), Place(name, line)
             )

@@ -10,10 +10,10 @@ from gpuready.base.commands import short_path
 from gpuready.base.console import paint, printable
 from gpuready.base.errors import UserError
 from gpuready.base.files import hash_file
-from gpuready.data.conversation import validate
-from gpuready.data.encode import Encoder
-from gpuready.data.manifest import Outputs
+from gpuready.data.conversation import is_document, validate
+from gpuready.data.encode import Encoder, windows
 from gpuready.data.origins import places
+from gpuready.data.outputs import Outputs
 from gpuready.data.readers import read_records
 from gpuready.data.record import BadFile, BadRow
 from gpuready.model.tokenizer import Tokenizer
@@ -31,6 +31,7 @@ class Inspection:
     labels: list[int]
     parts: list[tuple[str, str]]  # context, trained or cut, with its text
     cut: int
+    sequences: int = 1  # a long document is split, and the ids and labels are its first part's
 
     def render(self, *, colour: bool) -> str:
         trained = sum(label != IGNORED_LABEL for label in self.labels)
@@ -39,6 +40,10 @@ class Inspection:
             f" {trained:,} in ⟦ ⟧ are trained"
         )
         heading += f"; {self.cut:,} more, after ✂, are cut off" if self.cut else ""
+        if self.sequences > 1:
+            heading = (
+                f"{self.where}: a document that is trained whole, as {self.sequences:,} sequences"
+            )
         body = ""
         for kind, text in self.parts:
             marked = printable(text).join(_MARKS[kind])
@@ -72,10 +77,11 @@ def inspect_row(
         if isinstance(example, BadRow):
             raise example
     except BadRow as error:
-        raise BadFile(path, line, error.reason, "correct that row") from None
+        raise BadFile(path, line, error.reason, error.fix or "correct that row") from None
     limit = recipe.model.max_seq_length
+    splits = is_document(record.value)
     kinds = [
-        "cut" if n >= limit else "trained" if on else "context"
+        "cut" if n >= limit and not splits else "trained" if on else "context"
         for n, on in enumerate(example.trained)
     ]
     tokens = list(zip(kinds, example.ids, strict=True))
@@ -87,5 +93,6 @@ def inspect_row(
             (kind, tokenizer.decode([t for _, t in run]))
             for kind, run in itertools.groupby(tokens, lambda t: t[0])
         ],
-        max(len(tokens) - limit, 0),
+        kinds.count("cut"),
+        sum(1 for _ in windows(example.ids, limit, ())) if splits else 1,
     )

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -12,46 +10,12 @@ import msgspec
 from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
 from gpuready.base.files import hash_file
-from gpuready.data.readers import find_files
+from gpuready.data.outputs import Outputs, Rejection, holds
+from gpuready.data.sources import Source, from_root, hub_name, open_source
 from gpuready.project import Project
 from gpuready.recipe.schema import Data
 
 MANIFEST_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Outputs:
-    train: Path
-    eval: Path
-
-    @classmethod
-    def of(cls, project: Project, data: Data) -> Outputs:
-        train = project.resolve(data.dataset_path)
-        return cls(
-            train,
-            project.resolve(data.eval_path) if data.eval_path else train.with_name("eval.jsonl"),
-        )
-
-    @property
-    def rejected(self) -> Path:
-        return self.train.with_name("rejected.jsonl")
-
-    @property
-    def origins(self) -> Path:
-        return self.train.with_name("origins.jsonl")
-
-    @property
-    def manifest(self) -> Path:
-        return self.train.with_name("manifest.json")
-
-    @property
-    def every(self) -> list[Path]:
-        """The manifest last, since it vouches for the others."""
-        return [self.train, self.eval, self.rejected, self.origins, self.manifest]
-
-    def hashes(self) -> dict[str, str | None]:
-        files = {"train": self.train, "eval": self.eval}
-        return {name: hash_file(path) if path.is_file() else None for name, path in files.items()}
 
 
 class Flags(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,9 +28,7 @@ class Flags(msgspec.Struct, frozen=True, kw_only=True):
 
     def arguments(self, project: Project) -> list[str]:
         words = [
-            word
-            for source in self.sources
-            for word in ("--source", short_path(project.resolve(source)))
+            word for source in self.sources for word in ("--source", _as_typed(project, source))
         ]
         if self.columns:
             words += [
@@ -78,6 +40,10 @@ class Flags(msgspec.Struct, frozen=True, kw_only=True):
             + ["--include-ingested"] * self.include_ingested
             + ["--include-synthetic"] * self.include_synthetic
         )
+
+
+def _as_typed(project: Project, source: str) -> str:
+    return source if hub_name(source, project.root) else short_path(project.resolve(source))
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -118,6 +84,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     inputs: dict[str, str]  # path to SHA-256
     outputs: dict[str, str | None]
     counts: Counts
+    datasets: dict[str, str] = {}  # each Hub source, to the commit that was read
+    ignored_fields: list[str] | None = None  # None in the first release's manifests
 
 
 def read_manifest(outputs: Outputs) -> Manifest | None:
@@ -138,18 +106,23 @@ def read_manifest(outputs: Outputs) -> Manifest | None:
         return None
 
 
+def own_files(outputs: Outputs) -> set[Path]:
+    """Our outputs, which may lie inside a source folder and must not be read as sources."""
+    paths = outputs.every if outputs.manifest.exists() else []
+    paths += [outputs.rejected] if not paths and holds(outputs.rejected, Rejection) else []
+    return {path.resolve() for path in paths}
+
+
 def input_files(patterns: Iterable[str], root: Path, outputs: Outputs) -> list[Path]:
-    """Never our own outputs, which may lie inside a source folder."""
-    ours = {path.resolve() for path in outputs.every} if outputs.manifest.exists() else set()
-    found = {path.resolve(): path for pattern in patterns for path in find_files(pattern, root)}
-    return [path for real, path in found.items() if real not in ours]
+    """The files of those sources that are on this machine. The Hub is not asked."""
+    project, ours = Project(root), own_files(outputs)
+    sources = (open_source(project, name, ours) for name in patterns if not hub_name(name, root))
+    return distinct_files(sources)
+
+
+def distinct_files(sources: Iterable[Source]) -> list[Path]:
+    return list({path.resolve(): path for source in sources for path in source.files}.values())
 
 
 def hash_inputs(files: Iterable[Path], root: Path) -> dict[str, str]:
     return {from_root(path, root): hash_file(path) for path in files}
-
-
-def from_root(path: Path, root: Path) -> str:
-    """Relative where it can be, so that a project can be moved."""
-    path = Path(os.path.normpath(path))
-    return str(path.relative_to(root) if path.is_relative_to(root) else path)

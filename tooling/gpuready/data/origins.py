@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
-from gpuready.data.manifest import Outputs, read_manifest
+from gpuready.base.commands import short_path
+from gpuready.data.manifest import read_manifest
+from gpuready.data.outputs import Origin, Outputs
 from gpuready.data.scan import MOST_LINES
+from gpuready.data.sources import HUB_PREFIX
 from gpuready.findings import Place
 from gpuready.project import Project
 
@@ -28,10 +32,12 @@ def _sources(project: Project, path: Path, sha256: str, lines: set[int]) -> dict
     if not manifest or not outputs.origins.exists() or manifest.outputs.get(split) != sha256:
         return {}
     found = {}
-    with outputs.origins.open("rb") as file:
-        for origin in map(msgspec.json.decode, file):
-            if origin["split"] == split and origin["row"] in lines:
-                found[origin["row"]] = Place.of(project.resolve(origin["file"]), origin["line"])
+    with contextlib.suppress(ValueError), outputs.origins.open("rb") as file:
+        for origin in map(msgspec.json.Decoder(Origin).decode, file):
+            if origin.split == split and origin.row in lines:
+                remote = origin.file.startswith(HUB_PREFIX)
+                name = origin.file if remote else short_path(project.resolve(origin.file))
+                found[origin.row] = Place(name, origin.line)
                 if len(found) == len(lines):
                     break
     return found

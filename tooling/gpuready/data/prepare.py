@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,28 +16,31 @@ import msgspec
 from gpuready.base.commands import short_path
 from gpuready.base.console import plural, printable, progress
 from gpuready.base.errors import UserError
-from gpuready.base.files import atomic_open, hash_file, locked, replacing_together
+from gpuready.base.files import atomic_open, hash_file, locked, partials_of, replacing_together
 from gpuready.data.conversation import row_digest
 from gpuready.data.formats import Columns, UnknownLayout
 from gpuready.data.manifest import (
     Counts,
     Flags,
     Manifest,
-    Outputs,
     Settings,
-    from_root,
+    distinct_files,
     hash_inputs,
-    input_files,
+    own_files,
     read_manifest,
 )
-from gpuready.data.readers import SUFFIXES, find_files, read_records
+from gpuready.data.outputs import Outputs, Rejection
+from gpuready.data.readers import is_plain_text, read_records
 from gpuready.data.record import BadFile, BadRow, Record, Row
+from gpuready.data.sources import Source, from_root, open_source, require_data
 from gpuready.data.split import Splitter
-from gpuready.findings import Place
+from gpuready.data.unsupported import PreferencePair
 from gpuready.project import Project
 from gpuready.recipe.schema import Data
 
 _EXCERPT = 2000  # of a rejected record; its file and line lead to the rest
+_MOST_NAMED = 20
+_UNREADABLE_AFTER = 100  # records of the wrong kind at a file's start, and none of the right one
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
@@ -43,7 +48,11 @@ _encode = msgspec.json.Encoder(enc_hook=str).encode
 class Prepared:
     counts: Counts
     outputs: Outputs
+    ignored_fields: list[str]
+    skipped_files: dict[str, str]  # each with the reason
+    datasets: dict[str, str]
     unchanged: bool = False
+    outdated: bool = False  # an earlier release made other rows of the same sources
 
     def describe(self) -> str:
         c = self.counts
@@ -51,14 +60,37 @@ class Prepared:
             f"{plural(c.read, 'record')} read = {c.train:,} train + {c.eval:,} eval"
             f" + {plural(c.duplicates, 'duplicate')} + {c.rejected:,} rejected"
         )
-        if self.unchanged:
-            return f"Sources and settings are unchanged: {text}"
-        see = f"; see {self.outputs.rejected.name}" if c.rejected else ""
-        return f"{text}\nWrote {short_path(self.outputs.train)} and {self.outputs.eval.name}{see}"
+        lines = [f"Sources and settings are unchanged: {text}" if self.unchanged else text]
+        lines += [f"From {name}, at commit {commit}" for name, commit in self.datasets.items()]
+        if self.ignored_fields:
+            lines.append(f"Ignored fields: {', '.join(self.ignored_fields)}")
+        skipped = [f"Skipped {name}: {reason}" for name, reason in self.skipped_files.items()]
+        lines += skipped[:_MOST_NAMED]
+        if more := len(skipped[_MOST_NAMED:]):
+            lines.append(f"Skipped {more:,} more, which --json names")
+        if self.outdated:
+            lines.append(
+                "An earlier gpuready wrote these files, and some records now give other rows."
+                " --force writes them again; a run on the old rows cannot then be resumed."
+            )
+        if not self.unchanged:
+            see = f"; see {self.outputs.rejected.name}" if c.rejected else ""
+            lines.append(
+                f"Wrote {short_path(self.outputs.train)} and {self.outputs.eval.name}{see}"
+            )
+        return printable("\n".join(lines))
 
     def to_json(self) -> dict[str, Any]:
-        paths = {"train_path": self.outputs.train, "eval_path": self.outputs.eval}
-        return {**msgspec.structs.asdict(self.counts), "unchanged": self.unchanged, **paths}
+        return {
+            **msgspec.structs.asdict(self.counts),
+            "unchanged": self.unchanged,
+            "train_path": self.outputs.train,
+            "eval_path": self.outputs.eval,
+            "ignored_fields": self.ignored_fields,
+            "skipped_files": list(self.skipped_files),
+            "datasets": self.datasets,
+            "outdated": self.outdated,
+        }
 
 
 def prepare(
@@ -75,31 +107,6 @@ def prepare(
     outputs = Outputs(out / "train.jsonl", out / "eval.jsonl") if out else Outputs.of(project, data)
     settings = Settings.of(data, flags)
     limit = data.max_rejected if max_rejected is None else max_rejected
-    _check_sources(project, settings, outputs)
-    with locked(project.state("locks") / "prepare", "preparing the data"):
-        files = input_files(settings.patterns, project.root, outputs)
-        inputs = hash_inputs(files, project.root)
-        previous, present = read_manifest(outputs), outputs.hashes()
-        if previous and not again and previous.counts.rejected <= limit * previous.counts.read:
-            current = Manifest(
-                flags=flags,
-                settings=settings,
-                inputs=inputs,
-                outputs=present,
-                counts=previous.counts,
-            )
-            if current == previous:
-                return Prepared(previous.counts, outputs, unchanged=True)
-        if not overwrite:
-            _refuse_to_lose_work(outputs, previous, present)
-        with _Run(project, settings, outputs) as run:
-            run.read(files)
-            run.enforce(limit)
-            run.write(flags, inputs)
-        return Prepared(run.counts, outputs)
-
-
-def _check_sources(project: Project, settings: Settings, outputs: Outputs) -> None:
     if not settings.patterns:
         raise UserError(
             "there is nothing to prepare", "pass --source FILE, or set data.sources in the recipe"
@@ -109,17 +116,68 @@ def _check_sources(project: Project, settings: Settings, outputs: Outputs) -> No
             "two of the output files have the same path",
             "correct data.dataset_path or data.eval_path",
         )
+    with locked(project.state("locks") / "prepare", "preparing the data"):
+        _clear_killed_run(outputs)
+        sources = [_open(project, name, outputs) for name in dict.fromkeys(settings.patterns)]
+        skipped = {from_root(p, project.root): why for s in sources for p, why in s.skipped.items()}
+        previous = read_manifest(outputs)
+        manifest = Manifest(
+            flags=flags,
+            settings=settings,
+            inputs=hash_inputs(distinct_files(sources), project.root),
+            datasets={s.name: s.dataset.commit for s in sources if s.dataset and s.dataset.commit},
+            outputs=outputs.hashes(),
+            counts=previous.counts if previous else Counts(),
+            ignored_fields=previous.ignored_fields if previous else None,
+        )
+        skipped = {name: why for name, why in skipped.items() if name not in manifest.inputs}
+        counts, ignored, outdated = manifest.counts, manifest.ignored_fields, False
+        unchanged = manifest == previous and not again and counts.rejected <= limit * counts.read
+        if not unchanged and not overwrite:
+            _refuse_to_lose_work(outputs, previous, manifest.outputs)
+        if not unchanged or ignored is None:
+            with _Run(project, settings, outputs) as run:
+                if unchanged:
+                    outdated = not run.gives_the_same_rows(sources)
+                else:
+                    run.read(sources)
+                    run.enforce(limit)
+                    run.write(manifest)
+                    counts = run.counts
+            ignored = run.ignored_fields
+        return Prepared(counts, outputs, ignored, skipped, manifest.datasets, unchanged, outdated)
+
+
+def _open(project: Project, name: str, outputs: Outputs) -> Source:
     ours = {path.resolve() for path in outputs.every}
-    for pattern in settings.patterns:
-        if not find_files(pattern, project.root):
-            fix = f"correct the path; in a folder we read {', '.join(SUFFIXES)}, gzipped or not"
-            raise UserError(f"no data file matches {pattern}", fix)
-        read = input_files([pattern], project.root, outputs)
-        if not read or ours.intersection(path.resolve() for path in read):
-            raise UserError(
-                f"{pattern} is where the output goes",
-                "write it elsewhere, with --out or data.dataset_path",
-            )
+    source = open_source(project, name, own_files(outputs))
+    reads_output = ours.intersection(path.resolve() for path in source.files)
+    if reads_output or (
+        not source.files and not source.dataset and open_source(project, name).files
+    ):
+        raise UserError(
+            f"{name} is where the output goes",
+            "write it elsewhere, with --out or data.dataset_path",
+        )
+    require_data(source)
+    return source
+
+
+def _clear_killed_run(outputs: Outputs) -> None:
+    """Its manifest is put in place last, and until then vouches for the files that went before."""
+    for partial in partials_of(outputs.manifest):
+        with contextlib.suppress(ValueError):
+            written = msgspec.json.decode(partial.read_bytes(), type=Manifest).outputs
+            earlier = previous.outputs if (previous := read_manifest(outputs)) else {}
+            for name, found in outputs.hashes().items():
+                if found and found == written.get(name) != earlier.get(name):
+                    getattr(outputs, name).unlink()
+            for path in {outputs.rejected, outputs.origins} - {*outputs.foreign_reports()}:
+                if not previous:
+                    path.unlink(missing_ok=True)
+    for path in outputs.every:
+        for partial in partials_of(path):
+            partial.unlink()
 
 
 def _refuse_to_lose_work(
@@ -131,7 +189,7 @@ def _refuse_to_lose_work(
         if found and (not previous or previous.outputs.get(name) != found)
     ]
     foreign += [outputs.manifest] if previous is None and outputs.manifest.exists() else []
-    if foreign:
+    if foreign := foreign + outputs.foreign_reports():
         raise UserError(
             f"{short_path(foreign[0])} was written or edited by someone"
             " else, and would be overwritten",
@@ -147,62 +205,77 @@ class _Run(contextlib.ExitStack):
         self.counts = Counts()
         self._root, self._settings, self._outputs = project.root, settings, outputs
         self._splitter = Splitter(settings.eval_split, settings.seed)
-        self._first_rejection = ""
+        self._columns, self._text_columns = Columns(settings.columns), Columns()
+        self._seen: set[int] = set()
+        self._first_rejection: tuple[str, BadRow] | None = None
         outputs.train.parent.mkdir(parents=True, exist_ok=True)
         self._rows, self._origins, self._rejected = (
             self.enter_context(tempfile.TemporaryFile(dir=outputs.train.parent))  # noqa: SIM115
             for _ in range(3)
         )
 
-    def read(self, files: list[Path]) -> None:
-        trusted = set(input_files(self._settings.sources, self._root, self._outputs))
-        seen: set[int] = set()
-        with progress("Reading", unit="records") as bar:
-            for path in files:
-                name = from_root(path, self._root)
-                for line, row in self._convert(path, name):
-                    bar.update()
-                    if (identity := row_digest(row)) in seen:
-                        self.counts.duplicates += 1
-                        continue
-                    seen.add(identity)
-                    self._splitter.add(row)
-                    self._rows.write(
-                        _encode(row if path in trusted else row | {"synthetic": True}) + b"\n"
-                    )
-                    self._origins.write(_encode({"file": name, "line": line}) + b"\n")
+    @property
+    def ignored_fields(self) -> list[str]:
+        return sorted(map(printable, self._columns.ignored))
 
-    def _convert(self, path: Path, name: str) -> Iterator[tuple[int, Row]]:
-        columns = Columns(self._settings.columns)
-        unknown: list[tuple[int, UnknownLayout]] = []
+    def read(self, sources: list[Source]) -> None:
+        done: set[Path] = set()
+        with progress("Reading", unit="records") as bar:
+            for source in sources:
+                label = {} if source.name in self._settings.sources else {"synthetic": True}
+                unread = replace(source, files=[f for f in source.files if f.resolve() not in done])
+                done.update(path.resolve() for path in source.files if not source.dataset)
+                for path, group in itertools.groupby(unread.records(self._columns), itemgetter(0)):
+                    remote = source.dataset and source.dataset.commit and source.dataset.label(path)
+                    name = remote or from_root(path, self._root)
+                    shown = remote or short_path(path)
+                    for line, row in self._convert(path, name, shown, map(itemgetter(1), group)):
+                        bar.update()
+                        self._add(row | label, name, line)
+
+    def gives_the_same_rows(self, sources: list[Source]) -> bool:
+        try:
+            self.read(sources)
+            files = (self._outputs.train, self._outputs.eval)
+            return self._seen == {row_digest(r.value) for file in files for r in read_records(file)}
+        except BadFile:
+            return False
+
+    def _add(self, row: Row, name: str, line: int) -> None:
+        if (identity := row_digest(row)) in self._seen:
+            self.counts.duplicates += 1
+            return
+        self._seen.add(identity)
+        self._splitter.add(row)
+        self._rows.write(_encode(row) + b"\n")
+        self._origins.write(_encode({"file": name, "line": line}) + b"\n")
+
+    def _convert(
+        self, path: Path, name: str, shown: str, records: Iterable[Record]
+    ) -> Iterator[tuple[int, Row]]:
+        columns = self._text_columns if is_plain_text(path, self._columns) else self._columns
+        wrong_kind: list[tuple[int, BadRow]] = []
         recognised = False
-        for record in read_records(path, columns):
+        for record in records:
             self.counts.read += 1
             try:
-                if record.error:
-                    raise BadRow(record.error)
-                yield record.line, columns.convert(record.value)
+                yield record.line, columns.convert_record(record)
                 recognised = True
             except BadRow as error:
-                self._reject(path, name, record, error.reason)
-                if isinstance(error, UnknownLayout) and not recognised:
-                    unknown.append((record.line, error))
-                    if len(unknown) == 100:  # no need to read on
+                self._reject(name, shown, record, error)
+                if isinstance(error, UnknownLayout | PreferencePair) and not recognised:
+                    wrong_kind.append((record.line, error))
+                    if len(wrong_kind) == _UNREADABLE_AFTER:
                         break
-        if unknown and not recognised:
-            line, first = unknown[0]
-            raise BadFile(path, line, first.reason, first.fix)
+        if wrong_kind and not recognised:
+            line, first = wrong_kind[0]
+            raise BadFile(path, line, first.reason, first.fix or "")
 
-    def _reject(self, path: Path, name: str, record: Record, reason: str) -> None:
+    def _reject(self, name: str, shown: str, record: Record, error: BadRow) -> None:
         self.counts.rejected += 1
-        self._first_rejection = self._first_rejection or f"{Place.of(path, record.line)}: {reason}"
+        self._first_rejection = self._first_rejection or (f"{shown}:{record.line}", error)
         text = record.value if record.error else _encode(record.value).decode()
-        entry = {
-            "file": name,
-            "line": record.line,
-            "reason": printable(reason),
-            "record": printable(text[:_EXCERPT]),
-        }
+        entry = Rejection(name, record.line, printable(error.reason), printable(text[:_EXCERPT]))
         self._rejected.write(_encode(entry) + b"\n")
 
     def enforce(self, limit: float) -> None:
@@ -211,17 +284,23 @@ class _Run(contextlib.ExitStack):
             raise UserError(
                 "the sources hold no records", "check that the files are the right ones"
             )
-        if counts.rejected > limit * counts.read or counts.rejected == counts.read:
+        too_many = counts.rejected > limit * counts.read or counts.rejected == counts.read
+        if too_many and self._first_rejection:
+            place, first = self._first_rejection
+            listed = f"those in {short_path(self._outputs.rejected)}"
+            fix = f"{first.fix}. To leave out {listed}," if first.fix else f"correct {listed}, or"
             with atomic_open(self._outputs.rejected) as file:
                 file.writelines(_rewound(self._rejected))
             raise UserError(
                 f"{counts.rejected:,} of {plural(counts.read, 'record')} were rejected"
                 f" ({counts.rejected / counts.read:.1%}; the limit is {limit:.1%}), so no data was"
-                f" written. The first is {self._first_rejection}",
-                f"correct those in {short_path(self._outputs.rejected)}, or raise --max-rejected",
+                f" written. The first is {place}: {first.reason}",
+                f"{fix} raise --max-rejected"
+                if counts.rejected < counts.read
+                else first.fix or f"correct {listed}",
             )
 
-    def write(self, flags: Flags, inputs: dict[str, str]) -> None:
+    def write(self, manifest: Manifest) -> None:
         counts = self.counts
         with replacing_together(self._outputs.every) as partials:
             with contextlib.ExitStack() as stack:
@@ -245,8 +324,8 @@ class _Run(contextlib.ExitStack):
                 "train": hash_file(partials[0]),
                 "eval": hash_file(partials[1]),
             }
-            manifest = Manifest(
-                flags=flags, settings=self._settings, inputs=inputs, outputs=hashes, counts=counts
+            manifest = msgspec.structs.replace(
+                manifest, outputs=hashes, counts=counts, ignored_fields=self.ignored_fields
             )
             partials[-1].write_bytes(msgspec.json.format(_encode(manifest)) + b"\n")
 

@@ -13,7 +13,13 @@ from typing import NamedTuple
 from gpuready.base import textfile
 from gpuready.data.formats import Columns, field_name
 from gpuready.data.read_text import require_utf8
-from gpuready.data.record import MAX_RECORD_CHARACTERS, BadFile, Record, bounded_lines
+from gpuready.data.record import (
+    MAX_RECORD_CHARACTERS,
+    BadFile,
+    Record,
+    UnknownColumns,
+    bounded_lines,
+)
 
 _DELIMITERS = ",\t;|"
 _LINES_SEARCHED_FOR_HEADER = 30
@@ -63,7 +69,8 @@ def has_header(path: Path, columns: Columns) -> bool:
     tabs = {line.strip(" \n").count("\t") for line in head}
     if len(head) > 1 and len(tabs) == 1 and tabs != {0} and not head[0].startswith("\t"):
         return True
-    return any(len(c.names) > 1 and columns.recognises(c.names) for c in _candidates(path))
+    # Prose, too, may have the word `text` between two commas.
+    return any(len(c.names) > 1 and columns.holds_chats(c.names) for c in _candidates(path))
 
 
 def _record(path: Path, line: int, cells: list[str], header: _Header) -> Record:
@@ -106,13 +113,20 @@ def _find_header(path: Path, columns: Columns) -> _Header | None:
     """The first line that names columns we can use, which also settles the delimiter."""
     if not (candidates := _candidates(path)):
         return None
-    usable = [header for header in candidates if columns.recognises(header.names)]
+    # A cell may hold the word `text`, so the header of documents must be the first of its width.
+    widths = [(header.delimiter, len(header.names)) for header in candidates]
+    usable = [header for header in candidates if columns.holds_chats(header.names)] or [
+        header
+        for number, header in enumerate(candidates)
+        if columns.used(header.names) and widths.index(widths[number]) == number
+    ]
     if not usable:
         likeliest = max(
             candidates[: len(_DELIMITERS) * 3], key=lambda c: (len(c.names) > 1, -c.line)
         )
         require_utf8(path, likeliest.line, "".join(likeliest.names), "save it as CSV UTF-8")
-        raise BadFile(path, likeliest.line, *columns.complaint(likeliest.names))
+        reason, fix = columns.complaint(likeliest.names)
+        raise UnknownColumns(path, likeliest.line, reason, fix, likeliest.names)
     # A title may be one word that names a column.
     header = next((header for header in usable if len(header.names) > 1), usable[0])
     if twice := [name for name in columns.used(header.names) if header.names.count(name) > 1]:

@@ -1,9 +1,8 @@
-"""Finding data files, and reading any of them as a stream of records."""
+"""Reading any data file as a stream of records."""
 
 from __future__ import annotations
 
 import contextlib
-import glob
 import gzip
 import zlib
 from collections.abc import Callable, Iterator
@@ -12,8 +11,8 @@ from pathlib import Path
 from gpuready.base import textfile
 from gpuready.data.formats import Columns
 from gpuready.data.read_json import read_json
-from gpuready.data.read_table import read_raw_table, read_table
-from gpuready.data.read_text import read_lines
+from gpuready.data.read_table import has_header, read_raw_table, read_table
+from gpuready.data.read_text import read_documents, read_lines
 from gpuready.data.record import BadFile, Record
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -21,28 +20,12 @@ TEXT_SUFFIXES = (".txt", ".md")
 _PARQUET = b"PAR1"
 _COLUMNAR = (_PARQUET, b"ARROW1", b"\xff\xff\xff\xff")
 _NOT_DATA = {
-    b"PK\x03\x04": ("a zip archive or a spreadsheet", "unpack it, or save the sheet as CSV"),
-    b"\xd0\xcf\x11\xe0": ("an old Excel file", "save the sheet as CSV"),
+    b"PK\x03\x04": ("a zip archive or a spreadsheet", "unpack it, or save the sheet as CSV UTF-8"),
+    b"\xd0\xcf\x11\xe0": ("an old Excel file", "save the sheet as CSV UTF-8"),
     b"version https://git-lfs": ("a Git LFS pointer", "run `git lfs pull`"),
     b"\x28\xb5\x2f\xfd": ("compressed with zstd", "unpack it first"),
     b"<!DOCTYPE": ("a web page", "download the raw file"),
 }
-
-
-def find_files(pattern: str, root: Path) -> list[Path]:
-    """A file, the data files beneath a folder, or those that a glob matches."""
-    path = root / Path(pattern).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        found = [
-            p
-            for p in path.rglob("*")
-            if not any(x.startswith(".") for x in p.relative_to(path).parts)
-        ]
-        return sorted(p for p in found if p.is_file() and suffix_of(p) in SUFFIXES)
-    matches = glob.glob(str(Path(pattern).expanduser()), root_dir=root, recursive=True)
-    return sorted({file for match in matches for file in find_files(match, root)})
 
 
 def read_records(path: Path, columns: Columns | None = None) -> Iterator[Record]:
@@ -52,6 +35,8 @@ def read_records(path: Path, columns: Columns | None = None) -> Iterator[Record]
             from gpuready.data.read_arrow import read_arrow
 
             yield from read_arrow(path, keep_padding=False)
+        elif is_plain_text(path, columns or Columns()):
+            yield from read_documents(path)
         elif _is_json(path):
             yield from read_json(path)
         else:
@@ -80,6 +65,14 @@ def count_records(path: Path, read: Callable[[Path], Iterator[Record]]) -> int:
 
             return count_parquet(path)
     return sum(1 for _ in read(path))
+
+
+def is_plain_text(path: Path, columns: Columns) -> bool:
+    """Excel and others also save tables and JSON as .txt."""
+    if suffix_of(path) != ".txt":
+        return suffix_of(path) in TEXT_SUFFIXES
+    with _plain_errors(path):
+        return not (_is_json(path) or columns.maps_chats or has_header(path, columns))
 
 
 def suffix_of(path: Path | str) -> str:

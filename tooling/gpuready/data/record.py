@@ -30,8 +30,9 @@ class Record(NamedTuple):
 class BadRow(Exception):
     """One row is unusable. The others may be fine."""
 
-    def __init__(self, reason: str, code: str = "data.bad-field"):
+    def __init__(self, reason: str, code: str = "data.bad-field", fix: str | None = None):
         super().__init__(reason)
+        self.fix = fix
         self.reason = reason
         self.code = code
 
@@ -43,6 +44,12 @@ class BadFile(UserError):
         super().__init__(f"{Place.of(path, line)}: {reason}", fix)
         self.line = line
         self.reason = reason
+
+
+class UnknownColumns(BadFile):
+    def __init__(self, path: Path, line: int, reason: str, fix: str, names: list[str]):
+        super().__init__(path, line, reason, fix)
+        self.names = names
 
 
 def bounded_lines(path: Path, file: TextIO, fix: str) -> Iterator[str]:

@@ -218,7 +218,8 @@ CODES = {
     ),
     "model.no-template": Code(
         "The tokenizer has no chat template, as is usual for a base model.",
-        "Use the model's instruct variant, or name a Jinja file in `model.chat_template`.",
+        "Use the model's instruct variant, or set `model.chat_template` to `chatml` or a Jinja"
+        " file.",
     ),
     "model.vocab-mismatch": Code(
         "The tokenizer gives ids that the model's embedding has no rows for.",
@@ -231,7 +232,8 @@ CODES = {
     ),
     "data.syntax": Code("A line is not a JSON object in UTF-8.", "Correct the lines named."),
     "data.bad-field": Code(
-        "A row has no `messages`, or a message has an unknown role or content that is not text.",
+        "A row has no `messages` or `text`, or a message has an unknown role or content that is"
+        " not text. Or the row is a preference pair, is labelled as a bad answer, or needs media.",
         "Correct the lines named, or convert the file with `prepare`.",
     ),
     "data.role-order": Code(
@@ -239,8 +241,23 @@ CODES = {
         "Correct the lines named.",
     ),
     "data.template-error": Code(
-        "The chat template raises on a row, or leaves its answer or tool call out.",
+        "The chat template raises on a row, runs past its limits, or leaves out a message, a"
+        " tool call or the last answer's reasoning.",
         "Correct the rows, or use a model or `model.chat_template` that supports them.",
+    ),
+    "data.reasoning-dropped": Code(
+        "The chat template leaves out the reasoning of earlier turns, or the text beside a tool"
+        " call, so that is not trained.",
+        "To train it, add a row that ends with that turn.",
+    ),
+    "data.undefined-tool": Code(
+        "Rows call tools and define none, so the model learns to call what it was not offered.",
+        "Give those rows their `tools`.",
+    ),
+    "data.weight": Code(
+        "A turn's `weight`, `loss` or `train` flag is a fraction, asks to train a turn that is no"
+        " answer, or leaves its row with nothing to train.",
+        "Flag only answers, each as 0 or 1.",
     ),
     "data.truncated": Code(
         "Rows are longer than `model.max_seq_length`. It fails when over 5% are cut. A row"
@@ -248,8 +265,10 @@ CODES = {
         "Raise the length to the figure given, or shorten the rows.",
     ),
     "data.no-eos": Code(
-        "Answers do not end in a token that stops generation, so the model never learns to stop.",
-        "Use a chat template that ends each answer with the end-of-turn token.",
+        "Answers do not end in a token that stops generation, or that token's embedding was never"
+        " trained and stays frozen, so the model never learns to stop.",
+        "Use a chat template that ends each answer with the end-of-turn token, or set"
+        " `model.eos_token`.",
     ),
     "data.double-bos": Code(
         "Rows start with the beginning-of-sequence token twice.",

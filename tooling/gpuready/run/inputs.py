@@ -55,9 +55,17 @@ class Inputs:
 
         return scan_recipe(self.project, self._usable_tokenizer())
 
+    def is_plain_text(self) -> bool:
+        """Whether the data has documents and no conversations. False if it cannot be read."""
+        try:
+            summaries = [scan.summary for scan in self.scans.both]
+        except (UserError, OSError):
+            return False
+        return any(s.documents for s in summaries) and not any(s.chats for s in summaries)
+
     def _usable_tokenizer(self) -> Tokenizer | None:
         """The rows can be checked in part even when the model cannot be had."""
         try:
-            return self.tokenizer if self.tokenizer.template else None
+            return self.tokenizer if self.tokenizer.fingerprint else None
         except UserError:
             return None

@@ -15,7 +15,8 @@ from gpuready.tasks.common import column_mapping, task, whole_number
 
 @task(
     repeatable=["source"],
-    source="A file, folder or glob to read in place of the recipe's sources. May be repeated.",
+    source='A file, folder, glob or Hub dataset ("owner/name split=train[:10%]") to read in place'
+    " of the recipe's sources. May be repeated.",
     out="The folder to write to (default: that of data.dataset_path).",
     columns="Which field holds what, such as prompt=question,completion=answer.",
     include_ingested="Also read data.ingested_sources.",
@@ -37,14 +38,13 @@ def prepare(
 ) -> None:
     """Convert, de-duplicate and split source files into train.jsonl and eval.jsonl."""
     from gpuready.data import prepare as preparation
-    from gpuready.data.manifest import Flags, from_root
+    from gpuready.data.manifest import Flags
+    from gpuready.data.sources import portable
     from gpuready.project import Project
 
     project = Project.find(config)
     flags = Flags(
-        sources=tuple(
-            from_root(Path(path).expanduser().absolute(), project.root) for path in source or ()
-        ),
+        sources=tuple(portable(name, Path.cwd(), project.root) for name in source or ()),
         columns=column_mapping(columns),
         include_ingested=include_ingested,
         include_synthetic=include_synthetic,
@@ -72,12 +72,12 @@ def inspect(
     _: Context, config: str | None = None, row: str = "1", eval: bool = False, json: bool = False
 ) -> None:
     """Show a row as the model will see it, with the trained tokens marked."""
-    from gpuready.checks.facts import Facts, Options
     from gpuready.data.inspect import inspect_row
     from gpuready.project import Project
+    from gpuready.run.inputs import Inputs
 
     line, project = whole_number("row", row), Project.find(config)
-    inspection = inspect_row(project, Facts(project, Options()).tokenizer, line, evaluation=eval)
+    inspection = inspect_row(project, Inputs(project).tokenizer, line, evaluation=eval)
     if json:
         print_json(inspection.to_json())
     else:

@@ -14,7 +14,7 @@ from gpuready.tasks.common import column_mapping, task
     repeatable=["data"],
     config="Where to write the recipe (default: training/config.yaml).",
     model="The model to tune: a Hub name or a folder (default: a small one).",
-    data="Your own data file, folder or glob, in place of the example's. May be repeated.",
+    data="Your own data: a file, folder, glob or Hub dataset. May be repeated.",
     columns="Which field of that data holds what, such as prompt=question,completion=answer.",
 )
 def init(

@@ -15,7 +15,8 @@ from gpuready.base.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK
 from gpuready.base.files import locked
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import first_fault, run_preflight
-from gpuready.data.manifest import Flags, Outputs, Settings, input_files, read_manifest
+from gpuready.data.manifest import Flags, Settings, input_files, read_manifest
+from gpuready.data.outputs import Outputs
 from gpuready.data.prepare import prepare
 from gpuready.engine.build import build
 from gpuready.machine.target import choose_target, read_setup_record
@@ -129,7 +130,7 @@ class Chain:
             say("The recipe has no data.sources, so its files are used as they are.")
             return Outcome("skipped", "the recipe has no data.sources")
         settings = Settings.of(self.recipe.data, flags)
-        same_settings = manifest and manifest.settings == settings
+        same_settings = manifest and manifest.settings == settings and not manifest.datasets
         if same_settings and not input_files(settings.patterns, self.project.root, outputs):
             say("The sources are not on this machine, so the prepared files are used as they are.")
             return Outcome("skipped", "the sources are not on this machine")

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuready.base.commands import short_path
-from gpuready.base.errors import UserError
+from gpuready.base.console import printable
 from gpuready.base.files import atomic_write
-from gpuready.data.manifest import from_root
-from gpuready.data.readers import find_files
+from gpuready.data.guess import guess_columns, try_source
+from gpuready.data.sources import open_source, portable, require_data
 from gpuready.project import Project
 
 _HOOKS = {
@@ -44,7 +44,7 @@ training:
   learning_rate: 2e-4
 
 data:
-  sources: {sources}  # files, folders or globs, which `prepare` converts and splits
+  sources: {sources}  # files, folders, globs or Hub datasets, which `prepare` converts and splits
   {columns}
   eval_split: 0.2
 
@@ -58,6 +58,8 @@ class Scaffold:
     written: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)
     to_add: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # about the data
 
     def write(self, path: Path, content: str) -> None:
         if path.exists() or path.is_symlink():
@@ -72,20 +74,20 @@ class Scaffold:
         for name, text in self.to_add.items():
             lines += ["", f"Add these lines at the end of {name}:", ""]
             lines += [f"    {line}".rstrip() for line in text.splitlines()]
-        return "\n".join(lines)
+        return "\n\n".join(["\n".join(lines), *map(printable, self.notes)])
 
 
 def initialise(
     root: Path, recipe: Path, *, model: str | None, data: list[str], columns: dict[str, str]
 ) -> Scaffold:
     scaffold = Scaffold()
-    for pattern in data:
-        if not find_files(pattern, root):
-            raise UserError(f"no data file matches {pattern}", "correct the path after --data")
+    sources = [portable(name, root, root) for name in data]
+    if sources:
+        _try_data(scaffold, root, sources, columns, may_guess=not columns and not recipe.exists())
     if recipe.exists():
         scaffold.kept.append(short_path(recipe))
     elif data:
-        scaffold.write(recipe, _own_recipe(root, model or _EXAMPLE_MODEL, data, columns))
+        scaffold.write(recipe, _own_recipe(model or _EXAMPLE_MODEL, sources, scaffold.columns))
     else:
         text = _copy_example(scaffold, root)
         scaffold.write(recipe, text.replace(_EXAMPLE_MODEL, _quoted(model)) if model else text)
@@ -99,15 +101,35 @@ def initialise(
     return scaffold
 
 
+def _try_data(
+    scaffold: Scaffold, root: Path, names: list[str], columns: dict[str, str], *, may_guess: bool
+) -> None:
+    sources = [open_source(Project(root), name) for name in names]
+    for source in sources:
+        require_data(source)
+    scaffold.columns = columns
+    for source in sources:
+        problem, fields = try_source(source, scaffold.columns)
+        if may_guess and fields and (guess := guess_columns(sources, fields)):
+            scaffold.columns = guess
+            mapped = ", ".join(f"{name} as the {part}" for part, name in guess.items())
+            scaffold.notes.append(f"data.columns takes {mapped}. Correct it if that is wrong.")
+        elif problem:
+            fix = problem.fix
+            if fields and not columns and "input_ids" not in fields and "role" not in fields:
+                fix = "in the recipe, set data.columns to {prompt: FIELD, completion: FIELD}"
+            scaffold.notes.append(f"The data cannot be prepared yet. {problem.message}\nfix: {fix}")
+
+
 def _quoted(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)  # JSON is YAML, whatever the text holds
 
 
-def _own_recipe(root: Path, model: str, data: list[str], columns: dict[str, str]) -> str:
+def _own_recipe(model: str, sources: list[str], columns: dict[str, str]) -> str:
     hint = "# columns: {prompt: question, completion: answer}  # if the layout is not recognised"
     return _OWN_RECIPE.format(
         model=_quoted(model),
-        sources=_quoted([from_root(Project(root).resolve(pattern), root) for pattern in data]),
+        sources=_quoted(sources),
         columns=f"columns: {_quoted(columns)}" if columns else hint,
     )
 
