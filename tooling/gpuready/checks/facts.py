@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from gpuready.model.tokenizer import Tokenizer
     from gpuready.recipe.schema import Recipe
     from gpuready.run.plan import RunPlan
+    from gpuready.run.rows.scan import RowScan
     from gpuready.run.trainers.source import Source
     from gpuready.run.trainers.trainer import Trainer
 
@@ -215,3 +216,12 @@ class Facts:
     @property
     def scans(self) -> Scans:
         return self.inputs.scans
+
+    @cached_property
+    def rows(self) -> RowScan:
+        """Another trainer's data, as that trainer prepares it."""
+        from gpuready.run.rows.scan import RowScan
+
+        assert self.trainer is not None, "our own recipe's data is in `scans`"
+        rules, offline = self.trainer.rows, self.options.quick
+        return RowScan(self.project, rules, self.plan, lambda: self.tokenizer, offline=offline)

@@ -28,6 +28,7 @@ from gpuready.checks import (
     targets,
     torch,
     trainer_config,
+    trainer_data,
     trainer_stack,
     triton,
     variables,
@@ -97,6 +98,7 @@ TRAINER_CHECKS: tuple[Check[Facts], ...] = (
     *(_TRAINER_STACK.get(item.id, item) for item in MACHINE_CHECKS),
     trainer_config.keys,
     trainer_config.options,
+    trainer_data.settings,
     config.suits_gpu,
     model.files,
     trainer_stack.knows_model,
@@ -105,6 +107,7 @@ TRAINER_CHECKS: tuple[Check[Facts], ...] = (
     targets.match,
     model.tokenizer,
     trainer_config.suits_model,
+    *trainer_data.CHECKS,
     host.disk,
     host.memory,
     memory.fits_for_trainer,
@@ -126,7 +129,7 @@ def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Repo
     measured = any(
         f.id == data.length.id and f.status in ("pass", "warn", "fail") for f in findings
     )
-    notes = [data.length_histogram(facts)] if measured and not facts.trainer else []
+    notes = [(trainer_data if facts.trainer else data).length_histogram(facts)] if measured else []
     return conclude("preflight", facts, findings, notes)
 
 

@@ -67,17 +67,36 @@ def _share(text: str | None) -> float | None:
 @task(
     row="The row's line in the file, as findings give it (default 1).",
     eval="Take it from the eval set.",
+    file="Where another trainer's config names several files, part of the name of this one.",
 )
 def inspect(
-    _: Context, config: str | None = None, row: str = "1", eval: bool = False, json: bool = False
+    _: Context,
+    config: str | None = None,
+    row: str = "1",
+    eval: bool = False,
+    json: bool = False,
+    file: str | None = None,
+    trainer: str | None = None,
+    method: str | None = None,
+    python: str | None = None,
 ) -> None:
     """Show a row as the model will see it, with the trained tokens marked."""
-    from gpuready.data.inspect import inspect_row
+    from gpuready.data.inspect import Inspection, inspect_row
     from gpuready.project import Project
     from gpuready.run.inputs import Inputs
 
-    line, project = whole_number("row", row), Project.find(config)
-    inspection = inspect_row(project, Inputs(project).tokenizer, line, evaluation=eval)
+    line, project = whole_number("row", row), Project.find(config, trainer, method)
+    if project.other_config:
+        from gpuready.checks.facts import Facts, Options
+        from gpuready.run.rows import inspect as for_trainer
+
+        facts = Facts(project, Options(python=python, device="cpu"))
+        facts.tokenizer  # noqa: B018  # raises the reason, if there is none to be had
+        inspection: Inspection | for_trainer.RowInspection = for_trainer.inspect_row(
+            facts.rows, line, evaluation=eval, file=file
+        )
+    else:
+        inspection = inspect_row(project, Inputs(project).tokenizer, line, evaluation=eval)
     if json:
         print_json(inspection.to_json())
     else:

@@ -21,6 +21,7 @@ from gpuready.run.trainers.source import Source
 if TYPE_CHECKING:
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
+    from gpuready.run.rows.rules import RowRules
 
 # Words in the name of a key that bears on memory. They catch keys newer than this code too.
 _BEARS_ON_MEMORY = re.compile(
@@ -42,6 +43,7 @@ class Launch:
 
 class Trainer(ABC):
     name: ClassVar[str]  # of its package too
+    row_rules: ClassVar[type[RowRules]]
     revision_keys: ClassVar[tuple[str, ...]] = ("model_revision",)
     model_key = "model_name_or_path"
     drops_unknown_keys = rejects_repeated_keys = checks_types = False
@@ -89,13 +91,14 @@ class Trainer(ABC):
     @abstractmethod
     def read(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan: ...
 
-    def read_data_keys(self) -> None:  # noqa: B027
-        """Read through `file` each key that the data checks understand."""
+    @cached_property
+    def rows(self) -> RowRules:
+        return self.row_rules(self.file, self.method, self.source, guessed=self.guesses_method)
 
     def plan(self, offered: Hardware) -> RunPlan:
         launcher = self.launcher(offered)
         plan = self.read(launcher.use(offered), launcher)
-        self.read_data_keys()
+        self.rows  # noqa: B018  # which reads the keys that the data checks understand
         self.file.acknowledge(*self.revision_keys)
         self.conflicts = [*launcher.faults(plan.hardware), *self.faults(plan)]
         unread = self.file.unread

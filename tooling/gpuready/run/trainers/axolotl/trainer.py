@@ -12,6 +12,7 @@ from gpuready.run.plan import Method, RunPlan
 from gpuready.run.trainers import side_files
 from gpuready.run.trainers.axolotl import plan as planning
 from gpuready.run.trainers.axolotl import rules
+from gpuready.run.trainers.axolotl.rows import AxolotlRows
 from gpuready.run.trainers.schema import Key, Keys, keys_of, members
 from gpuready.run.trainers.source import Source
 from gpuready.run.trainers.trainer import Launch, Trainer
@@ -40,6 +41,7 @@ _NOT_IN_A_TRIAL = (
 
 class Axolotl(Trainer):
     name = "axolotl"
+    row_rules = AxolotlRows
     drops_unknown_keys = checks_types = True
     model_key = "base_model"
     revision_keys = ("revision_of_model", "model_revision")

@@ -12,6 +12,7 @@ from gpuready.run.plan import Method, RunPlan
 from gpuready.run.trainers import arguments, side_files
 from gpuready.run.trainers.llamafactory import plan as planning
 from gpuready.run.trainers.llamafactory import rules
+from gpuready.run.trainers.llamafactory.rows import FactoryRows
 from gpuready.run.trainers.schema import Keys, keys_of, listed_classes
 from gpuready.run.trainers.source import Source
 from gpuready.run.trainers.trainer import Launch, Trainer
@@ -31,6 +32,7 @@ _NOT_IN_A_TRIAL = (
 
 class LlamaFactory(Trainer):
     name = "llamafactory"
+    row_rules = FactoryRows
     rejects_repeated_keys = True
     several_processes = (*arguments.SEVERAL_PROCESSES, "ray_num_workers", "use_hyper_parallel")
     real_weights = (

@@ -16,6 +16,7 @@ from gpuready.run.trainers.schema import Key, Keys, keys_of, listed_classes
 from gpuready.run.trainers.source import Source
 from gpuready.run.trainers.trainer import Launch, Trainer
 from gpuready.run.trainers.trl import plan as planning
+from gpuready.run.trainers.trl.rows import TrlRows
 
 _COMMANDS = ("sft", "dpo", "kto", "grpo", "reward")
 _LAUNCHER = "launcher"
@@ -28,6 +29,7 @@ _BUILT_IN = {
 
 class Trl(Trainer):
     name = "trl"
+    row_rules = TrlRows
     several_processes = (
         *arguments.SEVERAL_PROCESSES, "accelerate_config", "config_file", "num_processes",
         "nproc_per_node", "num_machines", "nnodes",

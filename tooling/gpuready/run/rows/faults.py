@@ -1,0 +1,37 @@
+"""What can be wrong with a row or a dataset, and what the trainer then does."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gpuready.findings import Place
+
+
+class Effect(Enum):
+    STOPS = auto()  # the trainer raises
+    DROPS = auto()  # it leaves the row out and carries on
+    SPOILS = auto()  # it keeps a row that teaches nothing, or the wrong thing
+    CUTS = auto()
+    NONE = auto()  # the row trains, but could be better
+
+
+@dataclass(eq=False)
+class Fault(Exception):
+    code: str | None  # None for what needs no finding, such as a blank line that is dropped
+    reason: str = ""
+    fix: str = "correct those rows"
+    where: tuple[Place, ...] = ()  # the setting to change, if any
+    effect: Effect = Effect.STOPS
+
+
+@dataclass(eq=False)
+class Unchecked(Exception):
+    """The data may be sound, but we cannot tell."""
+
+    reason: str
+    fix: str | None = None
+
+
+QUIETLY_DROPPED = Fault(None, effect=Effect.DROPS)
+TOO_LONG = {effect: Fault("data.truncated", effect=effect) for effect in Effect}
