@@ -2,13 +2,16 @@
 
     python tests/benchmarks/data_check.py [--rounds N]
 
-Both run as whole processes on the same 100,000 generated chats, in turn and with cold caches. The
+Both run as whole processes on the same 100,000 generated chats, in turn and with cold caches:
+with SmolLM2's tokenizer, and with one of the SentencePiece kind that is trained on those chats. The
 check then runs on a million, to show how it grows. The baseline uses the interpreter from `setup`.
 """
 
 import argparse
+import concurrent.futures
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import shutil
@@ -23,6 +26,9 @@ from gpuready.machine.target import choose_target
 from gpuready.model.files import open_model
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.project import Project
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from standins import sentencepiece
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASELINE = """
@@ -58,6 +64,26 @@ def write_chats(path, count, tokenizer):
             file.write(json.dumps({"messages": turns}) + "\n")
 
 
+def write_sentencepiece_model(source, folder, chats):
+    """The same model, with 32,000 tokens and the pipeline of Mistral's tokenizer."""
+    folder.mkdir()
+    (folder / "model.safetensors").symlink_to(source / "model.safetensors")
+    with chats.open() as file:
+        rows = map(json.loads, itertools.islice(file, 10_000))
+        texts = [message["content"] for row in rows for message in row["messages"]]
+    tokenizer = sentencepiece.train(texts, 32_000, ["<|im_start|>", "<|im_end|>"], "mistral")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = json.loads((source / "config.json").read_bytes())
+    config["eos_token_id"] = tokenizer.token_to_id("<|im_end|>")
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "chat_template": Tokenizer(source).template.source,
+    }
+    for name, content in (("config.json", config), ("tokenizer_config.json", settings)):
+        (folder / name).write_text(json.dumps(content))
+
+
 def run(command, folder):
     """Wall seconds, CPU seconds and peak megabytes."""
     for cache in ("cache", ".gpuready/tokens"):
@@ -81,35 +107,51 @@ def show(name, runs):
     return wall, cpu, memory
 
 
+def check_command(folder, model):
+    recipe = {"model": {"base_model": str(model)}, "data": {"dataset_path": "train.jsonl"}}
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    return [sys.executable, "-m", "gpuready", "preflight", "--quick", "--device", "cpu",
+            "--only", "data", "--config", "recipe.yaml"]  # fmt: skip
+
+
+def race(name, folder, model, python, rounds):
+    """How many times less CPU time the check takes, its CPU seconds, and its peak megabytes."""
+    ours, theirs = check_command(folder, model), [python, "-c", BASELINE, model]
+    pairs = [(run(ours, folder), run(theirs, folder)) for _ in range(rounds)]
+    wall, cpu, memory = show(f"gpuready, {name}", [pair[0] for pair in pairs])
+    their_wall, their_cpu, _ = show(f"datasets, {name}", [pair[1] for pair in pairs])
+    print(
+        f"Faster by {their_cpu / cpu:.1f} times in CPU time, {their_wall / wall:.1f} in wall time"
+    )
+    return their_cpu / cpu, cpu, memory
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--large", type=int, default=1_000_000, help="rows in the second run")
+    parser.add_argument("--large", type=int, default=1_000_000, help="rows in the last run")
+    parser.add_argument("--python", help="the interpreter that has datasets")
     arguments = parser.parse_args()
     project = Project.find()
     model = open_model(project, MODEL)
     model.download()
-    ours = [sys.executable, "-m", "gpuready", "preflight", "--quick", "--device", "cpu",
-            "--only", "data", "--config", "recipe.yaml"]  # fmt: skip
-    theirs = [choose_target(project).python, "-c", BASELINE, model.folder]
+    racing = (arguments.python or choose_target(project).python, arguments.rounds)
     with tempfile.TemporaryDirectory() as scratch:
         folder, tokenizer = Path(scratch), Tokenizer(model.folder)
-        recipe = {
-            "model": {"base_model": str(model.folder)},
-            "data": {"dataset_path": "train.jsonl"},
-        }
-        (folder / "recipe.yaml").write_text(json.dumps(recipe))
-        write_chats(folder / "train.jsonl", 100_000, tokenizer)
-        pairs = [(run(ours, folder), run(theirs, folder)) for _ in range(arguments.rounds)]
-        wall, cpu, memory = show("gpuready, 100,000 chats", [pair[0] for pair in pairs])
-        their_wall, their_cpu, _ = show("datasets, 100,000 chats", [pair[1] for pair in pairs])
-        write_chats(folder / "train.jsonl", arguments.large, tokenizer)
-        _, big_cpu, big_memory = show(f"gpuready, {arguments.large:,} chats", [run(ours, folder)])
-    print(
-        f"Faster by {their_cpu / cpu:.1f} times in CPU time, {their_wall / wall:.1f} in wall time"
-    )
+        write_chats(chats := folder / "train.jsonl", 100_000, tokenizer)
+        gain, cpu, memory = race("byte-level", folder, model.folder, *racing)
+        # In a process of its own, since a child's peak memory starts from its parent's.
+        with concurrent.futures.ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn")
+        ) as pool:
+            pool.submit(write_sentencepiece_model, model.folder, folder / "other", chats).result()
+        other_gain, _, other_memory = race("SentencePiece", folder, folder / "other", *racing)
+        write_chats(chats, arguments.large, tokenizer)
+        large = run(check_command(folder, model.folder), folder)
+        _, big_cpu, big_memory = show(f"gpuready, {arguments.large:,} chats", [large])
     print(f"{arguments.large / 100_000:g} times the rows take {big_cpu / cpu:.1f} times as long")
-    return int(their_cpu / cpu < 3 or memory >= 250 or big_memory >= 500)
+    too_large = max(memory, other_memory) >= 250 or big_memory >= 500
+    return int(gain < 4 or other_gain < 1 or too_large)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import random
 import subprocess
 
 import pytest
+from tokenizers import AddedToken
 
 from gpuready.checks.facts import Facts, Options
 from gpuready.data.encode import Encoder
@@ -13,6 +14,7 @@ from gpuready.model.files import open_model
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.project import Project
 from gpuready.workers.token_store import TokenReader
+from standins import sentencepiece
 from standins.project import CHATML, turns
 
 REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
@@ -170,6 +172,23 @@ def test_cached_tokens_equal_whole_text_tokens(real_folder, variant, by_word):
     assert encoder.by_word == by_word
     encoder._boundaries = None
     assert encoder.encode(texts, places) == encoded
+
+
+@pytest.mark.parametrize("style", sentencepiece.STYLES)
+def test_sentencepiece_words_give_the_tokens_of_the_whole_text(small_project, style):
+    chance = random.Random(2)
+    fragments = [*FRAGMENTS, " ", " red", "▁", "<r>", "<l>", "<n>"]
+    texts = ["".join(chance.choices(fragments, k=chance.randrange(1, 25))) for _ in range(800)]
+    special = ["<|im_end|>", AddedToken("<r>", rstrip=True), AddedToken("<l>", lstrip=True)]
+    backend = sentencepiece.train(texts[:50], 200, special, style)
+    backend.add_tokens(["<n>"])
+    backend.save(str(small_project.model / "tokenizer.json"))
+    encoder = CachingEncoder(Tokenizer(small_project.model))
+    spans = [[(0, n), (n, len(text))] for text in texts for n in [chance.randrange(len(text))]]
+    encoded = encoder.encode(texts, spans)
+    assert encoder.by_word
+    encoder._boundaries = None
+    assert encoder.encode(texts, spans) == encoded
 
 
 def test_words_stay_right_from_batch_to_batch_and_when_forgotten(real_folder, monkeypatch):

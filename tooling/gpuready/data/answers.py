@@ -139,6 +139,9 @@ class _Chat:
         text, messages = self._text, self._messages
         self._prompt = prompt = self._render(messages[:index], prompt=True)
         start = len(prompt) if text.startswith(prompt) else self._start(index, previous_end)
+        header = self._probes.header  # which some generation prompts lack after a tool's result
+        if not prompt.endswith(header) and text.startswith(header, start):
+            start += len(header)
         if index == self._last:
             return start, len(text)
         through = self._render(messages[: index + 1])

@@ -11,7 +11,7 @@ from gpuready.base.suggestions import suggest
 from gpuready.data.conversation import kind_of, validate
 from gpuready.data.record import BadRow, Record, Row, parse_json
 from gpuready.data.turns import to_messages
-from gpuready.data.unsupported import has_chat_field, require_supported
+from gpuready.data.unsupported import has_chat_field, preference_pair, require_supported
 
 PARTS = (
     "prompt", "completion", "input", "system", "reasoning", "messages", "tools", "text", "category",
@@ -80,6 +80,9 @@ class Columns:
         if {"role", "content"} <= {*names} and not self._given:
             fix = 'put each conversation on one line, as {"messages": [...]}'
             return f"a record is one message ({found}), not a conversation", fix
+        if {"chosen", "rejected"} <= {*names} and not self._given:
+            pair = preference_pair("chosen", "rejected", names, as_turns=False)
+            return pair.reason, pair.fix or ""
         if lacking := [name for name in self._given.values() if name not in names]:
             return f"there is no field {lacking[0]} (found: {found})", suggest(lacking[0], names)
         return (

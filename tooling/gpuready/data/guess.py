@@ -40,14 +40,19 @@ def try_source(source: Source, mapping: dict[str, str]) -> Trial:
             except BadRow as error:
                 problems.append((path, record.line, error))
     except BadFile as error:
-        return Trial(error, error.names if isinstance(error, UnknownColumns) else ())
+        return Trial(error, _mappable(error.names) if isinstance(error, UnknownColumns) else ())
     # One row of another kind of data shows what the file is. A few broken rows do not.
     telling = [p for p in problems if p[2].fix and not isinstance(p[2], UnknownLayout)]
     if not telling and len(problems) <= tried / 2:
         return Trial(None)
     path, line, first = (telling or problems)[0]
-    names = first.names if isinstance(first, UnknownLayout) else ()
+    names = _mappable(first.names) if isinstance(first, UnknownLayout) else ()
     return Trial(BadFile(path, line, first.reason, first.fix or "correct those rows"), names)
+
+
+def _mappable(names: Sequence[str]) -> Sequence[str]:
+    """Tokens, lone messages and preference pairs need more than a mapping."""
+    return () if {"input_ids", "role", "rejected"}.intersection(names) else names
 
 
 def guess_columns(sources: Sequence[Source], names: Sequence[str]) -> dict[str, str]:
@@ -57,8 +62,6 @@ def guess_columns(sources: Sequence[Source], names: Sequence[str]) -> dict[str, 
 
 
 def _candidates(names: Sequence[str]) -> Iterator[dict[str, str]]:
-    if "input_ids" in names or "role" in names:
-        return
     yield from ({"messages": name} for name in names)
     rest = [name for name in names if name and name not in _METADATA and not name.endswith("_id")]
     prompt, completion = (

@@ -35,6 +35,13 @@ class TemplateProbes:
         self.stop = any_of(map(tokenizer.backend.id_to_token, sorted(tokenizer.stop_ids)))
 
     @cached_property
+    def header(self) -> str:
+        """What the generation prompt adds after a question."""
+        asked = self._render([_QUESTION], None)
+        prompt = self._render([_QUESTION], None, prompt=True)
+        return prompt.removeprefix(asked) if asked and prompt.startswith(asked) else ""
+
+    @cached_property
     def wants_arguments_as_text(self) -> bool:
         """Some templates fail on an object, and some print it as Python would."""
         as_object = self._render([_QUESTION, _call(_ARGUMENTS)], _TOOLS)
@@ -75,9 +82,9 @@ class TemplateProbes:
     def _after(self, messages: list[Row], tools: Any) -> str:
         return self._render(messages, tools).partition(_SAID)[2]
 
-    def _render(self, messages: list[Row], tools: Any) -> str:
+    def _render(self, messages: list[Row], tools: Any, *, prompt: bool = False) -> str:
         try:
-            return self._template.render(messages, tools)
+            return self._template.render(messages, tools, add_generation_prompt=prompt)
         except RunawayTemplate:
             raise
         except TemplateError:

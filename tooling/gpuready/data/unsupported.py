@@ -49,6 +49,20 @@ def needs_media(kind: str, where: str) -> BadRow:
     )
 
 
+def preference_pair(
+    chosen: str, rejected: str, names: Collection[str], *, as_turns: bool
+) -> PreferencePair:
+    prompts = ("prompt", "question", "instruction", "query", "conversations", "messages", "input")
+    prompt = next((name for name in prompts if name in names and name != chosen), None)
+    columns = f"prompt={prompt},completion={chosen}" if prompt else f"text={chosen}"
+    return PreferencePair(
+        f"this is a preference pair (`{chosen}` and `{rejected}`), and gpuready trains only on"
+        " examples to imitate",
+        fix="train it with DPO or ORPO, in TRL, axolotl or LLaMA-Factory; to imitate the preferred"
+        f" answers, prepare it with --columns {f'messages={chosen}' if as_turns else columns}",
+    )
+
+
 def require_supported(fields: Mapping[str, Any], mapped: Collection[str] = ()) -> None:
     """`mapped` are the fields that the user has named as the text to train."""
     if _TELLING.isdisjoint(fields):
@@ -56,16 +70,7 @@ def require_supported(fields: Mapping[str, Any], mapped: Collection[str] = ()) -
     for chosen, rejected in _PAIRS:
         if _holds_text(fields.get(chosen)) and _holds_text(fields.get(rejected)) and not mapped:
             as_turns = isinstance(fields[chosen], list) and len(fields[chosen]) > 1
-            prompts = ("prompt", "question", "instruction", "conversations", "messages", "input")
-            prompt = next((name for name in prompts if name in fields), None)
-            flat = f"prompt={prompt},completion={chosen}" if prompt else f"text={chosen}"
-            columns = f"messages={chosen}" if as_turns else flat
-            raise PreferencePair(
-                f"this is a preference pair (`{chosen}` and `{rejected}`), and gpuready trains"
-                " only on examples to imitate",
-                fix="train it with DPO or ORPO, in TRL, axolotl or LLaMA-Factory; to imitate the"
-                f" preferred answers, prepare it with --columns {columns}",
-            )
+            raise preference_pair(chosen, rejected, fields, as_turns=as_turns)
     for name in _LABELS:
         if name not in mapped and str(fields.get(name)).strip().lower() in _BAD:
             raise BadRow(

@@ -116,7 +116,7 @@ def _try_data(
             scaffold.notes.append(f"data.columns takes {mapped}. Correct it if that is wrong.")
         elif problem:
             fix = problem.fix
-            if fields and not columns and "input_ids" not in fields and "role" not in fields:
+            if fields and not columns:
                 fix = "in the recipe, set data.columns to {prompt: FIELD, completion: FIELD}"
             scaffold.notes.append(f"The data cannot be prepared yet. {problem.message}\nfix: {fix}")
 
