@@ -8,8 +8,8 @@ import gpuready
 PACKAGE = Path(gpuready.__file__).parent
 LAYERS = """
     __init__ __main__ packaged_noxfile / cli sessions api / tasks / workflow
-    / repair training regression / checks telemetry / run engine / data catalog / machine model
-    / project / recipe report workers / findings / base
+    / repair training regression / diagnosis / checks telemetry / run engine / data catalog
+    / machine model / project / recipe report workers / findings / base
 """
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS.split("/")) for part in layer.split()}
 

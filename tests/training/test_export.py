@@ -9,8 +9,12 @@ import sys
 import numpy as np
 import pytest
 
+from gpuready import project as gpuready_project
 from gpuready.engine.architectures import Unsupported
+from gpuready.model.files import open_model
 from gpuready.model.weights import read_weights, weight_files
+from gpuready.run.folder import RunFolder
+from gpuready.training.export import _write_settings
 from standins.project import CHATML, SPECIAL, VOCABULARY, Project, chat, write_lines
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -242,6 +246,16 @@ def test_the_recipes_template_outranks_every_other(small_project, export):
     folder = small_project.root / export()["folder"]
     assert (folder / "chat_template.jinja").read_text() == f"{SPECIAL[0]}{CHATML}"
     assert read(folder / "tokenizer_config.json")["chat_template"] == f"{SPECIAL[0]}{CHATML}"
+
+
+def test_the_end_token_is_that_of_the_run_whatever_the_recipe_says_now(small_project):
+    run = RunFolder(small_project.root / "run")
+    run.write("run", {"identity": {"model.chat_template": None, "model.eos_token": SPECIAL[0]}})
+    project, out = gpuready_project.Project.find(), small_project.root / "out"
+    out.mkdir()
+    _write_settings(project, open_model(project, "model"), run.adapter, out)
+    assert read(out / "tokenizer_config.json")["eos_token"] == SPECIAL[0]
+    assert read(out / "generation_config.json")["eos_token_id"] == [2, 0]
 
 
 @pytest.mark.parametrize(

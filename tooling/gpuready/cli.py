@@ -14,7 +14,7 @@ from invoke.program import Program
 from gpuready.base.errors import UserError
 from gpuready.base.version import __version__
 from gpuready.report.output import exit_code_of
-from gpuready.tasks import collection
+from gpuready.tasks import collection, words
 from gpuready.tasks.common import print_help
 
 _USAGE = """\
@@ -70,7 +70,7 @@ def _explain(error: ParseError, tasks: Collection) -> UserError:
 
 
 def main(argv: list[str] | None = None) -> None:
-    name = "gpuready"
+    name, words.command_line = "gpuready", argv
     program = _Program(__version__, collection(), name=name, binary=name, binary_names=[name])
 
     def run() -> int:

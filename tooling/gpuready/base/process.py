@@ -12,9 +12,13 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpuready.base.errors import UserError
 from gpuready.base.system import stop_process
+
+if TYPE_CHECKING:
+    from gpuready.base.relay import Relay
 
 Argument = str | os.PathLike[str]
 
@@ -68,6 +72,7 @@ def run(
     show: bool = False,
     on_line: Callable[[str], None] | None = None,
     forward_signals: bool = False,
+    relay: Relay | None = None,
 ) -> Finished:
     """Run a program to its end. Its failure is a result; only failing to start it raises.
 
@@ -75,28 +80,25 @@ def run(
     program writes straight to our stderr, and nothing is captured. `on_line` gets each line of
     stdout as it comes, and cannot be combined with a time limit. With `forward_signals`, the
     first Ctrl-C or SIGTERM only asks the program to stop, and we wait while it saves its work.
+    What is shown passes through `relay`, if there is one.
     """
     changed = {**os.environ, **dict.fromkeys(_SCRUBBED), **(env or {})}
     own_group = timeout is not None or forward_signals
     sys.stderr.flush()
-    try:
+    shown = relay.channels(to_stderr=True) if relay else contextlib.nullcontext((2, 2))
+    with _starting(command), shown as (screen, _):
         child = subprocess.Popen(
             command,
             env={name: value for name, value in changed.items() if value is not None},
             cwd=cwd,
             stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
-            stdout=2 if show else subprocess.PIPE,
-            stderr=2 if show else subprocess.PIPE,
+            stdout=screen if show else subprocess.PIPE,
+            stderr=screen if show else subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
             # A group of its own lets a time limit end the program's children too.
             start_new_session=own_group,
         )
-    except OSError as error:
-        raise UserError(
-            f"cannot run {os.fspath(command[0])}: {error.strerror}",
-            "install it, or correct its path",
-        ) from error
     try:
         with _forwarding(child, forward_signals) as forwarded:
             stdout, stderr = (
@@ -108,9 +110,32 @@ def run(
     except BaseException:
         _end(child, force=False, whole_group=own_group)
         raise
+    finally:
+        if relay:
+            relay.drain()
     return Finished(
         child.returncode, stdout or "", stderr or "", forwarded=next(iter(forwarded), None)
     )
+
+
+def start(command: Sequence[Argument], relay: Relay) -> subprocess.Popen[bytes]:
+    """A user's own command, with our stdin and environment, in a process group of its own."""
+    env = {"PYTHONUNBUFFERED": "1", **os.environ}  # or a pipe would hold its lines back
+    with _starting(command), relay.channels() as (stdout, stderr):
+        return subprocess.Popen(
+            command, env=env, stdout=stdout, stderr=stderr, close_fds=False, start_new_session=True
+        )
+
+
+@contextlib.contextmanager
+def _starting(command: Sequence[Argument]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"cannot run {os.fspath(command[0])}: {error.strerror}",
+            "install it, or correct its path",
+        ) from error
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ import os
 import platform
 import signal
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import platformdirs
@@ -100,3 +101,104 @@ def stop_process(pid: int, *, force: bool, whole_group: bool) -> None:
         else:
             number = signal.SIGKILL if force else signal.SIGTERM
             (os.killpg if whole_group else os.kill)(pid, number)
+
+
+def group_exists(pid: int) -> bool:
+    """Whether the process group that `pid` led still has a member that runs."""
+    import psutil
+
+    if sys.platform == "win32":
+        return bool(psutil.pid_exists(pid))
+    for process in psutil.process_iter(["status"]):
+        with contextlib.suppress(OSError):
+            # A container often has no init to bury its zombies.
+            if os.getpgid(process.pid) == pid and process.info["status"] != psutil.STATUS_ZOMBIE:
+                return True
+    return False
+
+
+def channel_to(screen: int) -> tuple[int, int]:
+    """Our end and a program's. If `screen` is a terminal so is this, so that bars still draw."""
+    if sys.platform != "win32" and os.isatty(screen):
+        import tty
+
+        with contextlib.suppress(OSError):
+            ours, theirs = os.openpty()
+            tty.setraw(theirs)  # the real terminal translates line ends
+            copy_window_size(screen, ours)
+            return ours, theirs
+    return os.pipe()
+
+
+def copy_window_size(source: int, target: int) -> None:
+    if sys.platform != "win32":
+        import fcntl
+        import termios
+
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(
+                target, termios.TIOCSWINSZ, fcntl.ioctl(source, termios.TIOCGWINSZ, bytes(8))
+            )
+
+
+def would_block(screen: int) -> bool:
+    """Whether its reader has fallen behind."""
+    import select
+
+    return sys.platform != "win32" and not select.select([], [screen], [], 0)[1]
+
+
+@contextlib.contextmanager
+def passing_signals(pid: int, on_resize: Callable[[], None]) -> Iterator[dict[int, float]]:
+    """Pass our signals on to the process group that `pid` leads, and note when each last came."""
+    received: dict[int, float] = {}
+
+    def pass_on(number: int, _: object) -> None:
+        received[number] = time.monotonic()
+        with contextlib.suppress(OSError):
+            if sys.platform == "win32":  # where Ctrl-C reaches it anyway
+                return
+            if number == signal.SIGWINCH:
+                on_resize()
+            if number == signal.SIGTSTP:  # which a group without a terminal would ignore
+                os.killpg(pid, signal.SIGSTOP)
+                os.kill(os.getpid(), signal.SIGSTOP)
+            elif number in (signal.SIGUSR1, signal.SIGUSR2):  # which would end its helpers
+                os.kill(pid, number)
+            else:
+                os.killpg(pid, number)
+
+    names = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "WINCH", "TSTP", "CONT")
+    numbers = filter(None, (getattr(signal, f"SIG{name}", None) for name in names))
+    # What nohup has us ignore, the program ignores too.
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, pass_on) for number in heeded}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def oom_kills() -> int | None:
+    """How many processes the kernel has killed in our control group for want of memory."""
+    groups = [
+        line.split(":", 2) for line in read_kernel_file(ROOT / "proc/self/cgroup").split("\n")
+    ]
+    own = [group[2] for group in groups if len(group) == 3 and group[1] in ("", "memory")]
+    for group in (*own, ""):
+        for file in (f"{group}/memory.events", f"memory/{group}/memory.oom_control"):
+            for line in read_kernel_file(ROOT / f"sys/fs/cgroup/{file}").splitlines():
+                if line.startswith("oom_kill "):
+                    return int(line.split()[1])
+    return None
+
+
+def largest_child_memory() -> int | None:
+    """The peak resident bytes of the largest process that we have waited for."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return peak if sys.platform == "darwin" else peak << 10

@@ -61,6 +61,10 @@ CODES = {
         " fails when a copy to the host or to another GPU arrives damaged, or not at all.",
         "Ask for another machine, unless you use one GPU and offload nothing.",
     ),
+    "gpu.no-peer-access": Code(
+        "The GPUs cannot reach each other's memory.",
+        "Set `NCCL_P2P_DISABLE=1` and `NCCL_IB_DISABLE=1` for every rank.",
+    ),
     "gpu.kernel-failed": Code(
         "A kernel was launched and crashed, hung or gave a wrong result.",
         "Run `gpu-check` to see which operations fail. Wrong numbers point to the hardware.",
@@ -148,6 +152,10 @@ CODES = {
         "The packages are installed, but cannot work with this torch or with each other.",
         "Install the tested set with the command in the finding.",
     ),
+    "stack.renamed-argument": Code(
+        "The script passes an argument that this version of a library does not take.",
+        "Use the argument's new name, or install the version that the script was written for.",
+    ),
     "stack.bitsandbytes": Code(
         "bitsandbytes has no binary for this CUDA version or GPU, or its 4-bit layer fails.",
         "Install the tested version, and unset `BNB_CUDA_VERSION`.",
@@ -195,6 +203,10 @@ CODES = {
         " fp16, which the model overflows.",
         "Use the precision or attention that the finding names, or a newer GPU.",
     ),
+    "config.mixed-dtypes": Code(
+        "fp16 loss scaling met trainable weights that are not float32.",
+        "Use bf16, or cast the trainable weights to float32.",
+    ),
     "config.no-gradients": Code(
         "No gradient reaches the weights that are to be trained.",
         "Adapt layers that the loss depends on.",
@@ -208,6 +220,10 @@ CODES = {
         "A file of the model is missing, unreadable, cut short or a Git LFS pointer, or the weights"
         " are not those that config.json describes.",
         "Download the model again.",
+    ),
+    "model.too-new": Code(
+        "The installed transformers is older than the model.",
+        "Upgrade transformers.",
     ),
     "model.context-exceeded": Code(
         "`model.max_seq_length` is longer than the model's context.", "Lower it."
@@ -301,6 +317,10 @@ CODES = {
         " within 10% of the limit.",
         "Make the change that the finding names, or use a larger GPU.",
     ),
+    "run.fragmented": Code(
+        "GPU memory ran out, although torch holds more unused than the request needs.",
+        "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
+    ),
     "run.too-few-steps": Code(
         "The run would change no weight. It warns when the warm-up lasts as long as the run.",
         "Shorten the warm-up, or train for more steps.",
@@ -322,6 +342,26 @@ CODES = {
     "run.collective-failed": Code(
         "A node did not join in time, or an all-reduce failed or gave wrong sums.",
         "Start the same command on every node, and check the address, the port and the firewall.",
+    ),
+    "run.port-in-use": Code(
+        "Another process holds the port on which the ranks meet.",
+        "Stop the earlier run, or choose another `--master-port`.",
+    ),
+    "run.too-many-ranks": Code(
+        "There are more processes than GPUs, or two on one.",
+        "Start one process for each visible GPU.",
+    ),
+    "run.interrupted": Code(
+        "Preemption, a time limit, a signal or a closed terminal ended the run.",
+        "Resume from the last checkpoint.",
+    ),
+    "run.stalled": Code(
+        "The run printed nothing and did no work for the time that `watch` allows.",
+        "See where each rank waits with `py-spy dump`, and resume from the last checkpoint.",
+    ),
+    "run.unknown": Code(
+        "The run failed or did not finish, and no known cause fits.",
+        "Start from the first error, which the finding shows.",
     ),
     "engine.crashed": Code(
         "The engine exited with an error, was killed or ran out of time.",

@@ -7,7 +7,17 @@ from collections.abc import Mapping
 from invoke.collection import Collection
 from invoke.tasks import Task
 
-from gpuready.tasks import chain, data, diagnose, engine, environment, gpu_check, scaffold, tuning
+from gpuready.tasks import (
+    chain,
+    data,
+    diagnose,
+    engine,
+    environment,
+    gpu_check,
+    logs,
+    scaffold,
+    tuning,
+)
 
 
 def collection(module: Mapping[str, object] | None = None) -> Collection:
@@ -16,7 +26,7 @@ def collection(module: Mapping[str, object] | None = None) -> Collection:
     declared = module.get("ns", module.get("namespace"))
     own = [value for value in module.values() if isinstance(value, Task)]
     tasks = declared if isinstance(declared, Collection) else Collection(*own)
-    for group in (scaffold, chain, environment, data, diagnose, gpu_check, tuning, engine):
+    for group in (scaffold, chain, environment, data, diagnose, gpu_check, tuning, logs, engine):
         for task in group.TASKS:
             if tasks.transform(task.name) not in {*tasks.tasks, *tasks.collections}:
                 tasks.add_task(task)

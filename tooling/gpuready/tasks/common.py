@@ -23,6 +23,7 @@ from gpuready.base import console
 from gpuready.base.errors import EXIT_TERMINATED, UserError
 from gpuready.base.files import discard_report
 from gpuready.report.output import exit_code_of
+from gpuready.tasks import words as plain_words
 
 _SHARED_HELP = {
     "config": "The recipe, or another trainer's config (default: training/config.yaml).",
@@ -38,13 +39,16 @@ Body = Callable[..., int | None]
 
 
 class _Task(Task[Body]):
+    words: str | None = None  # the parameter that takes all the plain words
+
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
         """Invoke uses the help up as it reads it."""
         kept = dict(self.help)
         try:
-            return super().get_arguments(ignore_unknown_help)
+            flags = super().get_arguments(ignore_unknown_help)
         finally:
             self.help = kept
+        return flags + (plain_words.arguments_for(self.name, flags) if self.words else [])
 
 
 def task(
@@ -52,26 +56,32 @@ def task(
     name: str | None = None,
     positional: Sequence[str] = (),
     repeatable: Sequence[str] = (),
+    words: str | None = None,
     **help: str,
 ) -> Callable[[Body], Task[Body]]:
     """Make an Invoke task of a function that returns an exit code or raises UserError.
 
     The other keywords are each flag's help. Give a numeric flag a string default and read it with
     `whole_number`, since Invoke answers a bad int with a traceback. A flag that has help and no
-    parameter reaches the function through its `**`.
+    parameter reaches the function through its `**`. The parameter named by `words` gets all
+    that is no flag, and all that follows `--`.
     """
 
     def decorate(body: Body) -> Task[Body]:
         def run(*args: Any, **flags: Any) -> int | None:
             for report in ("junit", "html"):
                 discard_report(flags.get(report))
+            if words and words not in flags:
+                given = plain_words.take(flags)
+                flags[words] = plain_words.with_remainder(made.name, given)
             return body(*args, **flags)
 
         @functools.wraps(body)
         def guarded(context: Context, *args: Any, **flags: Any) -> None:
             called = name or body.__name__.replace("_", "-")
             # Invoke takes any word for a positional argument that is still missing.
-            if any(flags.get(argument) in ("--help", "-h") for argument in positional):
+            given = [*map(flags.get, positional), *plain_words.take(dict(flags))]
+            if "--help" in given or "-h" in given:
                 raise Exit(code=exit_code_of(lambda: print_help(called, made)))
             if context.config.run.dry:
                 console.say(f"--dry: not running {called}")
@@ -83,7 +93,11 @@ def task(
 
         # Invoke makes a flag of each parameter in the signature.
         signature = inspect.signature(body)
-        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        own = [
+            p
+            for p in signature.parameters.values()
+            if p.kind is not p.VAR_KEYWORD and p.name != words
+        ]
         gathered = [flag for flag in help if flag not in signature.parameters]
         more = [Parameter(flag, Parameter.KEYWORD_ONLY, default=None) for flag in gathered]
         vars(guarded)["__signature__"] = signature.replace(parameters=own + more)
@@ -96,6 +110,7 @@ def task(
             iterable=list(repeatable),
             auto_shortflags=False,
         )
+        made.words = words
         return made
 
     return decorate
@@ -105,8 +120,12 @@ def print_help(name: str, task: Task[Any]) -> None:
     started = Path(sys.argv[0]).name
     words = [started if started in ("invoke", "inv") else "gpuready", name]
     words += (argument.upper() for argument in task.positional)
-    print(f"Usage: {' '.join(words)} [--flags]\n\n{task.__doc__}\n")
-    Program().print_columns(ParserContext(name, args=task.get_arguments()).help_tuples())
+    rest = f" [--] {task.words.upper()}..." if isinstance(task, _Task) and task.words else ""
+    print(f"Usage: {' '.join(words)} [--flags]{rest}\n\n{task.__doc__}\n")
+    flags = [
+        flag for flag in task.get_arguments() if not flag.names[0].startswith(plain_words.PREFIX)
+    ]
+    Program().print_columns(ParserContext(name, args=flags).help_tuples())
 
 
 @contextlib.contextmanager

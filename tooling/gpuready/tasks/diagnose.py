@@ -62,20 +62,30 @@ def preflight(
     return show_report(run_preflight(facts), json=json, markdown=markdown, junit=junit)
 
 
-@task(positional=["code"], code="A finding's code, such as torch.arch, or a family, such as torch.")
-def explain(_: Context, code: str, config: str | None = None, json: bool = False) -> None:
-    """Say what a finding's code means, and what to do about it."""
+@task(
+    positional=["code"],
+    code="A finding's code or family, such as torch.arch or torch, or an error's text in quotes.",
+)
+def explain(_: Context, code: str, config: str | None = None, json: bool = False) -> int:
+    """Say what a finding's code or a pasted error means, and what to do about it."""
     from gpuready.base.suggestions import suggest
     from gpuready.findings.codes import CODES
     from gpuready.findings.explain import describe
 
     found = {name: entry for name, entry in CODES.items() if code in (name, name.partition(".")[0])}
-    if not found:
-        raise UserError(f"{code} is not a finding code", suggest(code, CODES))
-    fields = {"codes": [{"code": name, **entry._asdict()} for name, entry in found.items()]}
-    show_result(
-        "\n\n".join(describe(name, entry) for name, entry in found.items()), fields, json=json
-    )
+    if found:
+        fields = {"codes": [{"code": name, **entry._asdict()} for name, entry in found.items()]}
+        text = "\n\n".join(describe(name, entry) for name, entry in found.items())
+        show_result(text, fields, json=json)
+        return 0
+    from gpuready.diagnosis import report
+
+    if pasted := report.diagnose_text(code, report.Context.of(config, None, here=False)):
+        return show_report(pasted, json=json)
+    if len(code.split()) > 1:
+        fix = "paste the whole error, or give its log to `gpuready diagnose`"
+        raise UserError("that is neither a finding code nor an error that we know", fix)
+    raise UserError(f"{code:.80} is not a finding code", suggest(code, CODES))
 
 
 TASKS = (preflight, explain)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from gpuready.base.commands import short_path
 from gpuready.base.console import say, size
 from gpuready.base.errors import UserError
@@ -20,6 +22,7 @@ from gpuready.model.files import ModelFiles, open_model
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.model.weights import INDEX, read_json
 from gpuready.project import Project
+from gpuready.recipe.schema import Model
 from gpuready.run.folder import RunFolder
 from gpuready.training import export_files
 from gpuready.training.export_folder import Destination
@@ -111,14 +114,16 @@ def _write_settings(project: Project, base: ModelFiles, adapter: Path | None, ou
     summary = run.read("summary") if run else {}
     identity = run.read("run").get("identity", {}) if run else {}
     if identity:
-        template = identity.get("model.chat_template")
+        section = {key.removeprefix("model."): value for key, value in identity.items()}
     elif "recipe" in summary:
-        template = summary["recipe"]["model"].get("chat_template")
+        section = summary["recipe"]["model"]
     elif project.recipe and project.recipe.model.base_model == base.name:
-        template = project.recipe.model.chat_template
+        section = msgspec.to_builtins(project.recipe.model)
     else:
-        template = None
-    tokenizer = Tokenizer(base.folder, project.resolve(template) if template else None)
+        section = {}
+    template, end = section.get("chat_template"), section.get("eos_token")
+    model = Model(base_model=base.name, chat_template=template, eos_token=end)
+    tokenizer = Tokenizer.of_recipe(project, base.folder, model)
     if template:
         export_files.set_template(out, tokenizer.template.source)
     export_files.set_end_tokens(out, tokenizer)

@@ -62,7 +62,7 @@ def set_template(out: Path, source: str) -> None:
 
 def set_end_tokens(out: Path, trained: Tokenizer) -> None:
     """`generate` and vLLM stop at generation_config.json's tokens, llama.cpp at the tokenizer's."""
-    if (end := trained.special.get("eos_token")) != Tokenizer(out).special.get("eos_token"):
+    if (end := trained.special.get("eos_token")) != trained.own_eos_token:
         _update(out / "tokenizer_config.json", {"eos_token": end})
         if (out / "special_tokens_map.json").exists():
             _update(out / "special_tokens_map.json", {"eos_token": end})

@@ -1,0 +1,64 @@
+"""The parts of a log that are worth reading line by line, found in one fast pass."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import deque
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from gpuready.diagnosis.marks import Mark
+from gpuready.findings.signatures import SIGNATURES, Patterns
+
+_BLOCK = 1 << 14
+_TAIL_BLOCKS = 32
+# Colours and cursor moves, titles and links, and the NULs that a crash leaves in a file.
+_ESCAPES = re.compile(rb"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\))")
+
+
+class Block(NamedTuple):
+    number: int
+    line: int  # the one that it begins in
+    text: bytes
+
+
+@functools.cache
+def _patterns() -> Patterns:
+    known = ("|".join(signature.patterns) for signature in SIGNATURES)
+    return Patterns([*(mark.value for mark in Mark), *known])
+
+
+def excerpts(file: BinaryIO) -> list[Block]:
+    """The tail, and with its neighbours each block in which some pattern matched for the first
+    time, or for the first time since training last went on. So their size has a bound."""
+    progress, start = map(list(Mark).index, (Mark.LOSS, Mark.START))
+    tail: deque[Block] = deque(maxlen=_TAIL_BLOCKS)
+    first: dict[int, list[Block]] = {}
+    recent: dict[int, list[Block]] = {}
+    around: list[Block] = []
+    for block in _blocks(file):
+        around.append(block)
+        around = [tail[-1], block] if tail else [block]
+        tail.append(block)
+        found = _patterns().found_in(block.text)
+        if start in found:
+            first = {}
+        if progress in found or start in found:
+            recent = {}
+        for number in found:
+            first.setdefault(number, around)
+            recent.setdefault(number, around)
+    return sorted({block for kept in (tail, *first.values(), *recent.values()) for block in kept})
+
+
+def _blocks(file: BinaryIO) -> Iterator[Block]:
+    """They end where lines do, unless a line is longer than a block."""
+    number, line, rest = 0, 1, b""
+    while (more := file.read(_BLOCK)) or rest:
+        data = rest + more
+        end = (data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1 or len(data)) if more else len(data)
+        end = len(data) if len(data) - end > _BLOCK else end
+        text, rest = data[:end].replace(b"\0", b""), data[end:]
+        yield Block(number, line, _ESCAPES.sub(b"", text) if b"\x1b" in text else text)
+        number, line = number + 1, line + text.count(b"\n")

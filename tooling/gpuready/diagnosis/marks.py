@@ -1,0 +1,44 @@
+"""The lines that give a log its shape, whatever went wrong. The patterns are RE2's."""
+
+from __future__ import annotations
+
+import functools
+from enum import Enum
+
+from gpuready.findings.signatures import Patterns
+
+LOSS = r"""loss['"]? *[:= ] *['"]?(?:tensor\()?"""
+
+
+class Mark(Enum):
+    LOSS = LOSS + r"-?(?:[1-9]|0\.0*[1-9])"
+    ODD_LOSS = LOSS + r"-?(?:nan|inf\b|0(?:\.0*)?(?:[^\d.]|$))"
+    FINISHED = (
+        r"train_runtime|\* train metrics \*|exits successfully|Trained [\d,]+ steps?\b"
+        r"|(?:train(?:ing)?|tuning|run|job) (?:is |has |was )?(?:complete|finish|done\b)"
+        r"|(?:finished|completed|done) (?:train|fine)|`Trainer.fit` stopped|exited with code 0"
+    )
+    SAVED = r"\bsaved\b|^(?:all )?(?:done|finished|complete)|successfully|exit (?:code|status):? 0"
+    TRACEBACK = r"Traceback \(most recent call last\)"
+    CHAINED = "During handling of the above exception|direct cause of the following|^Original Tr"
+    # What comes before a traceback that Python prints, and then goes on.
+    SURVIVED = (
+        "Exception ignored|--- Logging error|Exception in thread|Error in atexit"
+        "|Process ForkPoolWorker"
+    )
+    ADVISORY = r"(?-i:Warning\b|WARNING|\bINFO\b|\bDEBUG\b|^\[?[WI]\d{3,4} )|\bretry(?:ing)?\b"
+    ERROR = r"(?-i:\w(?:Error|Exception)(?::|$))|\b(?:error|fatal|critical)[:\]]|command not found"
+    START = r"^gpuready (?:watch|train) on \S*:"  # our logs are appended to
+    HOST = r"^ *host +: \S|:\d+:\d+ \[\d+\] .*NCCL "
+
+
+_MARKS = list(Mark)
+
+
+@functools.cache
+def _patterns() -> Patterns:
+    return Patterns(mark.value for mark in _MARKS)
+
+
+def marks_in(text: str) -> set[Mark]:
+    return {_MARKS[number] for number in _patterns().found_in(text)}

@@ -1,0 +1,151 @@
+"""A diagnosis as our usual report."""
+
+from __future__ import annotations
+
+import io
+import platform
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
+from gpuready.base.process import Command
+from gpuready.diagnosis.cause import Diagnosis, find_cause, noted, stopped_short
+from gpuready.diagnosis.log import Event, Log, read_log
+from gpuready.diagnosis.remedies import remedy
+from gpuready.findings import Finding, Place, Report, failed, passed, skipped
+from gpuready.findings.signatures import UNKNOWN, Signature
+from gpuready.findings.xid import look_up
+from gpuready.project import Project
+
+_MACHINE_FAMILIES = ("gpu", "driver", "torch")
+_MOST_FOLLOWED = 5
+_CUT_SHORT = Signature(
+    UNKNOWN,
+    "the log stops before the run's end, with no error",
+    (),
+    "if it is no longer running, it was killed from outside or its machine went down: diagnose"
+    " its stderr, the scheduler's log and `dmesg` too",
+)
+
+
+@dataclass(frozen=True)
+class Context:
+    config: Project | None = None  # given only if the user has named the run's file
+    python: str | None = None
+    here: bool | None = None  # whether this is the machine that failed; None asks the log
+
+    @classmethod
+    def of(cls, config: str | None, python: str | None, *, here: bool | None = None) -> Context:
+        project = Project.find(config) if config else None
+        if project:
+            project.require_recipe()
+        return cls(project, python, here)
+
+
+def diagnose(logs: Sequence[Log], context: Context) -> Report:
+    diagnosis = find_cause(logs) or _cut_short(logs)
+    if diagnosis is None:
+        return _no_failure(logs)
+    root, code = diagnosis.root, diagnosis.code
+    here = _is_here(logs) if context.here is None else context.here
+    fix, where = remedy(diagnosis, context.config)
+    place = Place(root.source, root.line.number)
+    cause = replace(failed(code, diagnosis.meaning, fix, (place, *where)), id="run.log")
+    notes = [f"{'First error' if code == UNKNOWN else 'Cause'}, {_quote(root, 600)}"]
+    notes += [f"Followed, {_quote(event, 160)}" for event in diagnosis.followed[:_MOST_FOLLOWED]]
+    of_machine = code.partition(".")[0] in _MACHINE_FAMILIES
+    return Report(
+        title="diagnose",
+        verdict="failed",
+        exit_code=EXIT_GPU if of_machine else EXIT_BLOCKED,
+        summary=f"{diagnosis.meaning}.",
+        checks=(cause, *(_machine_now(context, of_machine) if here else ())),
+        cause=code,
+        next_command=fix if isinstance(fix, Command) else None,
+        notes=tuple(notes),
+        extra={
+            "evidence": _fields(root),
+            "followed": [_fields(event) for event in diagnosis.followed[:_MOST_FOLLOWED]],
+            "this_machine": here,
+        },
+    )
+
+
+def diagnose_text(text: str, context: Context) -> Report | None:
+    """None if it holds no error."""
+    log = read_log(io.BytesIO(text.encode(errors="replace")), "text")
+    if (report := diagnose([log], context)).cause:
+        return report
+    if not (number := re.search(r"\bXid\b(?: \(.{0,40}?\))?[:= ]+(\d{1,4})\b", text, re.I)):
+        return None
+    xid = look_up(int(number[1]))  # one that ends no run by itself
+    finding = replace(skipped(f"{xid} names no cause by itself", xid.remedy), id="run.log")
+    return replace(report, summary=f"{finding.detail}.", checks=(finding,))
+
+
+def _cut_short(logs: Sequence[Log]) -> Diagnosis | None:
+    """Usually one rank alone says that the run has finished."""
+    if any(log.finished_at > log.stepped_at for log in logs):
+        return None
+    log = next(filter(stopped_short, logs), None)
+    return Diagnosis(noted(log, log.last, _CUT_SHORT)) if log and log.last else None
+
+
+def _no_failure(logs: Sequence[Log]) -> Report:
+    if any(log.steps or log.finished_at for log in logs):
+        verdict, finding = "healthy", passed("the run finished, and no error or bad loss lasted")
+    else:
+        verdict, finding = "skipped", skipped("the log shows no error, and no training either")
+    return Report(
+        title="diagnose",
+        verdict=verdict,
+        exit_code=EXIT_OK,
+        summary=f"{finding.detail}.",
+        checks=(replace(finding, id="run.log"),),
+        extra={"evidence": None, "followed": [], "this_machine": _is_here(logs)},
+    )
+
+
+def _is_here(logs: Sequence[Log]) -> bool:
+    """Only if the logs name this host and no other."""
+    names = {host.partition(".")[0] for log in logs for host in log.hosts}
+    return names == {platform.node().partition(".")[0]} - {"localhost"} and bool(names)
+
+
+def _machine_now(context: Context, suspected: bool) -> list[Finding]:
+    from gpuready.checks.facts import Facts, Options
+    from gpuready.checks.preflight import gather
+
+    options = Options(python=context.python, quick=True, only=_MACHINE_FAMILIES, every_gpu=True)
+    findings = gather(Facts(Project(Project.find().root), options))
+    faults = [f for f in findings if f.code and f.family in _MACHINE_FAMILIES]
+    if not suspected and any(fault.code in ("gpu.none", "gpu.other-vendor") for fault in faults):
+        return []  # it ran on the CPU
+    # Unless it was named, we may be looking at another Python than the run's.
+    faults = [fault for fault in faults if context.python or fault.code != "torch.missing"]
+    if faults:
+        return [replace(fault, detail=f"this machine now: {fault.detail}") for fault in faults]
+    return [replace(passed("the quick checks find no fault in this machine now"), id="gpu.now")]
+
+
+def _text(event: Event, width: int) -> str:
+    """Cut between words, so that what is left of a credential is still recognised as one."""
+    return textwrap.shorten(event.text, width, placeholder=" ...")
+
+
+def _quote(event: Event, width: int) -> str:
+    rank = "" if (number := event.line.named_rank) is None else f" on rank {number}"
+    return f"at {event.source}:{event.line.number}{rank}: {_text(event, width)}"
+
+
+def _fields(event: Event) -> dict[str, Any]:
+    line = event.line
+    return {
+        "file": event.source,
+        "line": line.number,
+        "rank": line.named_rank,
+        "text": _text(event, 1000),
+    }

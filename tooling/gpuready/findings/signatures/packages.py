@@ -1,0 +1,227 @@
+"""Errors of packages that are missing, or that do not suit each other."""
+
+from __future__ import annotations
+
+from gpuready.findings.signatures.signature import NO_CUDA, Signature
+
+_FIX_TORCH = "run `gpuready fix-torch` in that environment"
+_TESTED_SET = "install versions that belong together: `gpuready preflight` names a tested set"
+_LIBRARY = (
+    "(?:transformers|trl|peft|accelerate|datasets|huggingface_hub|tokenizers|torch|torchao"
+    "|deepspeed|bitsandbytes|triton|safetensors|pyarrow|pydantic|unsloth|vllm|liger_kernel)"
+)
+_KEYWORD = "got an unexpected keyword argument"
+_RENAMED = (
+    "use the name that the installed version takes, or install the version it was written for"
+)
+
+
+def _renamed(old: str, new: str) -> Signature:
+    return Signature(
+        "stack.renamed-argument",
+        f"the installed library does not take `{old}`",
+        (rf"{_KEYWORD} .{old}'|(?:HfArgumentParser|unrecognized arguments):.*\b{old}\b",),
+        new,
+    )
+
+
+SIGNATURES = (
+    Signature(
+        "torch.numpy",
+        "torch was built for NumPy 1, and NumPy 2 is installed",
+        ("Numpy is not available|Failed to initialize NumPy: _ARRAY_API",),
+        _FIX_TORCH,
+    ),
+    Signature(
+        "torch.numpy",
+        "a package was built for NumPy 1, and NumPy 2 is installed",
+        ("compiled using NumPy 1.x cannot be run|_ARRAY_API not found",),
+        "upgrade the package that the traceback names, or install `numpy<2`",
+    ),
+    Signature(
+        "stack.incompatible",
+        "a package was built for another version of NumPy",
+        (
+            r"numpy\.\w+ size changed|numpy\._?core\.\w+ failed to import",
+            r"was removed in the NumPy 2|module 'numpy' has no attribute",
+            r"Could not infer dtype of num",
+            r"No module named 'numpy\.",
+        ),
+        "upgrade the package that the traceback names, or install `numpy<2`",
+        unless=("torch.numpy",),
+    ),
+    Signature(
+        "torch.shadowed",
+        "another copy of a CUDA library is loaded in place of torch's own",
+        (
+            r"undefined symbol: (?:__nvJitLink|nccl[A-Z]|cublas|cudnn|cuda[A-Z]|cusparse|cupti)",
+            r"libcu(?:dnn|blas|sparse|solver)\w*\.so.*(?:undefined symbol|not defined in file)",
+            r"cuDNN version incompatibility|CUDNN_STATUS_(?:SUBLIBRARY_)?VERSION_MISMATCH",
+            r"Invalid handle. Cannot load symbol cu",
+        ),
+        "take the other CUDA folders off LD_LIBRARY_PATH; `gpuready preflight` names them",
+    ),
+    Signature(
+        "stack.bitsandbytes",
+        "bitsandbytes has no binary that works here",
+        (
+            "CUDA Setup failed|bitsandbytes was compiled without GPU",
+            "CPU-only version of bitsandbytes",
+            r"libbitsandbytes\w*\.so.*(?:undefined symbol|cannot open|not found)",
+            "(?:Could not load|Could not find the) bitsandbytes|bitsandbytes library load error",
+            r"CUDA binary (?:not )?found at|CUDA is required but not available for bitsandbytes",
+            r"Native code method attempted to call|has no attribute 'c(?:quantize|adam|get_)\w*'",
+            "None of the available devices .* are supported by the bitsandbytes",
+        ),
+        "upgrade bitsandbytes, and unset BNB_CUDA_VERSION",
+        unless=NO_CUDA,
+    ),
+    Signature(
+        "stack.bitsandbytes",
+        "bitsandbytes does not suit the installed triton or CUDA",
+        (r"No module named 'triton\.ops'|lib\w+\.so[.\d]*: cannot open shared",),
+        "upgrade bitsandbytes",
+        unless=NO_CUDA,
+        within="/bitsandbytes/",
+    ),
+    Signature(
+        "torch.companion",
+        "a compiled package was built for another torch",
+        (
+            r"operator torch(?:vision|audio)::\w+ does not exist|Couldn't load custom C\+\+ ops",
+            r"PyTorch and torch\w+ were compiled with different CUDA|xFormers can't load C\+\+",
+            r"partially initialized module 'torchvision'|xFormers wasn't buil[dt] with CUDA",
+            r"undefined symbol: _ZNK?\d+(?:c10|at|torch|caffe2)",
+            r"Could not load this library: .*torch",
+        ),
+        "reinstall the package that the error names, built for this torch: `gpuready fix-torch`"
+        " does it for torch's companions, and flash-attn needs its matching wheel",
+    ),
+    Signature(
+        "torch.companion",
+        "a compiled package was built for another CUDA",
+        (r"libcudart\.so[.\d]*: cannot open shared",),
+        "reinstall the package that the traceback names, built for this torch's CUDA version",
+        within="/(?:flash_attn|xformers|torchvision|torchaudio|vllm)/",
+    ),
+    Signature(
+        "torch.damaged",
+        "a library that torch needs is missing",
+        (
+            r"lib(?:cudnn|cublas|cusparse|nccl|cupti|nvshmem|torch|cufile|cudart|cufft|curand)\w*"
+            r"\.so[.\d]*: (?:cannot open shared|file too short)",
+            r"lib\w+\.so\S* not found in the system path|Failed to load PyTorch C extensions",
+        ),
+        _FIX_TORCH,
+        unless=("stack.bitsandbytes", "torch.shadowed"),
+    ),
+    Signature(
+        "stack.no-compiler",
+        "code is compiled at run time, and the compiler or Python's headers are missing",
+        (
+            r"Failed to find C compiler|No working C\+\+ compiler",
+            r"Python\.h(?:: No such|' not found)",
+            r"No such file or directory: '(?:\S*/)?(?:gcc|cc|g\+\+|c\+\+)'",
+            r"(?:gcc|cc|c\+\+|g\+\+): (?:command )?not found|cannot execute .cc1|'which', 'c\+\+'",
+        ),
+        "install build-essential and python3-dev",
+    ),
+    Signature(
+        "stack.no-compiler",
+        "Triton could not compile its launcher",
+        (r"Command '\['\S*(?:gcc|cc|clang)', .*(?:main|cuda_utils)\.c'",),
+        "install build-essential and python3-dev, and see that libcuda.so can be found",
+        unless=("stack.no-compiler", "driver.", "host.disk"),
+    ),
+    Signature(
+        "stack.no-compiler",
+        "an extension is compiled at run time, and there is no CUDA toolkit or ninja",
+        (
+            "CUDA_HOME (?:does not exist|environment variable is not set)",
+            "Ninja is required to load",
+            r"No such file or directory: '\S*nvcc'",
+        ),
+        "install ninja and the CUDA toolkit of torch's version, and set CUDA_HOME",
+    ),
+    Signature(
+        "model.too-new",
+        "the installed transformers is older than the model",
+        (
+            r"does not recognize this architecture|`rope_scaling` must be a dictionary with",
+            r"`rope_scaling`'s type field must be|did not match any variant of untagged enum",
+            r"Tokenizer class \w+ (?:does not exist or )?is not currently imported",
+            r"Unknown quantization type, got|Unrecognized processing class",
+        ),
+        "upgrade transformers, or name another model",
+    ),
+    Signature(
+        "model.too-new",
+        "the installed transformers is older than the model",
+        (r"^KeyError: '",),
+        "upgrade transformers, or name another model",
+        within=r"auto/configuration_auto\.py[^\n]*\z",
+    ),
+    _renamed("evaluation_strategy", "write `eval_strategy`"),
+    _renamed("tokenizer", "pass it as `processing_class`"),
+    _renamed("max_seq_length", "set `max_length` in SFTConfig"),
+    _renamed("dataset_text_field", "move it into SFTConfig"),
+    _renamed("num_items_in_batch", "add `num_items_in_batch=None` to your Trainer's own method"),
+    _renamed("use_auth_token", "write `token`"),
+    Signature(
+        "stack.renamed-argument",
+        "the installed library does not take an argument that it is given",
+        (
+            r"(?:Trainer|Config|Arguments|Accelerator|Model|ForCausalLM|Tokenizer\w*|Collator\w*)"
+            rf"\.\w+\(\) {_KEYWORD}",
+            rf"(?:from_pretrained|load_dataset|_download|: __init__)\(\) {_KEYWORD}",
+            "are not used by the HfArgumentParser|error: unrecognized arguments",
+        ),
+        _RENAMED,
+    ),
+    Signature(
+        "stack.renamed-argument",
+        "a library passes an argument that another does not take",
+        (_KEYWORD,),
+        _TESTED_SET,
+        within=rf"-packages/{_LIBRARY}/[^\n]*\z",
+    ),
+    Signature(
+        "torch.missing",
+        "torch is not installed in that Python",
+        (
+            "No module named '?torch(?:'|$)",
+            "requires the PyTorch library|torchrun: command not found",
+        ),
+        "activate the environment that has torch, or run `gpuready setup`",
+        unless=("torch.", "stack.incompatible"),
+    ),
+    Signature(
+        "stack.incompatible",
+        "the installed packages are of versions that do not work together",
+        (
+            rf"cannot import name '\w+' from '{_LIBRARY}[.']|No module named '{_LIBRARY}\.",
+            rf"module '{_LIBRARY}[\w.]*' has no attribute|is required for a normal functioning",
+            r"require users to upgrade torch|Descriptors cannot (?:not )?be created directly",
+            r"version of Keras is Keras 3|Disabling PyTorch because|CUDAMismatchException",
+            r"requires the latest version of bitsandbytes|Found an incompatible version of",
+            r"does not match the version torch was compiled with|ResolutionImpossible",
+        ),
+        _TESTED_SET,
+        unless=("torch.", "stack.bitsandbytes", *NO_CUDA),
+    ),
+    Signature(
+        "stack.missing",
+        "a package that the run needs is not installed",
+        (
+            r"No module named '?[a-z]\w*(?:'|$)|No package metadata was found|PackageNotFoundError",
+            r"requires the \S+ library but|seems to be not installed|doesn't seem to be installed",
+            r"requires (?:`?accelerate|bitsandbytes)|(?:wandb|tensorboard\w*) to be installed",
+            r"(?:deepspeed|accelerate|axolotl|llamafactory-cli): command not found",
+            r"DeepSpeed is not (?:available|installed)|requires the following packages that",
+            r"you have sentencepiece installed|'hf_transfer' package is not available",
+        ),
+        "install it with the same Python that starts the run: `python -m pip install NAME`; a"
+        " module of your own needs its folder on PYTHONPATH",
+        unless=NO_CUDA,
+    ),
+)

@@ -1,0 +1,41 @@
+"""What a signature is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+UNKNOWN = "run.unknown"
+# For `unless`: whatever else went wrong, on any rank.
+ANYTHING = ("",)
+# For `unless`: why CUDA could not start. torch says that in a warning, and goes on without it.
+NO_CUDA = ("driver.", "gpu.", "torch.driver-too-old", "torch.cpu-build", "torch.arch")
+
+# How a remedy names a setting when there is no plan to give the user's own key.
+_SETTINGS = {
+    "attention": "the attention implementation",
+    "base_model": "the model's name",
+    "learning_rate": "the learning rate",
+    "lora_dropout": "the LoRA dropout",
+    "lora_targets": "the LoRA targets",
+    "max_seq_length": "the maximum length",
+    "output_dir": "the output folder",
+    "trust_remote_code": "trust_remote_code",
+}
+
+
+class Signature(NamedTuple):
+    code: str
+    meaning: str
+    patterns: tuple[str, ...]  # in RE2's syntax, and blind to case
+    remedy: str | None = None  # None where it depends on more than the message
+    # An error counts as the message of an exception, and elsewhere only as a clue to a vague one.
+    # A fatal line ends a run wherever it stands. A symptom is the cause only if nothing else is.
+    role: Literal["error", "fatal", "symptom"] = "error"
+    # It is vague if it has these: the beginnings of codes that explain it better, if they appear.
+    unless: tuple[str, ...] = ()
+    within: str | None = None  # a pattern that the traceback's `File` lines must hold
+
+    def fix(self, keys: Mapping[str, str] | None = None) -> str | None:
+        """`keys` is a plan's."""
+        return self.remedy and self.remedy.format_map({**_SETTINGS, **(keys or {})})

@@ -1,0 +1,213 @@
+"""Errors that come of the model, the data or the run's settings."""
+
+from __future__ import annotations
+
+from gpuready.findings.signatures.signature import NO_CUDA, Signature
+
+_DOWNLOAD_AGAIN = "download the file again; for a checkpoint, resume from the one before it"
+_RESIZE = (
+    "call `model.resize_token_embeddings(len(tokenizer))` after adding tokens, or use the model's"
+    " own tokenizer"
+)
+_BAD_JSON = "JSONDecodeError|UnicodeDecodeError"
+_FIND_ROWS = "`gpuready preflight` names the lines; correct them"
+
+SIGNATURES = (
+    Signature(
+        "model.unavailable",
+        "the model is gated, and this token has no access to it",
+        (
+            "GatedRepoError|access (?:a )?gated repo|is a gated (?:repo|model)",
+            "Access to model .* is restricted|not in the authorized list",
+        ),
+        "accept the model's licence on its Hub page, and run `hf auth login` or set HF_TOKEN",
+    ),
+    Signature(
+        "data.missing",
+        "the data set cannot be found, or has no rows",
+        (
+            r"DatasetNotFoundError|DataFilesNotFoundError|EmptyDatasetError|is a gated dataset",
+            r"FileNotFoundError: (?:Unable to find '|Couldn't find (?:a dataset|any data))",
+            r"No such file or directory: '[^'\n]*\.(?:jsonl|parquet|csv)'|Undefined dataset",
+            r"but got num_samples=0|Repository Not Found for url: \S*/datasets/",
+        ),
+        "correct the data's path or name, and see that no filter drops every row",
+    ),
+    Signature(
+        "model.unavailable",
+        "there is no such model, or this token may not see it",
+        (
+            "is not a local folder (?:and|or)|RepositoryNotFoundError|RevisionNotFoundError",
+            "Repo id must (?:be in the form|use alphanumeric)|Incorrect path_or_model_id",
+            r"Invalid (?:user token|credentials in Authorization)|40[13] Client Error.*huggingface",
+        ),
+        "correct {base_model}; for a private model, run `hf auth login` or set HF_TOKEN",
+    ),
+    Signature(
+        "model.unavailable",
+        "the Hub cannot be reached, and the model is not in the cache",
+        (
+            r"couldn't connect to '\S*(?:hugging|hf)|LocalEntryNotFoundError|OfflineModeIsEnabled",
+            r"(?:429|50\d) (?:Client|Server) Error.*(?:huggingface|hf\.co)|CAS service error",
+            r"(?:Connection|Timeout|MaxRetry|SSL)\w*: .*host='[\w.-]*(?:huggingface|hf)\.co",
+        ),
+        "check the network and HF_HUB_OFFLINE, or download the model first with `hf download`",
+    ),
+    Signature(
+        "model.damaged",
+        "a weights file is cut short, corrupt or a Git LFS pointer",
+        (
+            "while deserializing header|MetadataIncompleteBuffer|HeaderToo(?:Large|Small)",
+            "InvalidHeaderDeserialization|file not fully covered|PytorchStreamReader failed",
+            "invalid load key|pickle data was truncated|unexpected EOF, expected",
+            "Unable to load weights from pytorch|without having git-lfs|Consistency check failed",
+        ),
+        _DOWNLOAD_AGAIN,
+    ),
+    Signature(
+        "model.damaged",
+        "a file of the model is missing or unreadable",
+        (
+            "does not appear to have (?:a file|files) named|Error no file named",
+            r"No such file or directory: .\S*(?:-of-\d+\.(?:safetensors|bin)|trainer_state\.json)",
+            r"config file at .* is not a valid JSON|ParseFromArray|could not parse ModelProto",
+        ),
+        _DOWNLOAD_AGAIN,
+        unless=("model.unavailable", "host.disk"),
+    ),
+    Signature(
+        "model.damaged",
+        "a file of the model is cut short or corrupt",
+        (f"{_BAD_JSON}|EOF while parsing|EOFError: Ran out of input|expected value at line 1",),
+        _DOWNLOAD_AGAIN,
+        within=r"transformers/(?:tokenization_|configuration_|modeling_utils|utils/hub)\w*\.py"
+        r"|torch/serialization\.py|in load_from_json",
+    ),
+    Signature(
+        "model.vocab-mismatch",
+        "a token id is beyond the model's embedding",
+        ("index out of range in self",),
+        _RESIZE,
+        within="in embedding|modules/sparse.py",
+    ),
+    Signature(
+        "model.vocab-mismatch",
+        "a label is beyond the model's outputs",
+        (r"IndexError: Target \d+ is out of bounds",),
+        _RESIZE,
+    ),
+    Signature(
+        "model.vocab-mismatch",
+        "the weights were saved with a vocabulary of another size",
+        (r"size mismatch for \S*(?:embed_tokens|lm_head|wte)",),
+        "resize the model's embedding to the saved tokenizer before loading them",
+    ),
+    Signature(
+        "model.no-template",
+        "the tokenizer has no chat template",
+        (
+            "chat_template is not set|does not have a chat template|has no chat template",
+            "chat_template choice is tokenizer_default but",
+        ),
+        "use the model's instruct variant, or give the tokenizer a chat template",
+    ),
+    Signature(
+        "model.unknown-target",
+        "a LoRA target matches no layer that LoRA can adapt",
+        (
+            r"Target modules? .*(?:not found in the base|is not supported)",
+            r"No modules were targeted",
+            r"Please specify `target_modules`|Error: Target module ",
+        ),
+        "name only linear or embedding layers of this model in {lora_targets}, or use all-linear",
+    ),
+    Signature(
+        "run.rehearsal-failed",
+        "adapters on experts cannot have dropout",
+        ("ParamWrapper does not work with lora_dropout",),
+        "adapters on experts cannot have dropout: set {lora_dropout} to 0, or name only the"
+        " attention layers in {lora_targets}",
+    ),
+    Signature(
+        "run.rehearsal-failed",
+        "the model needs code of its own, which is not trusted",
+        ("contains custom code|(?:argument|option) `trust_remote_code=True`",),
+        "read the model's own code, and then set {trust_remote_code} to true",
+    ),
+    Signature(
+        "config.no-gradients",
+        "nothing in the loss needs a gradient",
+        (
+            "does not require grad and does not have|optimizer got an empty parameter list",
+            "fine-tuning on purely quantized|doesn't have any parameter that requires a gradient",
+            "None of the inputs have requires_grad|No inf checks were recorded",
+        ),
+        "see that the adapter is trainable; with gradient checkpointing, set `use_reentrant: false`"
+        " or call `model.enable_input_require_grads()`",
+    ),
+    Signature(
+        "config.mixed-dtypes",
+        "fp16 loss scaling met trainable weights that are not float32",
+        (
+            "Attempting to unscale FP16 gradients",
+            "_amp_foreach_non_finite_check_and_unscale.*not implemented for 'BFloat16'",
+        ),
+        "use bf16 instead of fp16, or cast the trainable weights to float32",
+    ),
+    Signature(
+        "data.role-order",
+        "the chat template refuses the order of a row's turns",
+        ("roles must alternate|conversation must start with",),
+        _FIND_ROWS,
+    ),
+    Signature(
+        "data.template-error",
+        "the chat template raises on a row",
+        (
+            r"jinja2\.exceptions\.|^(?:Template|Undefined)Error: |System role not supported",
+            "at least one example has no assistant tokens",
+        ),
+        "change the rows to what the template allows, or use another template",
+    ),
+    Signature(
+        "data.syntax",
+        "a data file cannot be parsed",
+        (
+            "JSON parse error|Error tokenizing data|CSV parse error|Parquet magic bytes not found",
+            "ValueError: Trailing data|jsonlines.*InvalidLineError",
+        ),
+        _FIND_ROWS,
+    ),
+    Signature(
+        "data.syntax",
+        "a data file cannot be parsed",
+        (_BAD_JSON,),
+        _FIND_ROWS,
+        within=r"datasets/packaged_modules/|in \w*(?:data|jsonl)\w*$|data\w*\.py",
+    ),
+    Signature(
+        "data.bad-field",
+        "the rows do not all have the same fields and types",
+        ("DatasetGenerationCastError|because column names don't match|cannot mix \\w+ and non-",),
+        _FIND_ROWS,
+    ),
+    Signature(
+        "data.truncated",
+        "rows have no token left to train on, as when their answers are cut off",
+        (
+            "Could not find (?:response|instruction) key|ignored in loss calculation",
+            r"all (?:the )?labels (?:in your dataset )?are -100|no (?:trainable|supervised) tokens",
+        ),
+        "raise {max_seq_length}, and see that the marker of an answer matches the chat template",
+    ),
+    Signature(
+        "run.diverged",
+        "the loss or the gradients became NaN or infinite",
+        (
+            "loss scale already at minimum|Minimum loss scale reached|returned nan values in its",
+            r"loss (?:is|became|was) (?:nan|inf\b|not finite|non-finite)|(?:nan|non-finite) loss",
+            "for gradients from `parameters` is non-finite|found NaN in local|nan detected in",
+        ),
+        unless=NO_CUDA,
+    ),
+)

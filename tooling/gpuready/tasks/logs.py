@@ -1,0 +1,87 @@
+"""Tasks for a run that is under way, or over."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from invoke.context import Context
+
+from gpuready.base.errors import UserError
+from gpuready.report.output import show_report
+from gpuready.tasks.common import task
+
+_CONFIG = "The run's own file, so that the remedy is in its keys."
+
+
+@task(
+    words="files",
+    config=_CONFIG,
+    here="This is the machine that failed, although the log does not name it: check it too.",
+)
+def diagnose(
+    _: Context,
+    config: str | None = None,
+    python: str | None = None,
+    here: bool = False,
+    json: bool = False,
+    markdown: bool = False,
+    junit: str | None = None,
+    *,
+    files: Sequence[str] = (),
+) -> int:
+    """Say why a run failed, from its logs: files, folders, or - for standard input."""
+    from gpuready.diagnosis import report
+    from gpuready.diagnosis.sources import read_logs
+
+    context = report.Context.of(config, python, here=here or None)
+    found = report.diagnose(read_logs(files), context)
+    return show_report(found, json=json, markdown=markdown, junit=junit)
+
+
+@task(
+    words="command",
+    config=_CONFIG,
+    log="Append the output to this file (default: watch-DATE-TIME.log).",
+    stall_minutes="End a run that prints nothing and does no work for this long.",
+    on_exit="A command to run at the end, unless Ctrl-C ended it. GPUREADY_CAUSE says why.",
+)
+def watch(
+    _: Context,
+    config: str | None = None,
+    python: str | None = None,
+    log: str | None = None,
+    stall_minutes: str | None = None,
+    on_exit: str | None = None,
+    *,
+    command: Sequence[str] = (),
+) -> int:
+    """Run the command after --, keep its log, and diagnose it if it fails or stalls."""
+    from gpuready.diagnosis import report
+    from gpuready.diagnosis import watch as watching
+
+    if not command:
+        raise UserError("watch needs a command", "put it last, after --")
+    return watching.watch(
+        command,
+        report.Context.of(config, python),
+        log=Path(log).expanduser() if log else None,
+        stall_minutes=None if stall_minutes is None else _minutes(stall_minutes),
+        on_exit=on_exit,
+    )
+
+
+def _minutes(text: str) -> float:
+    try:
+        minutes = float(text)
+    except ValueError:
+        minutes = math.nan
+    if not 0 < minutes < 1e6:
+        raise UserError(
+            f"--stall-minutes cannot be {text!r:.80}", "use a number above 0, such as 20"
+        )
+    return minutes
+
+
+TASKS = (diagnose, watch)
