@@ -74,6 +74,7 @@ def test_training_lowers_the_loss_and_leaves_no_pickle(trained):
     }
     assert {path.suffix for path in trained.output.rglob("[!.]*.*")} == {
         ".json",
+        ".log",
         ".safetensors",
         ".svg",
     }
@@ -81,13 +82,14 @@ def test_training_lowers_the_loss_and_leaves_no_pickle(trained):
     assert len(curve.get("points").split()) == 40
 
 
-def test_a_stopped_run_resumes_to_the_same_loss(trained, tuning):
+def test_a_stopped_run_resumes_to_the_same_loss(trained, tuning, gpuready):
     process = tuning.start("train", "--max-steps", STEPS)
     tuning.wait_for_step(process, 6)
     process.terminate()
     stopped = tuning.finish(process, code=143)
     assert (tuning.output / f"checkpoint-{stopped['steps']}").exists()
     assert not (tuning.output / "adapter").exists()
+    assert gpuready("diagnose", tuning.output, "--json").json["cause"] == "run.interrupted"
 
     tuning.set(lora={"r": 8})
     assert "lora.r has changed" in tuning.run("train", "--resume", code=1)["error"]
@@ -95,6 +97,7 @@ def test_a_stopped_run_resumes_to_the_same_loss(trained, tuning):
     resumed = tuning.run("train", "--resume")
     for key in ("steps", "eval_loss_before", "eval_loss_after", "losses"):
         assert resumed[key] == trained.summary[key]
+    assert gpuready("diagnose", tuning.output, "--json").json["verdict"] == "healthy"
 
 
 def test_the_trainer_saves_and_stops_when_gpuready_is_killed(tuning):
@@ -107,13 +110,16 @@ def test_the_trainer_saves_and_stops_when_gpuready_is_killed(tuning):
     assert not (tuning.output / "adapter").exists()
 
 
-def test_a_nan_in_the_base_model_stops_the_run_and_the_earlier_run_is_kept(trained, tuning):
+def test_a_nan_in_the_base_model_stops_the_run_and_the_earlier_run_is_kept(
+    trained, tuning, gpuready
+):
     shutil.copytree(trained.output, tuning.output)
     weights = tuning.model / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"\x00\x00\xc0\x7f")
     ending = tuning.run("train", code=1)
     assert "NaN or infinity, in model.layers.1.post_attention_layernorm.weight" in ending["error"]
     assert ending["fix"] == "download or save the model again"
+    assert gpuready("diagnose", tuning.output, "--json").json["cause"] == "model.damaged"
     assert (tuning.output / "previous-1/adapter/adapter_model.safetensors").exists()
 
 

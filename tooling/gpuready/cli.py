@@ -80,6 +80,8 @@ def main(argv: list[str] | None = None) -> None:
             if not isinstance(ending.code, int):
                 raise
             return ending.code
+        finally:
+            words.command_line = None
         return 0
 
     if code := exit_code_of(run):

@@ -85,7 +85,7 @@ def run(
     changed = {**os.environ, **dict.fromkeys(_SCRUBBED), **(env or {})}
     own_group = timeout is not None or forward_signals
     sys.stderr.flush()
-    shown = relay.channels(to_stderr=True) if relay else contextlib.nullcontext((2, 2))
+    shown = relay.channels() if relay else contextlib.nullcontext((2, 2))
     with _starting(command), shown as (screen, _):
         child = subprocess.Popen(
             command,

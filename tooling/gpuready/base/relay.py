@@ -26,8 +26,8 @@ _QUIET_SECONDS, _LINGER_SECONDS = 0.5, 5
 class Relay:
     """Appends to `path`. A log that cannot be written costs only itself, and its tail is kept."""
 
-    def __init__(self, path: Path, task: str, about: str):
-        self.path, self._task = path, task
+    def __init__(self, path: Path, task: str, about: str, *, to_stderr: bool = True):
+        self.path, self._task, self._to_stderr = path, task, to_stderr
         self.output_at = time.monotonic()
         self._lock = threading.RLock()
         self._tail: deque[bytes] = deque()
@@ -52,8 +52,9 @@ class Relay:
         with self._lock:
             self._file.close()
 
-    def note(self, message: str, *, show: bool = True) -> None:
+    def note(self, message: str, code: str | None = None, *, show: bool = True) -> None:
         """A line of our own, for the log and for whoever diagnoses it later."""
+        message = f"[{code}] {message}" if code else message
         self._add_line(line := f"gpuready {self._task}: {message}")
         if show:
             with contextlib.suppress(OSError):
@@ -66,10 +67,10 @@ class Relay:
             return io.BytesIO(b"".join(self._tail))
 
     @contextlib.contextmanager
-    def channels(self, *, to_stderr: bool = False) -> Iterator[tuple[int, int]]:
+    def channels(self) -> Iterator[tuple[int, int]]:
         """A stdout and a stderr for one program, to be closed once it has its own copies."""
         sys.stdout.flush()
-        together = to_stderr or os.path.sameopenfile(1, 2)  # one channel keeps their order
+        together = self._to_stderr or os.path.sameopenfile(1, 2)  # one channel keeps their order
         screens = (2,) if together else (1, 2)
         self._sources, ends = map(list, zip(*map(system.channel_to, screens), strict=True))
         self._screens = screens

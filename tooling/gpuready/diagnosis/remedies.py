@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gpuready.diagnosis.cause import Diagnosis
 from gpuready.findings import Place
 from gpuready.findings.codes import CODES
+from gpuready.findings.logs.cause import Diagnosis
 from gpuready.findings.signatures import UNKNOWN
 from gpuready.project import Project
 
@@ -28,11 +28,10 @@ _WITHOUT_PLAN = {
 
 def remedy(diagnosis: Diagnosis, config: Project | None) -> tuple[str, tuple[Place, ...]]:
     """With the lines of the file that it would change."""
-    code, signature = diagnosis.code, diagnosis.root.signature
     facts = _facts(diagnosis, config) if config else None
     if facts and (planned := _for_plan(diagnosis, facts)):
         return planned
-    own = signature and signature.code == code and signature.fix(facts.plan.keys if facts else None)
+    code, own = diagnosis.code, diagnosis.fix(facts.plan.keys if facts else None)
     return own or _WITHOUT_PLAN.get(code) or CODES[code].remedy, ()
 
 
@@ -62,9 +61,9 @@ def _for_plan(diagnosis: Diagnosis, facts: Facts) -> tuple[str, tuple[Place, ...
             return instead_of_fp16(plan), plan.precision.where
         case "config.unsupported-on-gpu":
             return _for_older_gpu(plan)
-        case "data.truncated":
+        case "data.truncated" if plan.max_seq_length.value:
             length = plan.max_seq_length
-            advice = f"raise {length.key} above {length.value:,}; `gpuready preflight` says how far"
+            advice = f"raise {length.key} above {length.value}; `gpuready preflight` says how far"
             return advice, length.where
         case "run.interrupted" if plan.trainer == "gpuready":
             return facts.project.command("train", "--resume"), ()
@@ -84,7 +83,7 @@ def _for_older_gpu(plan: RunPlan) -> tuple[str, tuple[Place, ...]] | None:
 def _less_memory(facts: Facts) -> str:
     """The first change that the file has not made yet, and with which the weights at least fit."""
     from gpuready.base.errors import UserError
-    from gpuready.run.memory import least_for_weights, smaller_runs, tensor_budget
+    from gpuready.run.memory import least_on_each_gpu, smaller_runs, tensor_budget
 
     plan, card = facts.plan, facts.options.for_gpu
     budget = tensor_budget(card.total) if card and card.total else float("inf")
@@ -92,8 +91,8 @@ def _less_memory(facts: Facts) -> str:
         shapes = facts.model.weights.shapes
     except UserError:  # it is not on this machine
         shapes = {}
-    length = plan.max_seq_length.value
+    length = plan.max_seq_length.value or 0
     for smaller in smaller_runs(plan, length, length // 2):
-        if least_for_weights(smaller.plan, shapes) < budget:
+        if least_on_each_gpu(smaller.plan, shapes) < budget:
             return f"set {smaller.edits}; `{facts.project.command('preflight')}` says if that fits"
     return f"use a larger GPU, or a smaller model in {plan.base_model.key}"

@@ -12,10 +12,10 @@ from typing import Any
 
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
 from gpuready.base.process import Command
-from gpuready.diagnosis.cause import Diagnosis, find_cause, noted, stopped_short
-from gpuready.diagnosis.log import Event, Log, read_log
 from gpuready.diagnosis.remedies import remedy
 from gpuready.findings import Finding, Place, Report, failed, passed, skipped
+from gpuready.findings.logs.cause import Diagnosis, find_cause, noted, stopped_short
+from gpuready.findings.logs.log import Event, Log, read_log
 from gpuready.findings.signatures import UNKNOWN, Signature
 from gpuready.findings.xid import look_up
 from gpuready.project import Project
@@ -37,12 +37,10 @@ class Context:
     python: str | None = None
     here: bool | None = None  # whether this is the machine that failed; None asks the log
 
-    @classmethod
-    def of(cls, config: str | None, python: str | None, *, here: bool | None = None) -> Context:
-        project = Project.find(config) if config else None
-        if project:
-            project.require_recipe()
-        return cls(project, python, here)
+    def __post_init__(self) -> None:
+        """So that `watch` says before the run, and not after it, that the file is broken."""
+        if self.config and not self.config.other_config:
+            self.config.require_recipe()
 
 
 def diagnose(logs: Sequence[Log], context: Context) -> Report:

@@ -12,7 +12,7 @@ from typing import BinaryIO, cast
 
 from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
-from gpuready.diagnosis.log import Log, read_log
+from gpuready.findings.logs.log import Log, read_log
 
 _LOG_NAME = re.compile(
     r"\.(?:log|out|err)(?:\.\d+)?(?:\.gz)?$|^std(?:out|err)|(?:rank|log).*\.txt$"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
+import json as json_module
 import math
 import os
 import shlex
@@ -26,10 +26,11 @@ from gpuready.base.files import atomic_write
 from gpuready.base.relay import Relay
 from gpuready.diagnosis.activity import Activity
 from gpuready.diagnosis.gpu_history import GpuHistory
-from gpuready.diagnosis.log import read_log
 from gpuready.diagnosis.report import Context, diagnose
 from gpuready.findings import Report
+from gpuready.findings.logs.log import read_log
 from gpuready.machine.monitor import Monitor
+from gpuready.report.output import print_json
 from gpuready.report.terminal import render
 
 _SAMPLE_SECONDS = 2.0
@@ -54,11 +55,12 @@ def watch(
     log: Path | None,
     stall_minutes: float | None,
     on_exit: str | None,
+    json: bool = False,
 ) -> int:
     hook = _split(on_exit) if on_exit else None
     log = log or Path(time.strftime("watch-%Y%m%d-%H%M%S.log"))
     started, report, file = time.monotonic(), None, None
-    with Relay(log, "watch", shlex.join(command)) as relay:
+    with Relay(log, "watch", shlex.join(command), to_stderr=json) as relay:
         gpus = GpuHistory(relay.note)
         ending = _run(command, relay, gpus, stall_minutes)
         with _doing_without("the report"):
@@ -70,6 +72,8 @@ def watch(
             warnings = (f"warning: {finding.detail}" for finding in gpus.warnings())
             say("\n" + (render(report) if shown else "\n".join([*warnings, report.notes[-1]])))
         say(f"The log is {short_path(log)}" + (f", beside {file.name}." if file else "."))
+        if json and report:
+            print_json(report.to_json())
     if hook and not ending.by_user:
         with _doing_without("--on-exit"):
             _run_hook(hook, ending, report, log, file)
@@ -124,12 +128,15 @@ def _run(
             if code:
                 monitor.wait_for_sample(interval + 1)  # an Xid can come just after the error
     if code and kills is not None and (new := (system.oom_kills() or 0) - kills) > 0:
-        relay.note(f"the container counted {new} oom_kill event(s) during the run")
+        killed = f"the kernel killed {new} of the container's processes for want of memory"
+        relay.note(killed, "host.ram")
+    # A run that outlived a signal, and much later ended by itself, was not ended by it.
+    recent = [n for n, at in signals.items() if time.monotonic() - at < _WINDING_DOWN_SECONDS]
+    if stopping := next((n for n in recent if n in (signal.SIGINT, signal.SIGTERM)), None):
+        relay.note(f"it was sent {signal.Signals(stopping).name}", "run.interrupted", show=False)
     relay.note(f"the command {process.Finished(code, '', '').ending}", show=False)
     exit_code = EXIT_BLOCKED if stalled else 128 - code if code < 0 else code
-    # A run that outlived a Ctrl-C and later ended by itself was not ended by the user.
-    by_user = time.monotonic() - signals.get(signal.SIGINT, -math.inf) < _WINDING_DOWN_SECONDS
-    return _Ending(exit_code, stalled, by_user and not stalled)
+    return _Ending(exit_code, stalled, signal.SIGINT in recent and not stalled)
 
 
 def _window(stall_minutes: float | None) -> float:
@@ -155,7 +162,7 @@ def _wait_for_stall(
         if still == needed:
             silence = f"no output and no work for {minutes:g} minutes"
             if stall_minutes:
-                relay.note(f"stalled, with {silence}; ending the run")
+                relay.note(f"the run was ended after {silence}", "run.stalled")
                 return True
             relay.note(f"WARNING {silence}; with --stall-minutes we would end the run")
 
@@ -200,7 +207,7 @@ def _save(report: Report, log: Path) -> Path | None:
         return None
     if file.exists() and not file.read_bytes().startswith(b'{\n  "schema"'):
         raise FileExistsError(f"{short_path(file)} is not a report of ours")
-    atomic_write(file, json.dumps(report.to_json(), indent=2, default=str) + "\n")
+    atomic_write(file, json_module.dumps(report.to_json(), indent=2, default=str) + "\n")
     return file
 
 

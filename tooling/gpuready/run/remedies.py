@@ -22,7 +22,9 @@ def cause_of(problem: str, error: Error | None, plan: RunPlan) -> Cause:
     if error and error["code"]:
         return Cause(error["code"], error["fix"] or _remedy(error["code"], plan))
     if signature := recognise(problem):
-        return Cause(signature.code, _remedy(signature.code, plan) or signature.fix(plan.keys))
+        on_cpu = signature.code == "host.ram" and signature.role == "error" and not plan.gpus
+        code = "run.out-of-memory" if on_cpu else signature.code
+        return Cause(code, _remedy(code, plan) or signature.fix(plan.keys))
     return Cause(None, None)
 
 

@@ -79,8 +79,10 @@ def explain(_: Context, code: str, config: str | None = None, json: bool = False
         show_result(text, fields, json=json)
         return 0
     from gpuready.diagnosis import report
+    from gpuready.project import Project
 
-    if pasted := report.diagnose_text(code, report.Context.of(config, None, here=False)):
+    context = report.Context(Project.find(config) if config else None, here=False)
+    if pasted := report.diagnose_text(code, context):
         return show_report(pasted, json=json)
     if len(code.split()) > 1:
         fix = "paste the whole error, or give its log to `gpuready diagnose`"

@@ -28,14 +28,18 @@ def diagnose(
     json: bool = False,
     markdown: bool = False,
     junit: str | None = None,
+    trainer: str | None = None,
+    method: str | None = None,
     *,
     files: Sequence[str] = (),
 ) -> int:
     """Say why a run failed, from its logs: files, folders, or - for standard input."""
     from gpuready.diagnosis import report
     from gpuready.diagnosis.sources import read_logs
+    from gpuready.project import Project
 
-    context = report.Context.of(config, python, here=here or None)
+    project = Project.find(config, trainer, method) if config else None
+    context = report.Context(project, python, here or None)
     found = report.diagnose(read_logs(files), context)
     return show_report(found, json=json, markdown=markdown, junit=junit)
 
@@ -54,21 +58,26 @@ def watch(
     log: str | None = None,
     stall_minutes: str | None = None,
     on_exit: str | None = None,
+    json: bool = False,
+    trainer: str | None = None,
+    method: str | None = None,
     *,
     command: Sequence[str] = (),
 ) -> int:
     """Run the command after --, keep its log, and diagnose it if it fails or stalls."""
     from gpuready.diagnosis import report
     from gpuready.diagnosis import watch as watching
+    from gpuready.project import Project
 
     if not command:
         raise UserError("watch needs a command", "put it last, after --")
     return watching.watch(
         command,
-        report.Context.of(config, python),
+        report.Context(Project.find(config, trainer, method) if config else None, python),
         log=Path(log).expanduser() if log else None,
         stall_minutes=None if stall_minutes is None else _minutes(stall_minutes),
         on_exit=on_exit,
+        json=json,
     )
 
 

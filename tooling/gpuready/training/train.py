@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,7 +17,12 @@ from gpuready.base.console import plural, say
 from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write, locked
 from gpuready.base.process import Command
+from gpuready.base.relay import Relay
 from gpuready.base.version import __version__
+from gpuready.findings.codes import CODES
+from gpuready.findings.logs.cause import find_cause
+from gpuready.findings.logs.log import read_log
+from gpuready.findings.signatures import UNKNOWN
 from gpuready.machine.environment import Environment
 from gpuready.machine.gpu import dotted
 from gpuready.machine.stack import STACK
@@ -38,6 +45,10 @@ _FREE_TO_CHANGE = (
     "gradient_checkpointing",
     "num_train_epochs",
 )
+_NOT_THE_RECIPES_FAULT = (
+    "host.disk", "host.ram", "host.shm", "gpu.busy", "gpu.unhealthy", "run.fragmented",
+    "run.port-in-use", "run.collective-failed",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -128,8 +139,9 @@ def train(run: Run, *, resume: bool = False) -> Trained:
             say(f"Using one GPU; --nproc-per-node {count} would use them all.")
         python, start = run.environment.interpreter.executable, time.monotonic()
         launcher = cluster.launcher(python) if cluster else [python]
-        reply = client.call_ranks(launcher, RUN, request, env=hardware.variables, supervise=True)
-        result = _result(run, reply)
+        with Relay(_log_file(folder, rank), "train", f"from step {step}") as log:
+            reply = client.call_ranks(launcher, RUN, request, env=hardware.variables, relay=log)
+            result = _result(run, reply, log)
         summary = _summary(run, result) | {"seconds": round(time.monotonic() - start, 1)}
         evaluations = (
             (0, result["eval_loss_before"]),
@@ -141,6 +153,15 @@ def train(run: Run, *, resume: bool = False) -> Trained:
     if result["finished"]:
         return Trained(summary, export)
     return Trained(summary, _again(run), 128 + (reply.finished.forwarded or 15))
+
+
+def _log_file(folder: RunFolder, node: str) -> Path:
+    """Each run appends to it, unless that name is taken by a file of the user's."""
+    path = folder.path / ("train.log" if node == "0" else f"train-{node}.log")
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        if not file.read(64).startswith(b"gpuready train on "):
+            return path.with_name(f"gpuready-{path.name}")
+    return path
 
 
 def _again(run: Run) -> Command:
@@ -178,25 +199,37 @@ def _begin(run: Run, resume: bool) -> tuple[int, int | None]:
     return step, max_steps
 
 
-def _result(run: Run, reply: client.Reply[RunResult]) -> RunResult:
+def _result(run: Run, reply: client.Reply[RunResult], log: Relay) -> RunResult:
     """Running it again is the remedy only where nothing says that it would fail again."""
-    finished = reply.finished
-    if reply.answers and not reply.error:
+    finished, error = reply.finished, reply.error
+    if finished.forwarded and not error and not any(a["finished"] for a in reply.answers):
+        log.note("it was told to stop", "run.interrupted", show=False)
+    else:
+        if error and error["code"]:
+            log.note(error["text"], error["code"], show=False)
+        log.note(f"the trainer {finished.ending}", show=False)
+    if reply.answers and not error:
         return reply.answers[0]
     if finished.forwarded:
         raise UserError("stopped before it could save", _again(run), 128 + finished.forwarded)
-    if reply.error is None:
+    problem = f"training stopped: {error['text']}" if error else f"the trainer {finished.ending}"
+    code, fix = cause_of(error["text"], error, run.plan) if error else (None, None)
+    if not (error and error["code"]):  # the log may show what set the error off
+        with log.read() as file:
+            found = find_cause([read_log(file, short_path(log.path))])
+        if found and found.code not in (code, UNKNOWN):
+            problem += (
+                f"\nThe cause: {found.meaning}, at {found.root.source}:{found.root.line.number}"
+            )
+            code, fix = found.code, found.fix(run.plan.keys) or CODES[found.code].remedy
+    if code == "run.interrupted":
+        fix = _again(run)
+    elif code in _NOT_THE_RECIPES_FAULT:
+        fix = f"{(fix or CODES[code].remedy).rstrip('.')}, then run `{_again(run)}`"
+    elif fix is None and error is None:
         fix = f"see in `dmesg` whether memory ran out or a GPU failed, then run `{_again(run)}`"
-        raise UserError(f"the trainer {finished.ending}", fix)
-    problem = reply.error["text"]
-    code, known_fix = cause_of(problem, reply.error, run.plan)
-    if code in ("host.disk", "gpu.busy", "gpu.unhealthy"):  # the run's settings can stay
-        known_fix = f"{known_fix}, then run `{_again(run)}`"
-    raise UserError(
-        f"training stopped: {problem}",
-        known_fix or "the traceback above shows where; mend that before you train again",
-        code=code,
-    )
+    fix = fix or f"{short_path(log.path)} has the traceback; mend that before you train again"
+    raise UserError(problem, fix, code=code)
 
 
 def _summary(run: Run, result: RunResult) -> dict[str, Any]:

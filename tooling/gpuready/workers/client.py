@@ -7,11 +7,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 from gpuready.base import process
 from gpuready.base.errors import UserError
 from gpuready.workers.protocol import Answer, Error, Request, Worker
+
+if TYPE_CHECKING:
+    from gpuready.base.relay import Relay
 
 Variables = Mapping[str, str | None]  # changes to the environment, where None unsets
 
@@ -78,9 +81,12 @@ def call_ranks(
     *,
     timeout: float | None = None,
     env: Variables | None = None,
-    supervise: bool = False,
+    relay: Relay | None = None,
 ) -> Reply[Answer]:
-    """Like `call`, under a Python or a torchrun. The answers are those of every local rank."""
+    """Like `call`, under a Python or a torchrun. The answers are those of every local rank.
+
+    With a `relay` its output is shown and logged, and our signals ask it to stop.
+    """
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="gpuready-") as mailbox:
@@ -89,8 +95,9 @@ def call_ranks(
             [*launcher, _LAUNCH, worker.module, mailbox],
             timeout=timeout,
             env={**_OFFLINE, **ALONE, **(env or {})},
-            show=supervise,
-            forward_signals=supervise,
+            show=bool(relay),
+            forward_signals=bool(relay),
+            relay=relay,
         )
         files = sorted(Path(mailbox).glob("answers-*"))
         lines = "\n".join(file.read_text(encoding="utf-8") for file in files)

@@ -111,7 +111,7 @@ SIGNATURES = (
             r"SignalException: |Received \S+ death signal|^KeyboardInterrupt|Detected KeyboardInt",
             r"(?:JOB|STEP) \S+ ON \S+ CANCELLED AT|(?:^|\d +)Terminated(?:$|  )",
             r"(?:Received|Caught|Got) (?:signal:? )?SIG(?:TERM|INT)|SIGTERM received",
-            r"was killed by signal (?:2|15) \(|Stopped and saved at step",
+            r"was killed by signal (?:2|15) \(",
         ),
         _RESUME,
         role="fatal",
@@ -120,7 +120,7 @@ SIGNATURES = (
     Signature(
         "run.port-in-use",
         "another process holds the port on which the ranks meet",
-        ("Address already in use|EADDRINUSE|another process is already using that port",),
+        ("Address already in use|EADDRINUSE|on port .* but another process is",),
         "stop the earlier run that holds it, or choose another with `--master-port`"
         " (`--main_process_port` for accelerate)",
     ),
@@ -145,13 +145,6 @@ SIGNATURES = (
         _MORE_SHM,
         role="fatal",
         unless=("host.",),
-    ),
-    Signature(
-        "run.stalled",
-        "it printed nothing and did no work",
-        (r"^gpuready watch: stalled",),
-        role="fatal",
-        unless=("gpu.",),
     ),
     Signature(
         "run.collective-failed",

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gpuready.diagnosis.gpu_memory import GpuMemory, read_gpu_memory
-from gpuready.diagnosis.lines import Line
-from gpuready.diagnosis.log import Event, Log
-from gpuready.findings.signatures import UNKNOWN, Signature
+from gpuready.findings.logs.gpu_memory import GpuMemory, read_gpu_memory
+from gpuready.findings.logs.lines import Line
+from gpuready.findings.logs.log import Event, Log
+from gpuready.findings.signatures.signature import ANYTHING, UNKNOWN, Signature
 
 _INTERRUPTED = "run.interrupted"
 _LOSS_TROUBLE = {
@@ -42,6 +42,11 @@ class Diagnosis:
             return memory.describe()
         signature = self.root.signature
         return signature.meaning if signature else "the run failed with an error that is new to us"
+
+    def fix(self, keys: Mapping[str, str] | None = None) -> str | None:
+        """`keys` is a plan's. None where it depends on more than the message."""
+        signature = self.root.signature
+        return signature.fix(keys) if signature and signature.code == self.code else None
 
 
 def find_cause(logs: Sequence[Log]) -> Diagnosis | None:
@@ -93,11 +98,11 @@ def _ending(log: Log) -> list[Event]:
         return event.position < went_on
 
     live = [event for event in log.events if not outlived(event)]
-    # Those that it seems to have outlived count only if nothing else is wrong with their rank.
+    # A crash before the last losses counts only if all that comes after could have followed.
     last = [event for event in live if event.position > went_on]
-    if any(event.is_exception and not _is_vague(event) for event in last):
+    if any(_fails(event) and not _follows_anything(event) for event in last):
         live = last
-    elif not finished:
+    if not finished:
         # Other ranks can log one more step.
         near = (e for e in log.events if e.role == "fatal" and log.steps - e.steps_before <= 1)
         latest = max((event.steps_before for event in live if event not in last), default=0)
@@ -114,6 +119,10 @@ def _best_link(event: Event) -> Event:
 
 def _is_vague(event: Event) -> bool:
     return event.role == "symptom" or bool(event.signature and event.signature.unless)
+
+
+def _follows_anything(event: Event) -> bool:
+    return event.role == "symptom" or bool(event.signature and event.signature.unless == ANYTHING)
 
 
 def _fails(event: Event) -> bool:
@@ -157,8 +166,8 @@ def _explains(event: Event, vague: Event, seen: Sequence[Event]) -> bool:
     if any(event.signature == earlier.signature for earlier in seen):
         return False
     assert vague.signature is not None
-    codes = vague.signature.unless or ("",)
-    if codes != ("",):
+    if not _follows_anything(vague):
+        codes = vague.signature.unless
         same = event.code == vague.code
         return event.code.startswith(codes) and not (same and _is_vague(event))
     if event.kind == "advisory" and event.code != _INTERRUPTED:

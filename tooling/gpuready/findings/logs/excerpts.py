@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from gpuready.diagnosis.marks import Mark
+from gpuready.findings.logs.marks import Mark
 from gpuready.findings.signatures import SIGNATURES, Patterns
 
 _BLOCK = 1 << 14

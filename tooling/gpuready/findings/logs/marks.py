@@ -14,7 +14,7 @@ class Mark(Enum):
     LOSS = LOSS + r"-?(?:[1-9]|0\.0*[1-9])"
     ODD_LOSS = LOSS + r"-?(?:nan|inf\b|0(?:\.0*)?(?:[^\d.]|$))"
     FINISHED = (
-        r"train_runtime|\* train metrics \*|exits successfully|Trained [\d,]+ steps?\b"
+        r"train_runtime|\* train metrics \*|exits successfully"
         r"|(?:train(?:ing)?|tuning|run|job) (?:is |has |was )?(?:complete|finish|done\b)"
         r"|(?:finished|completed|done) (?:train|fine)|`Trainer.fit` stopped|exited with code 0"
     )
@@ -28,6 +28,7 @@ class Mark(Enum):
     )
     ADVISORY = r"(?-i:Warning\b|WARNING|\bINFO\b|\bDEBUG\b|^\[?[WI]\d{3,4} )|\bretry(?:ing)?\b"
     ERROR = r"(?-i:\w(?:Error|Exception)(?::|$))|\b(?:error|fatal|critical)[:\]]|command not found"
+    VERDICT = r"^gpuready (?:watch|train): \[[a-z]+\.[a-z-]+\] "  # a code that we logged
     START = r"^gpuready (?:watch|train) on \S*:"  # our logs are appended to
     HOST = r"^ *host +: \S|:\d+:\d+ \[\d+\] .*NCCL "
 

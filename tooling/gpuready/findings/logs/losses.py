@@ -6,8 +6,8 @@ import math
 import re
 from typing import Literal, NamedTuple
 
-from gpuready.diagnosis.lines import Line
-from gpuready.diagnosis.marks import LOSS
+from gpuready.findings.logs.lines import Line
+from gpuready.findings.logs.marks import LOSS
 
 _NUMBER = r"(-?(?:nan|inf\b|\d{1,30}(?:\.\d{0,30})?(?:e[+-]?\d{1,3})?))"
 _NOT_TRAINING = "".join(f"(?<!{name}[ /-])" for name in ("eval", "val", "valid", "ation", "test"))

@@ -6,10 +6,11 @@ import re
 from dataclasses import dataclass, field
 from typing import BinaryIO, Literal
 
-from gpuready.diagnosis.excerpts import excerpts
-from gpuready.diagnosis.lines import Line, lines_of
-from gpuready.diagnosis.losses import Losses
-from gpuready.diagnosis.marks import Mark, marks_in
+from gpuready.findings.codes import CODES
+from gpuready.findings.logs.excerpts import excerpts
+from gpuready.findings.logs.lines import Line, lines_of
+from gpuready.findings.logs.losses import Losses
+from gpuready.findings.logs.marks import Mark, marks_in
 from gpuready.findings.signatures import UNKNOWN, Signature, match
 
 _FOLLOWING_LINES = 8  # that may still belong to a message
@@ -109,6 +110,7 @@ def _match_whole_message(event: Event) -> None:
 class _Reader:
     def __init__(self, log: Log):
         self.log = log
+        self._ended = False  # by a verdict, whatever the run says as it winds down
         self._processes: dict[int | None, _Process] = {}
 
     def read(self, line: Line, position: int) -> None:
@@ -119,6 +121,7 @@ class _Reader:
         marks, self.log.last = marks_in(text), line
         if Mark.START in marks:
             self.log, self._processes = Log(self.log.source, last=line), {}
+            self._ended = False
             self.log.hosts.add(text.split()[3].removesuffix(":"))
             return
         if Mark.HOST in marks and (host := _HOST.search(text)):
@@ -128,6 +131,13 @@ class _Reader:
             if not process.chained:
                 process.survives = Mark.SURVIVED in marks | process.marks
             process.frames, process.open = [], None
+        elif Mark.VERDICT in marks:
+            code, _, meaning = text.partition("[")[2].partition("] ")
+            verdict = Signature(code, meaning, (), role="fatal", unless=("gpu.unhealthy",))
+            event = Event(self.log.source, line, position, "uncaught", verdict, self.log.steps)
+            if code in CODES:
+                self.log.events.append(event)
+                self._ended = True
         elif self._in_traceback(process, line, text) or Mark.CHAINED in marks:
             process.open = None
         elif _RAISED.match(text) or (process.frames and _ANY_RAISED.match(text)):
@@ -175,7 +185,7 @@ class _Reader:
         log = self.log
         if bar := _BAR.search(line.whole):
             log.bar, log.bar_at = (int(bar[1]), int(bar[2])), position
-        if Mark.ERROR in marks or line.text.startswith("wandb:"):
+        if self._ended or Mark.ERROR in marks or line.text.startswith("wandb:"):
             return False
         if Mark.FINISHED in marks:
             log.finished_at = position

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpuready.diagnosis.excerpts import Block
+from gpuready.findings.logs.excerpts import Block
 
 _LONGEST = 3000  # characters of a line's start and of its end that are read
 _BAR = r"[^|]{0,60}?\d{1,3}%\|[^|]{0,300}\| {0,3}[\d.kMG]{1,9}/[\d.kMG]{1,9} \[[^\]]{0,200}\]"

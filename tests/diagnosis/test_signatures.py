@@ -1,0 +1,49 @@
+"""Each signature against the messages in messages.txt."""
+
+from pathlib import Path
+
+import pytest
+
+from gpuready.findings.codes import CODES
+from gpuready.findings.logs import cause_in
+from gpuready.findings.signatures import SIGNATURES, match, recognise
+from gpuready.findings.xid import XIDS
+
+
+def read_examples():
+    code = None
+    for line in Path(__file__).with_name("messages.txt").read_text("utf-8").splitlines():
+        if line.startswith("[") and line.endswith("]"):
+            code = line[1:-1]
+        elif line.startswith("@ "):
+            _, file, message = line.split(" ", 2)
+            yield code, f'File "{file}", line 1, in f', message
+        elif line and not line.startswith("#"):
+            yield code, "", line
+
+
+EXAMPLES = list(read_examples())
+
+
+def test_each_message_gets_its_code():
+    wrong = []
+    for code, frame, message in EXAMPLES:
+        traceback = f"Traceback (most recent call last):\n  {frame}\n" if frame else ""
+        found = cause_in(traceback + message)
+        wrong += [(message, found and found.code)] * (not found or found.code != code)
+    assert wrong == []
+
+
+def test_each_signature_has_a_message_a_code_and_a_remedy_that_can_be_filled_in():
+    seen = {match(message, frame) for _, frame, message in EXAMPLES}
+    seen |= {match(f"Xid {number}") for number in XIDS}
+    assert [signature.meaning for signature in SIGNATURES if signature not in seen] == []
+    assert {signature.code for signature in SIGNATURES} <= set(CODES)
+    assert not any("{" in (signature.fix() or "") for signature in SIGNATURES)
+
+
+@pytest.mark.parametrize(
+    "text", ["RuntimeError: CUDA error: device-side assert triggered", "Python exited with code 1"]
+)
+def test_a_worker_is_not_given_a_cause_that_says_nothing(text):
+    assert recognise(text) is None
