@@ -50,6 +50,7 @@ TIME_LIMIT = "slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 2025-01-01 DUE TO 
 OLD_DRIVER = (
     "x.py:1: UserWarning: CUDA initialization: The NVIDIA driver on your system is too old\n"
 )
+NCCL = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:275\nLast error:\n"
 LIBRARY = "/env/site-packages/bitsandbytes/cextension.py"
 HANDLING = "\nDuring handling of the above exception, another exception occurred:\n\n"
 
@@ -129,6 +130,14 @@ CASES = {
     "a stall, although the run then wound down": (
         f"{TRAINING}gpuready watch: [run.stalled] it was ended\nTerminated\n{FINISHED}",
         "run.stalled",
+    ),
+    "NCCL's last error": (
+        crash(f"{NCCL}Cuda failure 217 'peer access is not supported between these two devices'"),
+        "gpu.no-peer-access",
+    ),
+    "NCCL's warning before its error": (
+        "n1:7:7 [0] init.cc:5 NCCL WARN Duplicate GPU detected : rank 0 and rank 1\n" + crash(NCCL),
+        "run.too-many-ranks",
     ),
     "the cause inside a chain": (
         crash("KeyError: 'x'") + HANDLING + crash("OSError: [Errno 28] No space left on device"),
