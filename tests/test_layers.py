@@ -7,7 +7,7 @@ import gpuready
 
 PACKAGE = Path(gpuready.__file__).parent
 LAYERS = """
-    __init__ __main__ packaged_noxfile / cli sessions api / tasks / workflow
+    __init__ __main__ packaged_noxfile / cli sessions api / tasks / workflow hardware
     / repair training regression / diagnosis / checks telemetry / run engine / data catalog
     / machine model / project / recipe report workers / findings / base
 """

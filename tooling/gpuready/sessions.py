@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,7 @@ from gpuready.base.files import atomic_write, discard_report
 from gpuready.project import Project
 from gpuready.report.output import exit_code_of, show_report
 from gpuready.tasks import collection
+from gpuready.tasks.gpu_check import hardware_report
 from gpuready.workflow.run_nox import report_file
 
 if TYPE_CHECKING:
@@ -24,27 +27,32 @@ if TYPE_CHECKING:
 
 def register() -> None:
     """Add our sessions to the noxfile that calls this. None runs unless it is named."""
-    for function in (cpu_regression, cuda_regression):
+    for function in (cpu_regression, cuda_regression, hardware):
         nox.session(venv_backend="none", default=False)(function)
 
 
 def cpu_regression(session: nox.Session) -> None:
     """Is the engine right, and still fast, on the CPU? Takes the flags of `invoke regress`."""
-    _run(session, "cpu")
+    _run(session, "regress", partial(_regress, "cpu"))
 
 
 def cuda_regression(session: nox.Session) -> None:
     """Is the engine right, and still fast, on the GPU? Skipped where there is none."""
-    _run(session, "cuda")
+    _run(session, "regress", partial(_regress, "cuda"))
 
 
-def _run(session: nox.Session, backend: str) -> None:
+def hardware(session: nox.Session) -> None:
+    """Does all of gpuready work on this GPU? Takes the flags of `invoke hardware`."""
+    _run(session, "hardware", _hardware)
+
+
+def _run(session: nox.Session, task: str, work: Callable[[dict[str, Any]], Report]) -> None:
     # nox lets every library log at every level.
     logging.getLogger("nox").setLevel(logging.getLogger("nox").getEffectiveLevel())
     logging.getLogger().setLevel(logging.WARNING)
     reports: list[Report] = []
     with session.chdir(session.invoked_from):
-        code = exit_code_of(lambda: reports.append(_regress(backend, _parse(session.posargs))))
+        code = exit_code_of(lambda: reports.append(work(_parse(task, session.posargs))))
     if code == EXIT_INTERRUPTED:
         raise KeyboardInterrupt
     if code or reports[0].exit_code:
@@ -53,17 +61,24 @@ def _run(session: nox.Session, backend: str) -> None:
         session.skip(reports[0].summary)
 
 
-def _parse(arguments: list[str]) -> dict[str, Any]:
+def _parse(name: str, arguments: list[str]) -> dict[str, Any]:
     try:
-        (task,) = Parser(collection().to_contexts()).parse_argv(["regress", *arguments])
+        (task,) = Parser(collection().to_contexts()).parse_argv([name, *arguments])
     except (ParseError, ValueError) as error:
-        raise UserError(str(error), "see `invoke regress --help` for the flags") from error
-    if task.args["backend"].got_value:
+        raise UserError(str(error), f"see `invoke {name} --help` for the flags") from error
+    if name == "regress" and task.args["backend"].got_value:
         raise UserError(
             "the session's name chooses the back end, not --backend",
             "run `nox -s cpu_regression` or `nox -s cuda_regression`",
         )
     return dict(task.as_kwargs)
+
+
+def _hardware(flags: dict[str, Any]) -> Report:
+    as_json = flags.pop("json")
+    report = hardware_report(**flags)
+    show_report(report, json=as_json)
+    return report
 
 
 def _regress(backend: str, flags: dict[str, Any]) -> Report:

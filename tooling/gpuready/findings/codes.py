@@ -437,6 +437,15 @@ CODES = {
         "The CUDA and CPU back ends give different logits or top tokens for the same input.",
         "If the CPU regression passes, the fault is in the CUDA back end or the GPU.",
     ),
+    "hardware.failed": Code(
+        "In `nox -s hardware`, one of gpuready's own commands crashed or gave a wrong result.",
+        "Report it, with the JSON record.",
+    ),
+    "hardware.mispredicted": Code(
+        "In `nox -s hardware`, a run's memory or time was not as the preflight predicted. It fails"
+        " when tensors took over 10% more.",
+        "Report it, with the JSON record.",
+    ),
 }
 
 _PREFLIGHT_FAMILIES = (

@@ -1,12 +1,18 @@
-"""The task that judges the machine itself."""
+"""The tasks that judge the machine itself, and gpuready on it."""
 
 from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from invoke.context import Context
 
 from gpuready.base.errors import UserError
 from gpuready.report.output import show_report
 from gpuready.tasks.common import choice, task, whole_number
+
+if TYPE_CHECKING:
+    from gpuready.findings import Report
 
 _LONGEST_SOAK = 24 * 3600
 
@@ -37,4 +43,28 @@ def gpu_check(
     return show_report(report, json=json, markdown=markdown, junit=junit)
 
 
-TASKS = (gpu_check,)
+@task(
+    device="What to test: cuda (default) or cpu.",
+    out="The folder for the JSON record and the Markdown table (default: .gpuready/hardware).",
+)
+def hardware(
+    _: Context,
+    config: str | None = None,
+    python: str | None = None,
+    device: str = "cuda",
+    out: str | None = None,
+    json: bool = False,
+) -> int:
+    """Try all of gpuready on this machine, with generated models and no network."""
+    return show_report(hardware_report(config, python, device, out), json=json)
+
+
+def hardware_report(config: str | None, python: str | None, device: str, out: str | None) -> Report:
+    from gpuready.hardware.session import run_hardware
+    from gpuready.project import Project
+
+    device, folder = choice("device", device, ("cuda", "cpu")), out and Path(out).expanduser()
+    return run_hardware(Project.find(config), python, device, folder or None)
+
+
+TASKS = (gpu_check, hardware)
