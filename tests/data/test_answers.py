@@ -191,9 +191,22 @@ def test_arguments_take_the_form_that_the_template_needs(encode, arguments, expr
     assert trained == 'rain{"in": "Tromsø"}<|im_end|>'
 
 
-def test_a_call_without_content_suits_a_template_that_needs_some(encode):
-    template = calls_by("''").replace("m.content", "m.content + ''")
-    assert encode(template, [*turns("a"), call({})])[0] == "rain<|im_end|>"
+@pytest.mark.parametrize("content", [None, ""])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("m.content", "m.content"),
+        ("m.content", "m.content + ''"),
+        ("<|im_end|>", "{{ eos_token if m.content is defined }}"),
+        (
+            "{{ m.content }}{% for c in m.tool_calls",
+            "{{ m.content or '' }}{% for c in m.tool_calls if m.content is none",
+        ),
+    ],
+)
+def test_a_call_without_text_takes_the_form_that_the_template_needs(encode, old, new, content):
+    template = calls_by("c.function.arguments | tojson").replace(old, new)
+    assert encode(template, [*turns("a"), call({}, content=content)])[0] == "rain{}<|im_end|>"
 
 
 @pytest.mark.parametrize("flag", [{"weight": 0.0}, {"loss": False}, {"train": "false"}])

@@ -50,20 +50,25 @@ class Renderer:
     def _for_template(self, original: Row) -> Row:
         message = normalize(original)
         if calls := message.pop("tool_calls", None):
-            message["tool_calls"] = list(map(self._call_for_template, calls))
+            form = self._probes.call_form(has_content="content" in message)
+            if not message.get("content"):
+                message = {k: v for k, v in message.items() if k != "content"} | form.content
+            message["tool_calls"] = [_call_for_template(call, form.as_text) for call in calls]
         return message
 
-    def _call_for_template(self, call: Row) -> Row:
-        function = call.get("function", call)
-        arguments = function.get("arguments")
-        if arguments is None and "parameters" in function:
-            return call
-        arguments = parse_arguments(arguments)
-        if self._probes.wants_arguments_as_text:
-            arguments = json.dumps(arguments, ensure_ascii=False, default=str)
-        function = {**function, "arguments": arguments}
-        call = {**call, "function": function} if "function" in call else function
-        return {key: value for key, value in call.items() if value is not None}
+
+def _call_for_template(call: Row, as_text: bool) -> Row:
+    function = call.get("function", call)
+    arguments = parse_arguments(function.get("arguments") or function.get("parameters"))
+    if as_text:
+        arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+    function = {**function, "arguments": arguments}
+    call = {**call, "function": function} if "function" in call else function
+    return {key: value for key, value in call.items() if value is not None}
+
+
+def _content(message: Row) -> str:
+    return message.get("content") or ""
 
 
 def _is_plain(message: Row) -> bool:
@@ -80,13 +85,7 @@ class _Chat:
         self._tools, self._options = row.get("tools") or None, row.get("chat_template_kwargs")
         self._last = len(messages) - 1
         self._prompt = ""  # the generation prompt of the latest answer
-        try:
-            self._text = self._render(messages)
-        except TemplateError as error:
-            if isinstance(error, RunawayTemplate) or all("content" in m for m in messages):
-                raise
-            self._messages = [{"content": "", **message} for message in messages]
-            self._text = self._render(self._messages)
+        self._text = self._render(messages)
 
     def locate(self) -> Rendered:
         self._require_context()
@@ -119,7 +118,7 @@ class _Chat:
 
     def _require_context(self) -> None:
         for index, message in enumerate(self._messages):
-            role, content = message["role"], message.get("content", "").strip()
+            role, content = message["role"], _content(message).strip()
             # A short text may be there by chance, and a template may escape or reword a long one.
             if role == "assistant" or (content in self._text and role != "tool"):
                 continue
@@ -164,7 +163,7 @@ class _Chat:
         """With a numbered marker after each answer's words, and among those of other messages."""
         marked = []
         for index, message in enumerate(self._messages):
-            content, role = message.get("content", ""), message["role"]
+            content, role = _content(message), message["role"]
             if "tool_calls" in message or (role == "system" and not system):
                 marked.append(message)
                 continue
@@ -191,7 +190,7 @@ class _Chat:
         """Where the answer's own words end, and any reasoning of it that the template left out."""
         message, text = self._messages[index], self._text
         reasoning = message.get("reasoning_content", "").strip()
-        content, lost, said = message.get("content", "").strip(), [], start
+        content, lost, said = _content(message).strip(), [], start
         if reasoning and (found := text.find(reasoning, start, limit)) >= 0:
             said = found + len(reasoning)
         elif reasoning:
@@ -225,7 +224,7 @@ class _Chat:
     def _drops_text_beside_call(self, message: Row) -> bool:
         if "tool_calls" not in message:
             return False
-        return message.get("content", "").rpartition(_END_THINK)[2].strip() not in self._text
+        return _content(message).rpartition(_END_THINK)[2].strip() not in self._text
 
     def _put_back(self, reasoning: str, start: int, previous_end: int) -> tuple[int, int]:
         """DeepSeek's templates drop all reasoning, but the model writes it before each answer."""

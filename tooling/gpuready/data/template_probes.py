@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuready.data.record import Row
 from gpuready.model.template import ChatTemplate, RunawayTemplate, TemplateError
@@ -22,6 +22,11 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _TOOLS = [
     {"type": "function", "function": {"name": "f", "description": "Do.", "parameters": _PARAMETERS}}
 ]
+
+
+class CallForm(NamedTuple):
+    content: Row  # of a call that has no text: an empty text, no such key, or null
+    as_text: bool  # its arguments as JSON text, rather than as an object
 
 
 def any_of(tokens: Iterable[str | None]) -> re.Pattern[str]:
@@ -41,14 +46,26 @@ class TemplateProbes:
         prompt = self._render([_QUESTION], None, prompt=True)
         return prompt.removeprefix(asked) if asked and prompt.startswith(asked) else ""
 
+    def call_form(self, *, has_content: bool) -> CallForm:
+        """The row's own way to say that a call has no text, unless another fares better."""
+        return next(
+            (f for f in self._best_forms if bool(f.content) == has_content), self._best_forms[0]
+        )
+
     @cached_property
-    def wants_arguments_as_text(self) -> bool:
-        """Some templates fail on an object, and some print it as Python would."""
-        as_object = self._render([_QUESTION, _call(_ARGUMENTS)], _TOOLS)
-        if _SAID in as_object and repr(_ARGUMENTS) not in as_object:
-            return False
-        text = json.dumps(_ARGUMENTS)
-        return text in self._render([_QUESTION, _call(text)], _TOOLS)
+    def _best_forms(self) -> list[CallForm]:
+        contents: list[Row] = [{"content": ""}, {}, {"content": None}]
+        forms = [CallForm(content, as_text) for as_text in (False, True) for content in contents]
+        scores = list(map(self._score, forms))
+        best = [form for form, score in zip(forms, scores, strict=True) if score == max(scores)]
+        return [form for form in best if form.content != {"content": None}] or best
+
+    def _score(self, form: CallForm) -> tuple[bool, bool]:
+        """Some templates fail on an object, some print it as Python would, and some quote text."""
+        text = self._render([_QUESTION, _call(form)], _TOOLS)
+        as_text = json.dumps(_ARGUMENTS)
+        whole = as_text in text if form.as_text else _SAID in text and repr(_ARGUMENTS) not in text
+        return whole, bool(self.stop.search(text.partition(_SAID)[2]))
 
     @cached_property
     def stop_after_answer(self) -> str:
@@ -57,7 +74,7 @@ class TemplateProbes:
 
     @cached_property
     def stop_after_call(self) -> str:
-        call = _call(json.dumps(_ARGUMENTS) if self.wants_arguments_as_text else _ARGUMENTS)
+        call = _call(self._best_forms[0])
         return self._left_to_next_turn([_QUESTION, call], _RESULT, _TOOLS)
 
     @cached_property
@@ -91,6 +108,7 @@ class TemplateProbes:
             return ""
 
 
-def _call(arguments: Any) -> Row:
+def _call(form: CallForm) -> Row:
+    arguments = json.dumps(_ARGUMENTS) if form.as_text else _ARGUMENTS
     call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": arguments}}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+    return {"role": "assistant", **form.content, "tool_calls": [call]}
