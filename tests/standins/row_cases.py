@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 import tokenizers
 
+from gpuready.checks.facts import Facts, Options
+from gpuready.project import Project
 from standins.project import CHATML, SPECIAL, chat, turns, write_lines
 from standins.trainers import ABSENT, CHATS, TAGS
 
@@ -56,6 +58,12 @@ class Case:
                 single=f"{SPECIAL[0]} $A", special_tokens=[(SPECIAL[0], 0)]
             )
             backend.save(path)
+
+
+def rows_of(run, method="sft"):
+    """The scan of a project, from within its folder."""
+    project = Project.find(run.path, method=method if "max_length" in run.settings else None)
+    return Facts(project, Options(python=str(run.python), device="cpu")).rows
 
 
 def texts(number):
@@ -157,7 +165,7 @@ AXOLOTL = {
     "repeats": Case(put(CHAT, 6, CHAT[0]), {"data.duplicates": WARN}, line=6),
     "repeats removed": Case(put(CHAT, 6, CHAT[0]), {}, {"dataset_exact_deduplication": True}),
     "leak": Case(CHAT, {"data.leakage": WARN}, {"test_datasets": [{"path": "e.jsonl", "type": "chat_template"}]}, line=2, files={"e.jsonl": [chat(50), CHAT[3], chat(51)]}),
-    "small packed eval": Case(CHAT, {SETTING: WARN}, {"val_set_size": 2, **PACKED}),
+    "small packed eval": Case(CHAT, {SETTING: WARN}, {"val_set_size": 2, "seed": 1, **PACKED}),
     "small packed eval, no step": Case(CHAT, {SETTING: FAIL}, {"val_set_size": 2, "num_epochs": 0.5, **PACKED}, stops=True),
     "alpaca": Case(put(ALPACA, 7, {"instruction": LONG * 2, "output": "a"}), {CUT: WARN}, typed("alpaca", top=ROOMY), line=7, adds_bos=True),
     "alpaca:phi": Case(ALPACA, {}, typed("alpaca:phi", top=ROOMY)),
@@ -165,15 +173,15 @@ AXOLOTL = {
     "alpaca, a number": Case(put(ALPACA, 3, {"instruction": "a", "output": 4}), {BAD: FAIL}, typed("alpaca", top=ROOMY), line=3, stops=True),
     "own format": Case(QUESTIONS, {}, typed({"field_instruction": "question", "field_output": "answer", "system_prompt": "Hi ", "no_input_format": "Q: {instruction} A: "})),
     "own format, no answer": Case(QUESTIONS, {BAD: FAIL}, typed({"field_instruction": "question"})),
-    "completion": Case(LONG_TEXT, {}, typed("completion", top={"val_set_size": 3}), adds_bos=True),
+    "completion": Case(LONG_TEXT, {}, typed("completion", top={"val_set_size": 3, "seed": 1}), adds_bos=True),
     "csv": Case([], {}, typed("completion", path="t.csv", field="body"), files={"t.csv": ["id,body", "1,red oak", '2,"elm, fir"']}),
     "tsv": Case([], {"data.syntax": FAIL}, typed("completion", path="t.tsv"), files={"t.tsv": ["id\ttext", "1\tred"]}, stops=True),
     "segments": Case(many(lambda a, b: {"segments": [{"label": False, "text": a}, {"label": True, "text": b}]}), {}, typed("input_output")),
     "tokenized": Case(TOKENIZED, {}, typed(None)),
     "pretraining": Case(put(TEXT, 7, {"text": LONG * 2}), {CUT: WARN}, STREAM, adds_bos=True),
-    "pretraining, packed": Case(put(TEXT, 7, {"text": LONG * 2}), {}, STREAM | PACKED, adds_bos=True),
+    "pretraining, packed": Case(TEXT, {}, STREAM | PACKED, adds_bos=True),
     "dpo": Case(many(lambda a, b: {"messages": turns(a), "chosen": said("assistant", b), "rejected": said("assistant", LONG if "3" in a else "a")}), {CUT: WARN}, rl("dpo", "chat_template.default"), line=4),
-    "dpo, prompt in chosen": Case(CHAT_PAIRS, {}, rl("dpo", "chat_template.argilla_chat", val_set_size=0.1)),
+    "dpo, prompt in chosen": Case(CHAT_PAIRS, {}, rl("dpo", "chat_template.argilla_chat", val_set_size=0.1, seed=1)),
     "dpo, no prompt": Case(CHAT_PAIRS, {BAD: FAIL}, rl("dpo", "chat_template.default"), stops=True),
     "dpo, mapping discarded": Case(many(lambda a, b: {"conversations": shared(("user", a)), "chosen": b, "rejected": "a"}), {BAD: FAIL}, typed("chat_template.default", top={"rl": "dpo"}, **FROM_VALUE), stops=True),
     "dpo, tags": Case(LONG_PAIRS, {CUT: WARN}, rl("dpo", "chatml.prompt_pairs")),
@@ -223,7 +231,7 @@ LLAMAFACTORY = {
     "thoughts": Case(THOUGHTS, {}, {"template": "qwen3"}),
     "no thoughts": Case(THOUGHTS, {}, {"template": "qwen3", "enable_thinking": False}),
     "last thought": Case(THOUGHTS, {}, {"template": "qwen3", "mask_history": True}),
-    "another model's template": Case(CHAT, {}, {"template": "gemma", "cutoff_len": 300}, installed={"model.vocab-mismatch": FAIL}),
+    "another model's template": Case(CHAT, {}, {"template": "gemma", "cutoff_len": 300}, installed={"model.vocab-mismatch": WARN}),
     "dpo": Case(LONG_PAIRS, {CUT: WARN}, {"stage": "dpo"}, entry=RANKED),
     "dpo, messages": Case(many(lambda a, b: {"messages": turns(a), "c": said("assistant", b), "r": said("assistant", "a")}), {}, {"stage": "dpo", "template": "qwen3"}, entry=CHATS | {"ranking": True, "columns": {"messages": "messages", "chosen": "c", "rejected": "r"}}),
     "dpo, not ranked": Case(CHAT, {SETTING: FAIL}, {"stage": "dpo"}, stops=True),
@@ -251,7 +259,8 @@ TRL = {
     "no end token": Case(CHAT, {"data.no-eos": FAIL}, tokenizer={"chat_template": NO_END}),
     "unknown eos_token": Case(CHAT, {SETTING: FAIL}, {"eos_token": "<end>"}, stops=True),
     "typed token": Case(put(CHAT, 5, turns("a", "b" + SPECIAL[0])), {"data.special-token": WARN}, line=5),
-    "sharegpt": Case(SHAREGPT, {BAD: FAIL}),
+    "sharegpt": Case(SHAREGPT, {BAD: WARN}),
+    "sharegpt, left out": Case(SHAREGPT, {BAD: FAIL}, tokenizer={"chat_template": CHATML.replace("in messages", "in messages if m.role != 'gpt'")}),
     "a prompt beside messages": Case(ULTRACHAT, {BAD: FAIL}, stops=True),
     "columns chosen": Case(ULTRACHAT, {}, {"datasets": [FILE | {"columns": ["messages"]}]}),
     "text": Case(LONG_TEXT, {CUT: WARN}, adds_bos=True, tokenizer={"chat_template": None}),
@@ -277,7 +286,7 @@ TRL = {
     "dpo, text and messages": Case([r | {"prompt": "a"} for r in CHAT_PAIRS], {BAD: FAIL}, method="dpo", stops=True),
     "dpo, no pairs": Case(CHAT, {BAD: FAIL}, method="dpo", stops=True),
     "kto": Case(put(LABELLED, 7, LABELLED[0] | {"prompt": LONG}), {CUT: WARN}, method="kto"),
-    "reward": Case(LONG_PAIRS, {CUT: WARN}, method="reward"),
+    "reward": Case(LONG_PAIRS, {CUT: WARN}, {"use_peft": False}, method="reward"),
 }
 # fmt: on
 CASES = {"axolotl": AXOLOTL, "llamafactory": LLAMAFACTORY, "trl": TRL}

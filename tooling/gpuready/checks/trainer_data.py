@@ -33,13 +33,18 @@ def _stopped(scans: Iterable[SourceScan], *codes: str) -> list[Finding]:
     return list(dict.fromkeys(map(_finding, faults)))
 
 
+def _stands_in(scan: SourceScan) -> bool:
+    return bool(scan.format and scan.format.stands_in)
+
+
 def _tallied(facts: Facts, *codes: str) -> Iterator[Finding]:
     """One finding for each dataset, fault and thing that the trainer does about it."""
     yield from _stopped(facts.rows.scans, *codes)
     title = facts.rows.rules.title
     for scan in facts.rows.scans:
         for (code, effect), tally in scan.tallies.items():
-            if code not in codes:
+            # What a stand-in refuses says nothing of the trainer's own template.
+            if code not in codes or (code == "data.template-error" and _stands_in(scan)):
                 continue
             rows = f"{tally.count:,} of {plural(scan.rows, 'row')} of {scan.source.name.value}"
             does = {Effect.STOPS: f"{title} stops at ", Effect.DROPS: f"{title} silently drops "}
@@ -129,10 +134,8 @@ def rendering(facts: Facts) -> Iterable[Finding]:
     if all(scan.is_encoded and not scan.template for scan in scans):
         return [not_applicable("the data needs no chat template")]
     findings = list(_tallied(facts, "data.template-error"))
-    if stand_in := next(
-        (s.format.approximate for s in scans if s.format and s.format.stands_in), None
-    ):
-        return [skipped(stand_in)]  # what another template refuses says nothing of this one
+    if not findings and any(map(_stands_in, scans)):
+        return [skipped(str(facts.rows.approximate))]
     fine = (
         f"the template renders {plural(sum(s.lengths.total() for s in scans if s.template), 'row')}"
     )
@@ -177,7 +180,7 @@ def _too_long(facts: Facts, tallies: list[Tally], about: str) -> Finding:
         f" {limit.value:,}: {scan.rules.title} {does}{about}"
     )
     lost = counts[Effect.DROPS] + counts[Effect.SPOILS]
-    report = failed if counts[Effect.STOPS] or lost > _MOST_LOST * total else warned
+    report = failed if (counts[Effect.STOPS] and not about) or lost > _MOST_LOST * total else warned
     places = [place for tally in tallies for place in tally.places]
     return report("data.truncated", detail, _longer(facts), places)
 
@@ -213,7 +216,7 @@ def tokens(facts: Facts) -> Iterable[Finding]:
     if all(source.format and source.format.has_labels for source in scan.scans):
         fine += f", of which {totals.trained_tokens:,} are trained"
     fine += f"; {plural(totals.dropped, 'row')} dropped" if totals.dropped else ""
-    if not findings and any(s.format and s.format.stands_in for s in scan.scans):
+    if not findings and any(map(_stands_in, scan.scans)):
         return [skipped(f"{fine}; how the answers end is not known: {scan.approximate}")]
     return _unless_open(facts, findings, fine, tokens=True)
 
@@ -221,13 +224,16 @@ def tokens(facts: Facts) -> Iterable[Finding]:
 def _beyond_embedding(facts: Facts) -> list[Finding]:
     scan, rows = facts.rows, facts.model.config.get("vocab_size")
     worst = max(scan.scans, key=lambda source: source.largest_id)
-    if scan.rules.grows_embedding or not worst.format or not rows or worst.largest_id < rows:
+    if scan.rules.grows_embedding or not (worst.format and worst.is_encoded):
         return []
     largest, tokenizer = worst.largest_id, worst.format.tokenizer
     token = tokenizer.decode([largest])
-    detail = f"the rows use token {largest} ({token}), and the embedding has {rows:,} rows"
     fix = scan.rules.new_token_fix if token in tokenizer.new_tokens else None
-    return [failed("model.vocab-mismatch", detail, fix or "remove that token from the rows")]
+    if rows and largest >= rows:
+        detail = f"the rows use token {largest} ({token}), and the embedding has {rows:,} rows"
+        return [failed("model.vocab-mismatch", detail, fix or "remove that token from the rows")]
+    detail = f"the template adds the token {token}, which this model has never seen"
+    return [warned("model.vocab-mismatch", detail, fix)] if fix else []
 
 
 @check(

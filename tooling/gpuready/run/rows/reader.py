@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,6 +60,12 @@ class Reader:
                 offline=offline,
                 download_limit=MOST_DOWNLOAD,
             )
+            # Such a slice needs every row counted before the first is read.
+            if (
+                re.search(r"%|[\[:]-", source.split.value)
+                and self.dataset.bytes_to_download > MOST_DOWNLOAD
+            ):
+                raise datasets.OverLimit(source.name.value)
 
     @functools.cached_property
     def first_row(self) -> Row | None:

@@ -37,7 +37,12 @@ class RowRules(ABC):
         self.removes_duplicates = False
         self.grows_embedding = False
         self.reserved = 0  # tokens of the length limit that no row may use
-        self.estimated: str | None = None  # the key that makes the totals an estimate
+        self.estimated: str | None = None  # what makes the totals an estimate
+        if (
+            installed
+            and ".".join(map(str, installed.version.release[:2])) != self.release.rpartition(".")[0]
+        ):
+            self.estimated = f"{self.title} {installed.version}"
         self.read_keys()
 
     @abstractmethod

@@ -29,7 +29,7 @@ from gpuready.run.rows.sources import DataSource
 from gpuready.run.rows.tokenizer import RowTokenizer
 
 _MOST_PLACES = 20
-_SAMPLED_ROWS = 64
+SAMPLED_ROWS = 64
 
 
 @dataclass
@@ -42,6 +42,7 @@ class Tally:
 class Sampled(NamedTuple):
     row: Row
     tokens: int
+    longest: int  # of its sequences
 
 
 @dataclass
@@ -200,7 +201,8 @@ class RowScan:
         if kept:
             sequences = [tokens for example in kept for tokens in example.sequences]
             scan.largest_id = max(scan.largest_id, 0, *(max(t.ids, default=0) for t in sequences))
-            _sample(scan.sample, Sampled(judged.row.value, sum(t.kept for t in sequences)))
+            sizes = [tokens.kept for tokens in sequences]
+            _sample(scan.sample, Sampled(judged.row.value, sum(sizes), max(sizes, default=0)))
 
     def _repeat(self, scan: SourceScan, judged: Judged) -> Fault | None:
         assert judged.content is not None
@@ -258,11 +260,14 @@ class RowScan:
             exact=not (self.approximate or self.rules.estimated),
         )
 
-    def write_sample(self, folder: Path, sequences: int) -> dict[str, Any] | None:
-        """Real rows for that many sequences, and the keys that make the trainer read only them."""
+    def write_sample(self, folder: Path, sequences: int, longest: int) -> dict[str, Any] | None:
+        """Real rows for that many sequences, and the keys that make the trainer read only them.
+
+        The length limit is lowered to `longest`, or as near to that as the rows allow.
+        """
         from gpuready.run.rows.sample import write_sample
 
-        return write_sample(self, folder, sequences)
+        return write_sample(self, folder, sequences, longest)
 
 
 _REMOVE = "remove them from one side"
@@ -274,7 +279,7 @@ _LEAKED_PROMPT = Fault(
 
 
 def _sample(sample: list[Sampled], new: Sampled) -> None:
-    if sample and new.tokens > sample[0].tokens:
+    if sample and new.longest > sample[0].longest:
         sample[0], new = new, sample[0]
-    if len(sample) < _SAMPLED_ROWS:
+    if len(sample) < SAMPLED_ROWS:
         sample.append(new)

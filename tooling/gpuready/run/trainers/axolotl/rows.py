@@ -84,6 +84,8 @@ class AxolotlRows(RowRules):
             detail = "val_set_size and test_datasets are both set"
             self.refuse("val_set_size", detail, "set val_set_size to 0")
         self.require_eval_size(self._val_size)
+        if self._val_size.value and self._shuffles and file["seed"] is None:
+            self.estimated = "val_set_size"  # with no seed, other rows are held out each time
         self._judge_template("chat_template")
 
     def _add(self, key: str) -> None:

@@ -218,7 +218,7 @@ class Reward(AxolotlFormat):
 
     def read(self, row: Row) -> Content:
         system, asked, *answers = (fields.column(row, n) for n in ("system", "input", *PAIR))
-        turns = [("system", system), ("user", asked)] if system else [("user", asked)]
+        turns = [("system", system), ("user", asked)]  # even an empty one
         return Content([{"role": role, "content": text} for role, text in turns], answers)
 
     def encode(self, content: Content) -> Encoding:

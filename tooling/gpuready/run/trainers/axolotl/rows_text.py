@@ -190,6 +190,10 @@ class Pretraining(AxolotlFormat):
                 min(_MOST_OVERLAP, (self.limit - 1) // 2),
             )
             starts = range(0, max(len(ids) - overlap, 1), max(size - overlap, 1))
+            if len(starts) > 1:
+                self.approximate = (
+                    "how much of a long row is kept depends on the tokenizers release"
+                )
             pieces = (tokenizer.with_special_tokens(ids[n : n + size]) + end for n in starts)
             return [example for piece in pieces for example in self.fit(Tokens.of((), piece))]
         room = max(self.limit - 2 - added, 0)

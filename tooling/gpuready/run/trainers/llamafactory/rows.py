@@ -43,7 +43,9 @@ _NOT_IN_A_SAMPLE = (
 
 class FactoryRows(RowRules):
     title, release, strict_types = "LLaMA-Factory", "0.9.5", True
-    new_token_fix = "set template to this model's own, or set resize_vocab: true"
+    new_token_fix = (
+        "set template to this model's own, or to train the new token set resize_vocab: true"
+    )
 
     def read_keys(self) -> None:
         file = self.file

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from gpuready.run.rows.tokenizer import Encoded
     from gpuready.run.trainers.trl.rows import TrlRows
 
-_USUAL_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _ONLY = "keep only the columns that are meant, with datasets[].columns"
 
 
@@ -90,7 +91,7 @@ class Supervised(TrlFormat):
         rules, example = self.rules, Example([tokens])
         if encoded and rules.answers_only.value:
             self._keep_answers(example, encoded)
-        example.faults += self._odd_roles(turns) if self.is_chat else []
+        example.faults += self._odd_roles(turns, tokens) if self.is_chat else []
         stops = self.tokenizer.stop_ids | self.tokenizer.added_ids  # TRL adds the end of a turn
         if self.is_chat and tokens.trained and not (self.stands_in or tokens.has_trained(stops)):
             reason = "no trained token ends the answer, so the model never learns to stop"
@@ -118,19 +119,19 @@ class Supervised(TrlFormat):
                 Fault("data.role-order", reason, "give each row a turn whose role is assistant")
             )
 
-    def _odd_roles(self, turns: list[Row]) -> list[Fault]:
-        for role, usual in _USUAL_ROLES.items():
-            if any(turn.get("role") == role for turn in turns):
+    def _odd_roles(self, turns: list[Row], tokens: Tokens) -> list[Fault]:
+        found: list[Fault] = []
+        for turn in (turn for turn in turns if turn.get("role") not in _ROLES):
+            role, content = turn.get("role"), str(turn.get("content") or "").strip()
+            usual = _SHAREGPT_ROLES.get(str(role))
+            fix = f"rename it to {usual or 'user or assistant'} in the data"
+            if content not in self.tokenizer.decode(tokens.ids):
+                reason = f"the chat template leaves out a turn whose role is {role}"
+                return [Fault("data.bad-field", reason, fix, effect=Effect.SPOILS)]
+            if usual:
                 reason = f"TRL gives the role {role} to the chat template as it is"
-                return [
-                    Fault(
-                        "data.bad-field",
-                        reason,
-                        f"rename it to {usual} in the data",
-                        effect=Effect.SPOILS,
-                    )
-                ]
-        return []
+                found = [Fault("data.bad-field", reason, fix, effect=Effect.NONE)]
+        return found
 
 
 class Whole(Supervised):
