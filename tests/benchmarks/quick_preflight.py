@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROUNDS, TARGET = 15, 5
+ROUNDS, TARGET = 15, 6
 
 
 def main(python):

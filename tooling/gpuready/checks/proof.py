@@ -13,7 +13,6 @@ from gpuready.checks.remedies import (
 from gpuready.checks.stack import needs_bitsandbytes
 from gpuready.checks.variables import blame_variables
 from gpuready.findings import Finding, failed, passed, skipped
-from gpuready.findings.signatures import recognise
 from gpuready.machine.stack import STACK
 from gpuready.workers import client
 from gpuready.workers.messages.proofs import NF4_STAGE, STACK_TRIAL, StackRequest
@@ -53,6 +52,8 @@ def kernel(facts: Facts) -> Finding:
 
 
 def kernel_failure(facts: Facts, detail: str, otherwise: str | None = None) -> Finding:
+    from gpuready.findings.signatures import recognise
+
     signature = recognise(detail)
     code = signature.code if signature else "gpu.kernel-failed"
     if signature and code.startswith("torch."):
