@@ -7,12 +7,15 @@ import subprocess
 import pytest
 from tokenizers import AddedToken
 
+from gpuready.base.files import hash_file
 from gpuready.checks.facts import Facts, Options
+from gpuready.data import scan
 from gpuready.data.encode import Encoder
 from gpuready.data.word_cache import CachingEncoder
 from gpuready.model.files import open_model
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.project import Project
+from gpuready.run.inputs import Inputs
 from gpuready.workers.token_store import TokenReader
 from standins import sentencepiece
 from standins.project import CHATML, turns
@@ -211,6 +214,20 @@ def test_inspect_shows_the_very_tokens_that_the_trainer_reads(
     shown = gpuready("inspect", "--row", "7", "--json").json
     assert stored == {"input_ids": shown["input_ids"], "labels": shown["labels"]}
     assert (-100 in stored["labels"]) == completions_only
+
+
+def test_the_token_cache_is_not_used_by_other_code(small_project, monkeypatch):
+    def folder():
+        scan._code_version.cache_clear()
+        return Inputs(Project.find()).scans.train.folder
+
+    def edited(path):
+        return "other" if path.name == "answers.py" else hash_file(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(scan, "hash_file", edited)
+        other = folder()
+    assert other != folder() == folder()
 
 
 def test_inspect_marks_what_is_trained_and_what_is_cut(gpuready, small_project):

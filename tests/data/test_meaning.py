@@ -228,6 +228,9 @@ class TestPlainText:
         assert (shown["input_ids"], shown["sequences"]) == (parts[0]["input_ids"], len(parts))
         assert shown["parts"][0]["text"].endswith(f"{self.LONG}<|im_end|>")
 
+    def test_before_prepare_no_template_is_asked_for(self, preflight):
+        assert preflight().raised == {"data.missing": "fail"}
+
     def test_one_chat_among_documents_needs_a_template(self, gpuready, preflight, small_project):
         write_lines(small_project.root / "chats.jsonl", [chat(1)])
         small_project.set(data={"sources": ["texts", "chats.jsonl"]})

@@ -1,6 +1,7 @@
 """Folders, links and Hub datasets as sources, `init --data`, and the files that `prepare` owns."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import sys
 import pytest
 import yaml
 
+from gpuready.project import Project
+from gpuready.workflow.chain import Chain
 from standins.project import chat, read_lines, turns, write_lines
 
 KILLED = """
@@ -123,6 +126,17 @@ class TestHub:
     def test_a_mistyped_path_is_not_sent_to_the_hub(self, gpuready, hub, source):
         assert "no data file matches" in gpuready("prepare", "--source", source).err
         assert hub.requests == []
+
+    def test_all_uses_prepared_files_where_the_hub_cannot_be_reached(
+        self, gpuready, small_project, hub
+    ):
+        small_project.set(data={"sources": ["team/chats"]})
+        gpuready("prepare")
+        shutil.rmtree(small_project.root / ".gpuready")
+        hub.close()
+        assert "cannot fetch team/chats" in gpuready("prepare").err
+        chain = Chain(Project.find(), device="cpu", python=None, force=False, train=False)
+        assert chain._prepare().status == "skipped"
 
     def test_init_takes_a_dataset(self, gpuready, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)

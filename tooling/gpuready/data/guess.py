@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gpuready.data.conversation import is_document
 from gpuready.data.formats import Columns, UnknownLayout
 from gpuready.data.readers import is_plain_text
 from gpuready.data.record import BadFile, BadRow, UnknownColumns
-from gpuready.data.sources import Source
+from gpuready.data.sources import Source, hub_name, open_source
+from gpuready.project import Project
+from gpuready.recipe.schema import Data
 
 _RECORDS_TRIED = 100
 _PROMPTS = (
@@ -48,6 +52,22 @@ def try_source(source: Source, mapping: dict[str, str]) -> Trial:
     path, line, first = (telling or problems)[0]
     names = _mappable(first.names) if isinstance(first, UnknownLayout) else ()
     return Trial(BadFile(path, line, first.reason, first.fix or "correct those rows"), names)
+
+
+def begin_with_documents(project: Project, data: Data) -> bool:
+    """Whether each source that is yet to be prepared begins as plain text. The Hub is not asked."""
+    columns = Columns(data.columns)
+
+    def is_text(name: str) -> bool:
+        if hub_name(name, project.root):
+            return "text" in data.columns
+        for path, record in open_source(project, name).records(columns):
+            with contextlib.suppress(BadRow):
+                return is_plain_text(path, columns) or is_document(columns.convert_record(record))
+            break
+        return False
+
+    return bool(data.sources) and all(map(is_text, data.sources))
 
 
 def _mappable(names: Sequence[str]) -> Sequence[str]:

@@ -115,16 +115,16 @@ def _find_files(pattern: str, root: Path, exclude: set[Path]) -> Source:
     source, expanded = Source(pattern), Path(pattern).expanduser()
     named = os.path.lexists(root / expanded)
     matches = [str(expanded)] if named else glob.glob(str(expanded), root_dir=root, recursive=True)
-    files: dict[Path, Path] = {}
+    files: set[Path] = set()
     visited: set[str] = set()
     for match in sorted(root / match for match in matches):
         in_folder = os.path.isdir(match)
         for path in _walk(match, visited) if in_folder else [match]:
             if reason := _why_skipped(path, in_folder=in_folder, named=named):
                 source.skipped[path] = reason
-            elif (real := path.resolve()) not in exclude:
-                files.setdefault(real, path)
-    source.files = sorted(files.values())
+            elif path.resolve() not in exclude:
+                files.add(path)
+    source.files = list({path.resolve(): path for path in sorted(files)}.values())
     # Beside other data, a README or a licence is no corpus.
     texts = {path for path in source.files if suffix_of(path) in TEXT_SUFFIXES}
     if len(texts) < len(source.files):

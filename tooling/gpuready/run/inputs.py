@@ -57,7 +57,13 @@ class Inputs:
 
     def is_plain_text(self) -> bool:
         """Whether the data has documents and no conversations. False if it cannot be read."""
+        from gpuready.data.guess import begin_with_documents
+        from gpuready.data.outputs import Outputs
+
         try:
+            data = self.project.require_recipe().data
+            if not Outputs.of(self.project, data).train.is_file():
+                return begin_with_documents(self.project, data)
             summaries = [scan.summary for scan in self.scans.both]
         except (UserError, OSError):
             return False

@@ -20,6 +20,7 @@ from gpuready.data.outputs import Outputs
 from gpuready.data.prepare import prepare
 from gpuready.engine.build import build
 from gpuready.machine.target import choose_target, read_setup_record
+from gpuready.model.hub import Unreachable
 from gpuready.project import Project
 from gpuready.repair.setup import set_up
 from gpuready.report.output import exit_code_of, show_report
@@ -130,11 +131,17 @@ class Chain:
             say("The recipe has no data.sources, so its files are used as they are.")
             return Outcome("skipped", "the recipe has no data.sources")
         settings = Settings.of(self.recipe.data, flags)
-        same_settings = manifest and manifest.settings == settings and not manifest.datasets
-        if same_settings and not input_files(settings.patterns, self.project.root, outputs):
+        same = manifest if manifest and manifest.settings == settings else None
+        if same and same.inputs and not input_files(settings.patterns, self.project.root, outputs):
             say("The sources are not on this machine, so the prepared files are used as they are.")
             return Outcome("skipped", "the sources are not on this machine")
-        result = prepare(self.project, flags, again=self.force)
+        try:
+            result = prepare(self.project, flags, again=self.force)
+        except Unreachable:
+            if not same:
+                raise
+            say("The Hub cannot be reached, so the prepared files are used as they are.")
+            return Outcome("skipped", "the Hub cannot be reached")
         say(result.describe())
         detail = f"{result.counts.train:,} train and {result.counts.eval:,} eval rows"
         return Outcome("unchanged" if result.unchanged else "passed", detail)
