@@ -16,7 +16,7 @@ import msgspec
 from gpuready.base.commands import short_path
 from gpuready.base.console import plural, printable, progress
 from gpuready.base.errors import UserError
-from gpuready.base.files import atomic_open, hash_file, locked, partials_of, replacing_together
+from gpuready.base.files import atomic_open, hash_file, locked, replacing_together
 from gpuready.data.conversation import row_digest
 from gpuready.data.formats import Columns, UnknownLayout
 from gpuready.data.manifest import (
@@ -30,6 +30,7 @@ from gpuready.data.manifest import (
     read_manifest,
 )
 from gpuready.data.outputs import Outputs, Rejection
+from gpuready.data.ownership import clear_killed_run, refuse_to_lose_work
 from gpuready.data.readers import is_plain_text, read_records
 from gpuready.data.record import BadFile, BadRow, Record, Row
 from gpuready.data.sources import Source, from_root, open_source, require_data
@@ -117,10 +118,10 @@ def prepare(
             "correct data.dataset_path or data.eval_path",
         )
     with locked(project.state("locks") / "prepare", "preparing the data"):
-        _clear_killed_run(outputs)
+        clear_killed_run(outputs)
         sources = [_open(project, name, outputs) for name in dict.fromkeys(settings.patterns)]
-        skipped = {from_root(p, project.root): why for s in sources for p, why in s.skipped.items()}
         previous = read_manifest(outputs)
+        # What the previous manifest is, if nothing has changed.
         manifest = Manifest(
             flags=flags,
             settings=settings,
@@ -130,22 +131,30 @@ def prepare(
             counts=previous.counts if previous else Counts(),
             ignored_fields=previous.ignored_fields if previous else None,
         )
-        skipped = {name: why for name, why in skipped.items() if name not in manifest.inputs}
-        counts, ignored, outdated = manifest.counts, manifest.ignored_fields, False
-        unchanged = manifest == previous and not again and counts.rejected <= limit * counts.read
-        if not unchanged and not overwrite:
-            _refuse_to_lose_work(outputs, previous, manifest.outputs)
-        if not unchanged or ignored is None:
-            with _Run(project, settings, outputs) as run:
-                if unchanged:
-                    outdated = not run.gives_the_same_rows(sources)
-                else:
-                    run.read(sources)
-                    run.enforce(limit)
-                    run.write(manifest)
-                    counts = run.counts
-            ignored = run.ignored_fields
-        return Prepared(counts, outputs, ignored, skipped, manifest.datasets, unchanged, outdated)
+        counts, ignored = manifest.counts, manifest.ignored_fields
+        skipped = _skipped_files(project, sources, manifest)
+        result = Prepared(counts, outputs, ignored or [], skipped, manifest.datasets)
+        if manifest == previous and not again and counts.rejected <= limit * counts.read:
+            if ignored is not None:
+                return replace(result, unchanged=True)
+            with _Conversion(project, settings, outputs) as run:
+                outdated = not run.gives_the_same_rows(sources)
+            return replace(
+                result, ignored_fields=run.ignored_fields, unchanged=True, outdated=outdated
+            )
+        if not overwrite:
+            refuse_to_lose_work(outputs, previous, manifest.outputs)
+        with _Conversion(project, settings, outputs) as run:
+            run.read(sources)
+            run.enforce(limit)
+            run.write(manifest)
+        return replace(result, counts=run.counts, ignored_fields=run.ignored_fields)
+
+
+def _skipped_files(project: Project, sources: list[Source], manifest: Manifest) -> dict[str, str]:
+    """One source may name what another skips."""
+    found = {from_root(p, project.root): why for s in sources for p, why in s.skipped.items()}
+    return {name: why for name, why in found.items() if name not in manifest.inputs}
 
 
 def _open(project: Project, name: str, outputs: Outputs) -> Source:
@@ -163,41 +172,7 @@ def _open(project: Project, name: str, outputs: Outputs) -> Source:
     return source
 
 
-def _clear_killed_run(outputs: Outputs) -> None:
-    """Its manifest is put in place last, and until then vouches for the files that went before."""
-    for partial in partials_of(outputs.manifest):
-        with contextlib.suppress(ValueError):
-            written = msgspec.json.decode(partial.read_bytes(), type=Manifest).outputs
-            earlier = previous.outputs if (previous := read_manifest(outputs)) else {}
-            for name, found in outputs.hashes().items():
-                if found and found == written.get(name) != earlier.get(name):
-                    getattr(outputs, name).unlink()
-            for path in {outputs.rejected, outputs.origins} - {*outputs.foreign_reports()}:
-                if not previous:
-                    path.unlink(missing_ok=True)
-    for path in outputs.every:
-        for partial in partials_of(path):
-            partial.unlink()
-
-
-def _refuse_to_lose_work(
-    outputs: Outputs, previous: Manifest | None, present: dict[str, str | None]
-) -> None:
-    foreign = [
-        getattr(outputs, name)
-        for name, found in present.items()
-        if found and (not previous or previous.outputs.get(name) != found)
-    ]
-    foreign += [outputs.manifest] if previous is None and outputs.manifest.exists() else []
-    if foreign := foreign + outputs.foreign_reports():
-        raise UserError(
-            f"{short_path(foreign[0])} was written or edited by someone"
-            " else, and would be overwritten",
-            "move it away or carry your edits into the sources; --force overwrites it",
-        )
-
-
-class _Run(contextlib.ExitStack):
+class _Conversion(contextlib.ExitStack):
     """Two passes, since the split needs every row first. Between them the rows wait on disk."""
 
     def __init__(self, project: Project, settings: Settings, outputs: Outputs):
