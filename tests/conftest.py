@@ -12,6 +12,7 @@ from standins import project as small
 from standins.hub import Hub
 from standins.index import Index
 from standins.machine import Machine, compile_driver
+from standins.warm_workers import WarmWorkers
 from standins.wheels import Environment, on_python_3_11
 
 REPOSITORY = Path(__file__).parent.parent
@@ -27,6 +28,20 @@ def torch_python():
     if not (python := os.environ.get("GPUREADY_TEST_PYTHON") or record.get("python")):
         pytest.fail("no torch to test with: run `invoke setup`, or set GPUREADY_TEST_PYTHON")
     return Path(python)
+
+
+@pytest.fixture(scope="session")
+def warm_server(torch_python):
+    server = WarmWorkers(torch_python)
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def warm_workers(warm_server, torch_python, monkeypatch):
+    """Workers then start in a moment. They do not see the test's environment variables."""
+    warm_server.serve(monkeypatch)
+    return torch_python
 
 
 def pytest_collection_modifyitems(items):

@@ -1,17 +1,16 @@
 """Imports run one way, as docs/architecture.md describes."""
 
 import ast
+import re
 from pathlib import Path
 
 import gpuready
 
 PACKAGE = Path(gpuready.__file__).parent
-LAYERS = """
-    __init__ __main__ packaged_noxfile / cli sessions api / tasks / workflow hardware
-    / repair training regression / diagnosis / checks telemetry / run engine / data catalog
-    / machine model / project / recipe report workers / findings / base
-"""
-DEPTH = {part: depth for depth, layer in enumerate(LAYERS.split("/")) for part in layer.split()}
+PAGE = (Path(__file__).parent.parent / "docs/architecture.md").read_text()
+TABLE = PAGE.partition("| Part |")[2].partition("\n\n")[0]
+LAYERS = [re.findall(r"`(\w+)`", row) for row in re.findall(r"^\|([^|]+)\|", TABLE, re.MULTILINE)]
+DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
 
 def imports(path):
@@ -20,6 +19,12 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
+
+
+def test_the_page_has_every_part_and_few_are_loose():
+    parts = [path for path in PACKAGE.iterdir() if path.name != "__pycache__"]
+    assert {path.stem for path in parts if path.suffix in ("", ".py")} == DEPTH.keys()
+    assert sum(path.suffix == ".py" for path in parts) <= 8
 
 
 def test_each_part_imports_only_from_below():
@@ -39,3 +44,22 @@ def test_only_workers_import_torch_and_they_need_nothing_else_of_ours():
             assert not {"torch", "transformers", "pynvml"} & {words[0] for words in names}, path
         elif path.name != "client.py":
             assert {words[1] for words in names if words[0] == "gpuready"} <= {"workers"}, path
+
+
+def opens_text(call):
+    name = getattr(call.func, "attr", getattr(call.func, "id", ""))
+    if name != "open":
+        return name in ("read_text", "write_text")
+    is_binary = any("b" in str(getattr(argument, "value", "")) for argument in call.args)
+    return not is_binary and not ast.unparse(call.func).startswith("os.")
+
+
+def test_every_text_file_is_opened_with_an_encoding():
+    bare = [
+        f"{path.relative_to(PACKAGE)}:{node.lineno}"
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and opens_text(node) and "utf-8" not in ast.unparse(node)
+        if not any(keyword.arg == "encoding" for keyword in node.keywords)
+    ]
+    assert bare == []

@@ -245,6 +245,9 @@ def test_an_interpreter_that_is_absent_old_or_no_python(gpuready, machine, tmp_p
     assert cause("""echo '{"version": [3, 8, 10]}'""") == (1, "python.too-old")
 
 
+NO_LZMA = "raise ModuleNotFoundError('no _lzma', name='_lzma')"
+
+
 class TestStack:
     @pytest.fixture
     def stack(self, preflight, environment):
@@ -272,6 +275,20 @@ class TestStack:
         finding = stack(*stack_wheels(transformers=version)).check("stack.incompatible")
         assert "needs torch>=2.6, and 2.5.1+cu121" in finding["detail"]
         assert "transformers==5.18.0" in finding["fix"]
+
+    @pytest.mark.parametrize(
+        ("cause", "remedy"),
+        [
+            ("import wandb", "uninstall wandb"),
+            ("import _lzma_gone", None),
+            (NO_LZMA, "without lzma"),
+        ],
+    )
+    def test_an_import_error_from_elsewhere_gets_its_own_remedy(self, stack, cause, remedy):
+        wandb = wheel("wandb", "0.12.0", {"wandb/__init__.py": "raise ImportError('old protobuf')"})
+        trl = wheel("trl", "1.16.0", {"trl/__init__.py": cause})
+        fix = stack(*stack_wheels(), trl, wandb, quick=False).check("stack.incompatible")["fix"]
+        assert (remedy or "--force-reinstall") in fix
 
     def test_packages_that_fail_only_when_used(self, stack):
         broken = wheel("peft", "0.22.0", {"peft/__init__.py": ""})

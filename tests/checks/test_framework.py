@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from gpuready.base.errors import UserError
+from gpuready.checks import preflight
 from gpuready.checks.framework import check, run_checks
 from gpuready.findings import explain, failed, not_applicable, passed, skipped
 from gpuready.findings.codes import CODES
@@ -50,6 +51,11 @@ def test_a_skip_names_what_blocked_it():
     first = check("a.first")(lambda _: failed("a.bad", "", None))
     second = check("a.second", needs=["a.first"])(lambda _: passed(""))
     assert run_checks([first, second], None)[1].blocked_by == "a.bad"
+
+
+def test_every_check_has_a_title():
+    every = (*preflight.MACHINE_CHECKS, *preflight.RECIPE_CHECKS, *preflight.TRAINER_CHECKS)
+    assert [item.id for item in every if not item.title] == []
 
 
 def codes_in(folder):

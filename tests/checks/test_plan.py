@@ -50,6 +50,7 @@ class TestMixedGpus:
         (4, {"warmup_ratio": 0.03}, "fail"),
         (4, {"warmup_steps": 5, "lr_scheduler_type": "constant"}, None),
         (40, {"warmup_steps": 100}, "warn"),
+        (40, {"warmup_steps": 10, "lr_scheduler_type": "polynomial"}, "fail"),
         (40, {"warmup_steps": 2}, None),
     ],
 )

@@ -39,14 +39,15 @@ def test_each_variant_is_installed_once(setup, machine, index, tmp_path):
     assert str(choose_target(Project(tmp_path)).python) == on_gpu["python"]
 
 
-def test_the_virtualenv_keeps_its_name_in_a_long_path(setup, index, tmp_path_factory, monkeypatch):
-    """nox names a session's folder by a hash when its parent's path has 82 to 90 characters."""
-    base = tmp_path_factory.mktemp("p")
-    root = base / ("x" * max(1, 86 - len(f"{base}//.nox/cpu")))
-    root.mkdir()
-    monkeypatch.chdir(root)
-    index.publish(*torch_wheels("2.13.0+cpu"))
-    assert setup("--device", "cpu").json["python"] == str(root / ".nox/cpu/train/bin/python")
+def test_an_adopted_trainer_keeps_its_versions(setup, index, environment):
+    index.publish(
+        *torch_wheels("2.11.0+cu126"), *torch_wheels("2.5.1+cu121"), wheel("trl", "1.9.0")
+    )
+    stack = [item for item in stack_wheels(transformers="5.16.1") if item.name != "trl"]
+    trainer = wheel("axolotl", "0.19.0", requires=["torch>=2.11", "trl==1.9.0"])
+    environment.install(*stack, trainer, wheel("setuptools", "80.0"))
+    assert setup("--python", environment.python).json["torch"] == "2.11.0+cu126"
+    assert {"transformers-5.16.1", "trl-1.9.0"} <= environment.packages()
 
 
 def test_a_cpu_machine_takes_any_cpu_build_before_a_cuda_one(setup, index):

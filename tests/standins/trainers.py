@@ -4,6 +4,8 @@ import json
 
 import yaml
 
+from standins.project import turns, write_lines
+
 SETTINGS = {
     "axolotl": {
         "base_model": "model", "datasets": [{"path": "train.jsonl", "type": "chat_template"}],
@@ -57,6 +59,20 @@ class TrainerProject:
         """Follow a remedy of the form "set a: 1 and b: 2"."""
         lines = fix.removeprefix("set ").partition(", which")[0].partition(", or")[0]
         self.set(**yaml.safe_load(lines.replace(" and ", "\n")))
+
+    def write_pairs(self):
+        def answer(text):
+            return {"role": "assistant", "content": text}
+
+        is_trl = "max_length" in self.settings  # which takes each side as a list
+        sides = {"chosen": answer("Yes."), "rejected": answer("No.")}
+        sides = {name: [turn] for name, turn in sides.items()} if is_trl else sides
+        prompt = "prompt" if is_trl else "messages"
+        rows = ({prompt: turns(f"Is {n} a number?"), **sides} for n in range(12))
+        write_lines(self.root / "pairs.jsonl", rows)
+        columns = {name: name for name in ("messages", *sides)}
+        entry = CHATS | {"file_name": "pairs.jsonl", "ranking": True, "columns": columns}
+        (self.root / "dataset_info.json").write_text(json.dumps({"pairs": entry}))
 
     def line_of(self, key):
         lines = self.path.read_text().splitlines()

@@ -7,12 +7,15 @@ from dataclasses import replace
 
 import pytest
 
+from gpuready.base.errors import UserError
 from gpuready.catalog.cards import find_card
 from gpuready.checks import memory, rehearsal
 from gpuready.checks.facts import Facts, Options
 from gpuready.project import Project
+from gpuready.training.train import train
 from gpuready.workers.token_store import TokenReader, TokenWriter
 from gpuready.workers.training.rehearse import copy_longest_rows
+from gpuready.workflow.start import judged_run
 from standins.project import turns
 
 SMALL_COPY = """
@@ -21,6 +24,9 @@ sys.path.append(sys.argv[1])
 from gpuready.workers.training import small_model
 small_model.make_small_model(json.loads(sys.argv[2])).save_pretrained(sys.argv[3])
 """
+
+
+pytestmark = pytest.mark.usefixtures("warm_workers")
 
 
 def judge(check, project, **options):
@@ -57,6 +63,54 @@ def test_weights_that_do_not_fill_the_model_are_found_before_the_run(tuning, cha
     tuning.edit("config.json", **change)
     finding, _ = judge(rehearsal.runs, tuning)
     assert (finding.code, named in finding.detail) == ("model.damaged", True)
+
+
+def rename_weights(project, rename):
+    path = project.model / "model.safetensors"
+    content = path.read_bytes()
+    start = 8 + int.from_bytes(content[:8], "little")
+    header = json.dumps({rename(k): v for k, v in json.loads(content[8:start]).items()}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + content[start:])
+
+
+def test_weights_saved_from_a_wrapper_name_its_prefix(tuning):
+    rename_weights(tuning, lambda name: f"_orig_mod.{name}")
+    finding, _ = judge(rehearsal.runs, tuning)
+    assert (finding.code, "`_orig_mod.`" in finding.fix) == ("model.damaged", True)
+
+
+@pytest.mark.parametrize(
+    ("targets", "code"),
+    [(r"layers\.\d+\.self_attn\.q_proj", "model.unknown-target"), (r".*\.1\.mlp\.up_proj", None)],
+)
+def test_the_real_pattern_meets_the_real_layers(tuning, targets, code):
+    tuning.set(lora={"target_modules": targets})
+    assert judge(rehearsal.runs, tuning)[0].code == code
+
+
+def test_a_layer_named_beside_all_linear_is_trained(tuning):
+    tuning.set(lora={"target_modules": ["all-linear", "embed_tokens"]})
+    _, facts = judge(rehearsal.runs, tuning, max_steps=3)
+    train(judged_run(facts))
+    saved = (tuning.output / "adapter/adapter_model.safetensors").read_bytes()
+    assert (b"embed_tokens.lora_embedding_A" in saved, b"up_proj.lora_A" in saved) == (True, True)
+
+
+def test_a_run_that_changes_no_weight_is_no_success(tuning):
+    options = Options(python=str(tuning.python), device="cpu", max_steps=1)
+    with pytest.raises(UserError, match="unchanged") as raised:
+        train(judged_run(Facts(Project.find(tuning.recipe), options)))
+    assert (raised.value.code, (tuning.output / "adapter").exists()) == ("run.too-few-steps", False)
+
+
+def test_a_patch_whose_target_has_gone_fails_loudly(torch_python):
+    script = (
+        "import sys, transformers; sys.path.append(sys.argv[1]);"
+        "del transformers.Trainer._load_rng_state; import gpuready.workers.training.trainer"
+    )
+    tooling = Project.find(__file__).root / "tooling"
+    done = subprocess.run([torch_python, "-c", script, tooling], capture_output=True, text=True)
+    assert "has no _load_rng_state, which gpuready must replace" in done.stderr
 
 
 def test_a_wide_model_is_rehearsed_narrow_with_its_own_heads(tuning, tmp_path):

@@ -111,7 +111,7 @@ class Project:
         top = self.state_folder
         top.joinpath(*parts).mkdir(parents=True, exist_ok=True)
         if not (top / ".gitignore").exists():
-            (top / ".gitignore").write_text("*\n")
+            (top / ".gitignore").write_text("*\n", encoding="utf-8")
         return top.joinpath(*parts)
 
     def command(self, task: str, *arguments: str) -> Command:

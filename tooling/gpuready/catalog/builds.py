@@ -44,7 +44,9 @@ class Build:
 
 @cache
 def _table() -> dict[str, Any]:
-    table: dict[str, Any] = yaml.safe_load(Path(__file__).with_name("builds.yaml").read_text())
+    table: dict[str, Any] = yaml.safe_load(
+        Path(__file__).with_name("builds.yaml").read_text(encoding="utf-8")
+    )
     return table
 
 

@@ -24,6 +24,11 @@ def _software(facts: Facts) -> list[object]:
     return [__version__, facts.interpreter.executable, packages, ours]
 
 
+def proof_file(facts: Facts, *depends_on: object) -> Path:
+    """Where a result is kept while those things, and all the software, stay as they are."""
+    return facts.project.state("proofs") / fingerprint(_software(facts), *depends_on)
+
+
 def call_cached(
     facts: Facts,
     worker: Worker[Request, Answer],
@@ -34,8 +39,7 @@ def call_cached(
     announce: Callable[[], None],
 ) -> client.Reply[Answer]:
     """Call a worker in the target interpreter. Only success is kept."""
-    key = fingerprint(_software(facts), worker.module, request, depends_on)
-    file = facts.project.state("proofs") / key
+    file = proof_file(facts, worker.module, request, depends_on)
     if file.exists():
         return client.Reply(worker.module, json.loads(file.read_bytes()), Finished(0, "", ""))
     announce()

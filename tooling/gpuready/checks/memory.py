@@ -169,7 +169,8 @@ def _longest_row(facts: Facts) -> int:
     """Before there is data, the longest that there could be: 0 if there is no limit."""
     limit = facts.plan.max_seq_length.value or 0
     if facts.trainer:
-        return limit
+        totals = None if facts.plan.fills_rows and limit else facts.rows.totals
+        return totals.longest if totals and totals.complete and totals.longest else limit
     try:
         lengths = [length for scan in facts.scans.both for length in scan.summary.lengths]
     except FileNotFoundError:

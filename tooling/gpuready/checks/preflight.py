@@ -29,6 +29,7 @@ from gpuready.checks import (
     torch,
     trainer_config,
     trainer_data,
+    trainer_rehearsal,
     trainer_stack,
     triton,
     variables,
@@ -108,8 +109,10 @@ TRAINER_CHECKS: tuple[Check[Facts], ...] = (
     model.tokenizer,
     trainer_config.suits_model,
     *trainer_data.CHECKS,
+    steps.enough_for_trainer,
     host.disk,
     host.memory,
+    trainer_rehearsal.runs,
     memory.fits_for_trainer,
 )
 MACHINE_FAMILIES = ("python", "gpu", "driver", "torch")

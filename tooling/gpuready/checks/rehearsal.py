@@ -12,6 +12,7 @@ from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.remedies import command_for, has_tested_set, install_tested_set
 from gpuready.findings import Finding, failed, passed, skipped
+from gpuready.run.hardware import Hardware
 from gpuready.run.plan import Setting
 from gpuready.workers import client
 from gpuready.workers.messages.training import REHEARSAL, RehearsalRequest
@@ -42,14 +43,11 @@ def runs(facts: Facts) -> Finding:
 
     job, hardware = training_job(facts.plan, facts.inputs), facts.plan.hardware.first(1)
     request: RehearsalRequest = {"job": job, "shapes": facts.model.weights.shapes}
-    driver = hardware.driver
-    machine = [platform.uname(), driver and [driver.version, driver.cuda.version]]
-    variables = {n: v for n, v in os.environ.items() if not n.startswith(_SHELL_VARIABLES)}
     reply = call_cached(
         facts,
         REHEARSAL,
         request,
-        depends_on=[facts.model.config, machine, [gpu.uuid for gpu in hardware.gpus], variables],
+        depends_on=[facts.model.config, circumstances(hardware)],
         env=hardware.variables,
         announce=lambda: say("Rehearsing the run on a small copy of the model..."),
     )
@@ -61,6 +59,21 @@ def runs(facts: Facts) -> Finding:
         f"a {layers}-layer copy trains in {job['model']['precision']} on the longest rows, saves"
         " and resumes"
     )
+
+
+def circumstances(hardware: Hardware) -> list[object]:
+    """What a rehearsal's result depends on, beside the run and the software."""
+    driver = hardware.driver
+    return [
+        platform.uname(),
+        driver and [driver.version, driver.cuda.version],
+        [gpu.uuid for gpu in hardware.gpus],
+        {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(_SHELL_VARIABLES)
+        },
+    ]
 
 
 def worker_failure(facts: Facts, reply: client.Reply[Any]) -> Finding:

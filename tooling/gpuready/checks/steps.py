@@ -8,6 +8,7 @@ from gpuready.base.console import plural
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.findings import Finding, failed, passed, skipped, warned
+from gpuready.run.plan import RunPlan
 from gpuready.run.remedies import more_steps
 
 
@@ -18,9 +19,33 @@ from gpuready.run.remedies import more_steps
     after=["data.rows", "data.template", "data.length", "data.tokens"],
 )
 def enough(facts: Facts) -> Finding:
-    plan, rows = facts.plan, facts.scans.train.summary.kept
-    if not rows:
+    if not (rows := facts.scans.train.summary.kept):
         return skipped("no row is left to train on")
+    return _judge(facts.plan, rows)
+
+
+@check(
+    enough.id,
+    title=enough.title,
+    needs=["config.recipe"],
+    after=["data.files", "data.rows", "data.template", "data.length", "data.tokens", "data.split"],
+)
+def enough_for_trainer(facts: Facts) -> Finding:
+    plan, totals = facts.plan, facts.rows.totals
+    sequences = totals.sequences if totals and totals.complete else 0
+    if not sequences and not plan.schedule.max_steps.value:
+        return skipped("the number of rows is unknown")
+    batch, processes = plan.batch_size, plan.hardware.world_size
+    if plan.drops_last_batch and 0 < sequences < batch.value * processes:
+        detail = (
+            f"a batch takes {batch.value * processes:,} rows and there are {sequences:,}; the"
+            " trainer drops a batch that is not full"
+        )
+        return failed("run.too-few-steps", detail, "add rows, or use a smaller batch", batch.where)
+    return _judge(plan, sequences)
+
+
+def _judge(plan: RunPlan, rows: int) -> Finding:
     steps, setting = plan.steps(rows), plan.schedule.warmup
     warmup = plan.schedule.warmup_steps(steps)
     finding = passed(
@@ -37,5 +62,9 @@ def enough(facts: Facts) -> Finding:
         )
         shorter = 0.1 if setting.value < 1 else steps // 10
         fix = f"set {setting.key} to {shorter}, or {more_steps(plan)}"
-        finding = warned("run.too-few-steps", detail, fix, setting.where)
+        # This scheduler then divides by zero at the last step.
+        report = (
+            failed if warmup == steps and plan.schedule.scheduler.value == "polynomial" else warned
+        )
+        finding = report("run.too-few-steps", detail, fix, setting.where)
     return replace(finding, figures={"steps": steps})

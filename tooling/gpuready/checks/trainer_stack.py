@@ -134,7 +134,8 @@ def _outside_ranges(facts: Facts) -> Iterator[Finding]:
             detail = f"{packages[trainer.name]} needs {wanted}, and {found.version} is installed"
             fix = install_beside_torch(facts, _as_trainer_asks(facts, demand.name))
             if demand.name == "torch":
-                fix = command_for(facts, "fix-torch", "--torch", str(demand.specifier))
+                repair = command_for(facts, "fix-torch", "--torch", str(demand.specifier))
+                fix = repair if facts.on_gpu else facts.interpreter.pip_install(wanted)
             yield failed("stack.incompatible", detail, fix)
 
 
@@ -197,4 +198,4 @@ def knows_model(facts: Facts) -> Finding:
     else:
         upgrade = install_beside_torch(facts, "--upgrade", trainer_of(facts).name, "transformers")
         fix = f"name another model, or try `{upgrade}`"
-    return failed("stack.incompatible", detail, fix, facts.plan.base_model.where)
+    return failed("model.too-new", detail, fix, facts.plan.base_model.where)

@@ -48,7 +48,7 @@ class Interpreter:
         if (
             self.in_venv
             and settings.is_file()
-            and "\nuv = " in settings.read_text(errors="replace")
+            and "\nuv = " in settings.read_text(encoding="utf-8", errors="replace")
         ):
             return "uv"
         return "venv" if self.in_venv else "system"
@@ -92,7 +92,10 @@ class Interpreter:
 
     def pip_install(self, *requirements: str) -> process.Command:
         """The command with which a user installs into this interpreter."""
-        return self._pip("install", *requirements)
+        command = self._pip("install", *requirements)
+        # NGC images pin their own builds with this, and pip then refuses any other.
+        unpinned = "PIP_CONSTRAINT=/dev/null " if os.environ.get("PIP_CONSTRAINT") else ""
+        return process.Command(unpinned + command)
 
     def pip_uninstall(self, name: str) -> process.Command:
         return self._pip("uninstall", name)
@@ -113,7 +116,7 @@ def read_interpreter(name: process.Argument) -> Interpreter:
     remedy = f"name an interpreter that exists, or make one with `{command('setup')}`"
     if program is None:
         raise UserError(f"there is no Python at {os.fspath(name)}", remedy)
-    script = Path(workers.__file__).with_name("interpreter.py").read_text()
+    script = Path(workers.__file__).with_name("interpreter.py").read_text(encoding="utf-8")
     done = process.run([program, "-c", script], timeout=_TIMEOUT)
     facts = (parse_messages(done.stdout) or [{}])[-1]
     if "version" in facts and tuple(facts["version"]) < OLDEST_PYTHON:

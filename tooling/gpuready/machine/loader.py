@@ -52,7 +52,7 @@ def trace_torch(
     folders += sorted({str(path.parent) for path in wheel_libraries.values()})
     cwd = None
     # Newer releases load their own nvJitLink first, after a look at the process's maps.
-    if "/proc/self/maps" in (torch / "__init__.py").read_text(errors="replace"):
+    if "/proc/self/maps" in (torch / "__init__.py").read_text(encoding="utf-8", errors="replace"):
         own = [path for name, path in wheel_libraries.items() if name.startswith("libnvJitLink")]
         # LD_PRELOAD cannot hold a space, so the path is given from the library's own folder.
         if own and own[0].exists():

@@ -21,6 +21,6 @@ class Phase(enum.Enum):
 def read_phase(folder: Path) -> Phase | None:
     """None until a file of the environment is about to move."""
     try:
-        return Phase((folder / "phase").read_text())
+        return Phase((folder / "phase").read_text(encoding="utf-8"))
     except FileNotFoundError:
         return None

@@ -68,7 +68,7 @@ def read_setup_record(project: Project) -> dict[str, Any]:
     # A project that has become read-only still holds the record from before.
     for folder in (project.state_folder, project.root / STATE_FOLDER):
         with contextlib.suppress(OSError, ValueError):
-            record = json.loads((folder / _SETUP_RECORD).read_text())
+            record = json.loads((folder / _SETUP_RECORD).read_text(encoding="utf-8"))
             if isinstance(record, dict) and os.path.exists(record.get("python", "")):
                 return record
     return {}

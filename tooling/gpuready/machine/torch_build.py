@@ -42,7 +42,7 @@ class TorchBuild:
 def read_constants(version_file: Path) -> dict[str, str]:
     """The text and number assignments of a generated `version.py`."""
     try:
-        text = version_file.read_text(errors="replace")
+        text = version_file.read_text(encoding="utf-8", errors="replace")
     except OSError:
         return {}
     return dict(re.findall(r"""^(\w+)(?::[^=\n]+)? *= *['"]?(\d[^'"\s]*)""", text, re.MULTILINE))

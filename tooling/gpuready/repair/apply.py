@@ -13,9 +13,8 @@ from gpuready.findings import Finding
 from gpuready.machine.environment import Environment
 from gpuready.machine.interpreter import Interpreter
 from gpuready.repair.choice import Machine
-from gpuready.repair.plan import Plan, Wishes, with_build
+from gpuready.repair.plan import Installed, Plan, Preferences, with_build
 from gpuready.repair.staging import Staged, Stager
-from gpuready.repair.survey import survey_environment
 from gpuready.repair.transaction import Transaction
 
 _TRUE = ("1", "true", "yes", "on")
@@ -36,14 +35,15 @@ def is_protected(interpreter: Interpreter) -> bool:
 def apply_plan(
     plan: Plan,
     environment: Environment,
+    installed: Installed,
     machine: Machine,
-    wishes: Wishes,
+    preferences: Preferences,
     *,
     verify: Callable[[], Finding | None],
     keep_for_undo: bool,
 ) -> Applied:
     """`environment` is what the plan was made for. A substitute for its torch is planned anew."""
-    transaction, installed = Transaction(environment.interpreter), survey_environment(environment)
+    transaction = Transaction(environment.interpreter)
     before = str(environment.torch) if environment.torch else None
     with transaction.locked():
         transaction.recover()
@@ -53,7 +53,7 @@ def apply_plan(
             )
         try:
             staged = Stager(environment, machine, transaction.begin()).stage(
-                plan, replan=lambda build: with_build(plan, build, machine, installed, wishes)
+                plan, replan=lambda build: with_build(plan, build, machine, installed, preferences)
             )
             say("Installing...")
             outgoing = list(_outgoing_files(staged, environment))

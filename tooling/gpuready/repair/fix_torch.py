@@ -22,7 +22,7 @@ from gpuready.project import Project
 from gpuready.repair.apply import Applied, apply_plan, is_protected
 from gpuready.repair.describe import describe_plan
 from gpuready.repair.lockfiles import lock_warnings
-from gpuready.repair.plan import Plan, Wishes, beyond_wheels, make_plan
+from gpuready.repair.plan import Plan, Preferences, beyond_wheels, make_plan
 from gpuready.repair.survey import survey_environment, survey_machine
 from gpuready.repair.transaction import Transaction
 
@@ -57,7 +57,9 @@ class Outcome:
 
 
 def known_good_torch(project: Project) -> Version:
-    return Version(project.recipe.env.known_good_torch) if project.recipe else Wishes().known_good
+    return (
+        Version(project.recipe.env.known_good_torch) if project.recipe else Preferences().known_good
+    )
 
 
 def fix_torch(project: Project, request: Request) -> Outcome:
@@ -93,7 +95,9 @@ def undo(project: Project, request: Request) -> Outcome:
 class _Repair:
     def __init__(self, project: Project, request: Request):
         self.project, self.request = project, request
-        self.wishes = Wishes(known_good_torch(project), request.torch, request.keep_version)
+        self.preferences = Preferences(
+            known_good_torch(project), request.torch, request.keep_version
+        )
         self.driver = _imagined_driver(request)
         self.launch_kernels = request.verify == "kernel" or not (request.verify or self.driver)
         self.python = request.python
@@ -126,8 +130,10 @@ class _Repair:
 
     def _plan_and_apply(self, facts: Facts, transaction: Transaction) -> Outcome:
         fault = first_fault(facts)
-        machine, installed = survey_machine(facts), survey_environment(facts.environment)
-        plan = _unless_owned_by_another(make_plan(fault, machine, installed, self.wishes), facts)
+        machine, installed = survey_machine(facts), survey_environment(facts)
+        plan = _unless_owned_by_another(
+            make_plan(fault, machine, installed, self.preferences), facts
+        )
         if plan.action == "cannot":
             return _cannot(plan)
         if plan.action == "none":
@@ -143,7 +149,13 @@ class _Repair:
         self._confirm()
         self.python = str(facts.interpreter.executable)
         applied = apply_plan(
-            plan, facts.environment, machine, self.wishes, verify=self._verify, keep_for_undo=True
+            plan,
+            facts.environment,
+            installed,
+            machine,
+            self.preferences,
+            verify=self._verify,
+            keep_for_undo=True,
         )
         return self._conclude(applied, facts, transaction)
 

@@ -43,10 +43,12 @@ class Installed:
     # NVIDIA's wheels that nothing but torch could need, with their major CUDA version.
     spare: dict[str, int] = field(default_factory=dict)
     intruders: tuple[str, ...] = ()  # those of them that have overwritten torch's
+    trainer: str | None = None  # another than ours, whose stack must stay as it is
+    trainer_needs: dict[str, Requirement] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Preferences:
     known_good: Version = field(default_factory=lambda: Version("2.5.1+cu121"))
     torch: str | None = None
     keep_version: bool = False
@@ -80,20 +82,26 @@ def beyond_wheels(fault: Finding) -> Plan:
 
 
 def make_plan(
-    fault: Finding | None, machine: Machine, installed: Installed, wishes: Wishes
+    fault: Finding | None, machine: Machine, installed: Installed, preferences: Preferences
 ) -> Plan:
     """`fault` is the preflight's root cause, if it found one."""
     if fault and fault.code not in WRONG_BUILD + WRONG_PARTS:
         return beyond_wheels(fault)
     torch = installed.torch
     keep = torch is not None and (fault is None or fault.code in WRONG_PARTS)
-    if torch and keep and (not wishes.torch or _is_asked_for(torch, wishes.torch, machine)):
+    if (
+        torch
+        and keep
+        and (not preferences.torch or _is_asked_for(torch, preferences.torch, machine))
+    ):
         build = machine.find(torch.version) or Build(torch)
         if fault is None:
             return Plan("none", f"torch {torch} suits this machine", build=build)
         return _mend(fault, build, installed)
-    reason = fault.detail if fault else f"--torch asks for {wishes.torch}, and {torch} is installed"
-    return _replace(reason, machine, installed, wishes)
+    reason = (
+        fault.detail if fault else f"--torch asks for {preferences.torch}, and {torch} is installed"
+    )
+    return _replace(reason, machine, installed, preferences)
 
 
 def _is_asked_for(torch: TorchBuild, spec: str, machine: Machine) -> bool:
@@ -118,13 +126,13 @@ def _mend(fault: Finding, build: Build, installed: Installed) -> Plan:
     )
 
 
-def _replace(reason: str, machine: Machine, installed: Installed, wishes: Wishes) -> Plan:
-    near = wishes.known_good if machine.capabilities else catalog.default_cpu_build()
+def _replace(reason: str, machine: Machine, installed: Installed, preferences: Preferences) -> Plan:
+    near = preferences.known_good if machine.capabilities else catalog.default_cpu_build()
     current = installed.versions.get("torch")
     same_version = matching(current.base_version, machine) if current else []
-    if wishes.torch:
-        asked, candidates = f"--torch {wishes.torch}", matching(wishes.torch, machine)
-    elif wishes.keep_version and current:
+    if preferences.torch:
+        asked, candidates = f"--torch {preferences.torch}", matching(preferences.torch, machine)
+    elif preferences.keep_version and current:
         asked, candidates = f"torch {current.base_version}", same_version
     else:
         unlisted = [] if why_not(near, machine) or machine.find(near) else [Build.unlisted(near)]
@@ -132,14 +140,54 @@ def _replace(reason: str, machine: Machine, installed: Installed, wishes: Wishes
     ranked = rank(candidates, machine, near)
     if not ranked:
         return _nothing_runs(asked, candidates, machine, near)
-    notes = []
+    notes, first = [], ranked[0]
+    if not preferences.torch and not (ranked := _accepted(ranked, installed)):
+        return _trainer_forbids(first, installed)
     if asked == "torch" and (why := why_not(near, machine)):
-        notes.append(f"{near} cannot run here: {why}. The nearest build that can is {ranked[0]}.")
-    keepable = [build for build in rank(same_version, machine, near) if build.torch.architectures]
+        notes.append(f"{near} cannot run here: {why}. The nearest build that can is {first}.")
+    if ranked[0] != first:
+        reasons = ", and ".join(_objections(first, installed).values())
+        notes.append(f"{reasons}, so {ranked[0]} is chosen in place of {first}.")
+    keepable = [
+        build
+        for build in rank(same_version, machine, near)
+        if build.torch.architectures and not _objections(build, installed)
+    ]
     if asked == "torch" and keepable and keepable[0].version != ranked[0].version:
         notes.append(f"--keep-version would install {keepable[0]} instead.")
     plan = Plan("reinstall", reason, substitutes=tuple(ranked[1:]), notes=tuple(notes))
-    return with_build(plan, ranked[0], machine, installed, wishes)
+    return with_build(plan, ranked[0], machine, installed, preferences)
+
+
+def _objections(build: Build, installed: Installed) -> dict[str, str]:
+    """Why this build would break each package that a plan does not move along with torch."""
+    moves = COMPANIONS if installed.trainer else (*COMPANIONS, *STACK)
+    found = {
+        name: f"{name} {installed.versions[name]} needs torch{demand.specifier}"
+        for name, demand in installed.demands_on_torch.items()
+        if name not in moves and _rejects(name, build, installed)
+    }
+    lost = [name for name in installed.trainer_needs if build.companions.get(name, "") is None]
+    if installed.trainer and lost:
+        found.setdefault(installed.trainer, f"{installed.trainer} needs {lost[0]}")
+    return found
+
+
+def _accepted(ranked: list[Build], installed: Installed) -> list[Build]:
+    """Those that every package accepts, or failing that, those that the trainer's stack does."""
+    essential = {installed.trainer, *STACK}
+    return [build for build in ranked if not _objections(build, installed)] or [
+        build for build in ranked if not essential & _objections(build, installed).keys()
+    ]
+
+
+def _trainer_forbids(nearest: Build, installed: Installed) -> Plan:
+    reasons = ", and ".join(_objections(nearest, installed).values())
+    fix = (
+        f"use a machine with a newer driver or GPU; or pass --torch {nearest}, and then install a"
+        f" release of {installed.trainer} that takes it"
+    )
+    return Plan("cannot", f"{reasons}, and no such build can run here", fix)
 
 
 def _nothing_runs(asked: str, candidates: list[Build], machine: Machine, near: Version) -> Plan:
@@ -161,13 +209,13 @@ def _nothing_runs(asked: str, candidates: list[Build], machine: Machine, near: V
 
 
 def with_build(
-    plan: Plan, build: Build, machine: Machine, installed: Installed, wishes: Wishes
+    plan: Plan, build: Build, machine: Machine, installed: Installed, preferences: Preferences
 ) -> Plan:
     """The plan with all that must move if torch becomes this build."""
     bare = Plan("reinstall", plan.reason, None, build, True, plan.substitutes, notes=plan.notes)
     present = [name for name in COMPANIONS if name in installed.versions and name != "triton"]
     plan = _with_companions(bare, tuple(present))
-    stack = _stack(build, machine, installed, wishes)
+    stack = _stack(build, machine, installed, preferences)
     cuda = build.torch.cuda[0] if build.torch.cuda else None
     # Those of the same major version are sorted out once the wheel says what it needs.
     stale = [name for name, major in installed.spare.items() if major != cuda]
@@ -202,20 +250,32 @@ def _numpy(build: Build, installed: Installed) -> tuple[str, ...]:
     return ("numpy<2",) if build.version.release < (2, 3) and too_new else ()
 
 
-def _stack(build: Build, machine: Machine, installed: Installed, wishes: Wishes) -> tuple[str, ...]:
+def _stack(
+    build: Build, machine: Machine, installed: Installed, preferences: Preferences
+) -> tuple[str, ...]:
     """An older stack that accepts this torch is the user's choice, and stays."""
     pins = catalog.tested_stack(build.version, machine.python)
+    if installed.trainer:
+        missing = [
+            name for name in STACK if name not in installed.versions and preferences.whole_stack
+        ]
+        return tuple(as_trainer_asks(name, installed) for name in missing)
     present = [name for name in STACK if name in installed.versions]
-    if pins is None or not (present or wishes.whole_stack):
+    if pins is None or not (present or preferences.whole_stack):
         return ()
     at_risk = any(
         installed.versions[name] > Version(pins[name]) or _rejects(name, build, installed)
         for name in present
     )
-    names = STACK if wishes.whole_stack else present if at_risk else ()
+    names = STACK if preferences.whole_stack else present if at_risk else ()
     # The triton of torch 2.5 imports setuptools without asking for it.
     setuptools = () if "setuptools" in installed.versions else ("setuptools",)
     return (*(f"{name}=={pins[name]}" for name in names), *setuptools)
+
+
+def as_trainer_asks(name: str, installed: Installed) -> str:
+    demand = installed.trainer_needs.get(name)
+    return name + (str(demand.specifier) if demand else "")
 
 
 def _rejects(name: str, build: Build, installed: Installed) -> bool:

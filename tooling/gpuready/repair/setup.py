@@ -23,7 +23,7 @@ from gpuready.project import Project
 from gpuready.repair.apply import apply_plan, is_protected
 from gpuready.repair.choice import Machine
 from gpuready.repair.fix_torch import known_good_torch
-from gpuready.repair.plan import Installed, Plan, Wishes, make_plan
+from gpuready.repair.plan import Installed, Plan, Preferences, as_trainer_asks, make_plan
 from gpuready.repair.survey import survey_environment, survey_machine
 from gpuready.repair.transaction import Transaction
 
@@ -66,19 +66,19 @@ def set_up(
     project: Project, *, device: str, python: str | None = None, force: bool = False
 ) -> SetUp:
     device = choose_device(project, device)
-    wishes = Wishes(known_good_torch(project), whole_stack=True)
+    preferences = Preferences(known_good_torch(project), whole_stack=True)
     adopted = python or named_python(project)
     with locked(project.state("locks") / "setup", "setting up"):
-        python = adopted or str(_own_environment(project, device, wishes, force))
-        result = _Completion(project, python, device, wishes, adopted=bool(adopted)).run()
+        python = adopted or str(_own_environment(project, device, preferences, force))
+        result = _Completion(project, python, device, preferences, adopted=bool(adopted)).run()
         write_setup_record(project, result.python, adopted=bool(adopted))
     return result
 
 
-def _own_environment(project: Project, device: str, wishes: Wishes, force: bool) -> Path:
+def _own_environment(project: Project, device: str, preferences: Preferences, force: bool) -> Path:
     """One for each variant, shared by every task and nox session."""
     facts = Facts(project, Options(python=sys.executable, device=device, quick=True))
-    plan = _possible(make_plan(_NO_TORCH, survey_machine(facts), Installed(), wishes))
+    plan = _possible(make_plan(_NO_TORCH, survey_machine(facts), Installed(), preferences))
     assert plan.build is not None
     variant = plan.build.torch.version.local or "default"
     folder = project.root / ".nox" / variant / "train"
@@ -124,10 +124,10 @@ class _Completion:
     """Brings one environment from whatever it holds to torch and the whole stack."""
 
     def __init__(
-        self, project: Project, python: str, device: str, wishes: Wishes, *, adopted: bool
+        self, project: Project, python: str, device: str, preferences: Preferences, *, adopted: bool
     ):
         self._project, self._python, self._device = project, python, device
-        self._wishes, self._adopted = wishes, adopted
+        self._preferences, self._adopted = preferences, adopted
 
     def _facts(self, only: tuple[str, ...], device: str | None = None, quick: bool = True) -> Facts:
         options = Options(
@@ -138,7 +138,7 @@ class _Completion:
     def run(self) -> SetUp:
         Transaction(read_interpreter(self._python)).settle()
         facts = self._facts(_STATIC)
-        machine, installed = survey_machine(facts), survey_environment(facts.environment)
+        machine, installed = survey_machine(facts), survey_environment(facts)
         if (plan := self._plan(facts, machine, installed)) is None:
             return SetUp(
                 facts.interpreter.executable, str(facts.torch), self._device, changed=False
@@ -152,7 +152,13 @@ class _Completion:
         for note in plan.notes:
             say(note)
         applied = apply_plan(
-            plan, facts.environment, machine, self._wishes, verify=self._verify, keep_for_undo=False
+            plan,
+            facts.environment,
+            installed,
+            machine,
+            self._preferences,
+            verify=self._verify,
+            keep_for_undo=False,
         )
         if fault := applied.failure:
             detail = (
@@ -171,15 +177,17 @@ class _Completion:
         fault = first_fault(facts)
         if fault and self._adopted and fault.code != "torch.missing":
             raise UserError(fault.detail, fault.fix, EXIT_GPU if facts.on_gpu else EXIT_BLOCKED)
-        plan = _possible(make_plan(fault, machine, installed, self._wishes))
+        plan = _possible(make_plan(fault, machine, installed, self._preferences))
         if fault and (plan.fetch_torch or not facts.environment.torch):
             return plan
-        wanted = self._stack_requirements(facts, machine)
+        wanted = self._stack_requirements(facts, machine, installed)
         if not fault and not wanted:
             return None
         return replace(plan, action="reinstall", requirements=(*plan.requirements, *wanted))
 
-    def _stack_requirements(self, facts: Facts, machine: Machine) -> list[str]:
+    def _stack_requirements(
+        self, facts: Facts, machine: Machine, installed: Installed
+    ) -> list[str]:
         packages = facts.environment.packages
         missing = stack.missing(packages)
         if not self._adopted and (
@@ -195,17 +203,25 @@ class _Completion:
             return []
         # What is there stays. What is added is the newest, up to the tested, that goes with it.
         ceilings = (
-            catalog.tested_stack(max(facts.torch.version, self._wishes.known_good), machine.python)
+            catalog.tested_stack(
+                max(facts.torch.version, self._preferences.known_good), machine.python
+            )
             or {}
         )
         held = [f"{name}=={packages[name].version}" for name in stack.STACK if name in packages]
         # Only through its extra does transformers tell the resolver which torch it needs.
         spelt = {"transformers": "transformers[torch]"}
         return held + [
-            spelt.get(n, n) + (f"<={ceilings[n]}" if n in ceilings else "") for n in missing
+            as_trainer_asks(n, installed)
+            if n in installed.trainer_needs
+            else spelt.get(n, n) + (f"<={ceilings[n]}" if n in ceilings else "")
+            for n in missing
         ]
 
     def _verify(self) -> Finding | None:
         """The files must suit the GPU, and the stack must run. The preflight proves the rest."""
-        static = first_fault(self._facts(_STATIC + _STACK))
-        return static or first_fault(self._facts(("stack.works",), "cpu", quick=False))
+        static = self._facts(_STATIC + _STACK)
+        proof = self._facts(("stack.works",), "cpu", quick=False)
+        if self._project.other_config:  # what else that config needs was not ours to install
+            static, proof = (Facts(Project(f.project.root), f.options) for f in (static, proof))
+        return first_fault(static) or first_fault(proof)

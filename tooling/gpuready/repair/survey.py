@@ -34,8 +34,12 @@ def survey_machine(facts: Facts) -> Machine:
     )
 
 
-def survey_environment(environment: Environment) -> Installed:
+def survey_environment(facts: Facts) -> Installed:
+    environment, config = facts.environment, facts.project.other_config
     packages, torch = environment.packages, environment.torch
+    # trl is part of our own stack too, so it counts as the user's trainer only by their config.
+    trainers = (*([config.trainer] if config else []), "axolotl", "llamafactory")
+    trainer = next((name for name in trainers if name in packages), None)
     spare = spare_libraries(environment)
     overwriters = {
         damage.overwritten_by.name for damage in environment.damage if damage.overwritten_by
@@ -52,6 +56,8 @@ def survey_environment(environment: Environment) -> Installed:
         lacking=(*(f"{d.name}{d.specifier}" for d in unmet), *environment.absent_imports),
         spare=spare,
         intruders=tuple(sorted(overwriters & spare.keys())),
+        trainer=trainer,
+        trainer_needs={d.name: d for d in packages.requirements(trainer)} if trainer else {},
     )
 
 

@@ -26,7 +26,8 @@ class Inputs:
 
         trainer = self._trainer
         name = trainer.base_model if trainer else self.project.require_recipe().model.base_model
-        return open_model(self.project, name, offline=self._offline)
+        revision = trainer.revision if trainer else None
+        return open_model(self.project, name, offline=self._offline, revision=revision)
 
     def model_config(self) -> dict[str, Any]:
         """Empty if the model cannot be had, which its own check reports."""

@@ -132,6 +132,7 @@ class RunPlan:
     trains_in_float32: bool = False  # of the model's own weights; an adapter's always are
     chunked_loss: bool = False  # the logits are never held whole
     fills_rows: bool = False  # packing or padding makes each as long as the limit
+    drops_last_batch: bool = False  # if it is not full
     has_reference: bool = False  # the loss compares with the model as it was
     sharding: Sharding | None = None
     extends_context: bool = False  # the config scales RoPE, or changes the model's config
@@ -172,7 +173,8 @@ class RunPlan:
         """Optimizer steps for this many training rows, as transformers' Trainer counts them."""
         if self.schedule.max_steps.value:
             return self.schedule.max_steps.value
-        batches = math.ceil(rows / (self.batch_size.value * self.hardware.world_size))
+        rounded = math.floor if self.drops_last_batch else math.ceil
+        batches = rounded(rows / (self.batch_size.value * self.hardware.world_size))
         each_epoch = math.ceil(batches / self.gradient_accumulation_steps.value)
         return math.ceil(self.schedule.epochs.value * each_epoch)
 

@@ -26,13 +26,16 @@ def run_all(
     train: bool = False,
     force: bool = False,
     json: bool = False,
+    trainer: str | None = None,
+    method: str | None = None,
 ) -> int:
     """Set up, prepare the data, run the preflight, build the engine and run its regressions."""
     from gpuready.project import Project
     from gpuready.workflow.chain import Chain
 
     device = choice("device", device, ("auto", "cuda", "cpu"))
-    chain = Chain(Project.find(config), device=device, python=python, force=force, train=train)
+    project = Project.find(config, trainer, method)
+    chain = Chain(project, device=device, python=python, force=force, train=train)
     with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
         summary = chain.run()
     show_result(summary.describe(), summary.to_json(), json=json)

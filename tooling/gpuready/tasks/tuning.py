@@ -28,6 +28,8 @@ def train(
     resume: bool = False,
     ignore: str | None = None,
     json: bool = False,
+    trainer: str | None = None,
+    method: str | None = None,
     **cluster: str | None,
 ) -> int:
     """Fine-tune with LoRA or QLoRA, after a passing preflight."""
@@ -36,7 +38,7 @@ def train(
     from gpuready.project import Project
     from gpuready.report.terminal import describe
     from gpuready.training import train as training
-    from gpuready.workflow.start import judged_run
+    from gpuready.workflow.start import judged_run, require_our_trainer
 
     options = Options(
         python=python,
@@ -45,9 +47,8 @@ def train(
         cluster=torchrun.read_cluster(cluster),
         max_steps=whole_number("max-steps", max_steps) if max_steps else None,
     )
-    project = Project.find(config)
-    project.require_recipe()
-    facts = Facts(project, options)
+    facts = Facts(Project.find(config, trainer, method), options)
+    require_our_trainer(facts)
     report = run_preflight(facts)
     if report.exit_code:
         return show_report(report, json=json)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpuready.base.commands import short_path
 from gpuready.base.console import say, wrap
-from gpuready.base.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK, UserError
 from gpuready.base.files import locked
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import first_fault, run_preflight
@@ -22,7 +22,8 @@ from gpuready.engine.build import build
 from gpuready.machine.target import choose_target, read_setup_record
 from gpuready.model.hub import Unreachable
 from gpuready.project import Project
-from gpuready.repair.setup import set_up
+from gpuready.recipe.schema import Recipe
+from gpuready.repair.setup import choose_device, set_up
 from gpuready.report.output import exit_code_of, show_report
 from gpuready.report.terminal import table
 from gpuready.training.export import export
@@ -31,6 +32,7 @@ from gpuready.workflow import run_nox
 from gpuready.workflow.start import judged_run
 
 _DETAIL_WIDTH = 38
+_SET_UP = ("python", "torch", "stack")
 
 
 class Outcome(NamedTuple):
@@ -82,7 +84,13 @@ class Chain:
         self, project: Project, *, device: str, python: str | None, force: bool, train: bool
     ):
         self.project, self.device, self.force = project, device, force
-        self.recipe = project.require_recipe()
+        if not project.other_config:
+            project.require_recipe()
+        elif train:
+            raise UserError(
+                f"--train runs only our own trainer, and this is for {project.other_config.title}",
+                "leave it out: the last line is then that trainer's command",
+            )
         record = read_setup_record(project)
         # Every step gets this one interpreter, once `setup` has settled it.
         self.python = python or (record["python"] if record.get("adopted") else None)
@@ -91,10 +99,14 @@ class Chain:
         self.tuned: Path | None = None
         self.next_command: str | None = None
 
+    @property
+    def recipe(self) -> Recipe:
+        return self.project.require_recipe()
+
     def run(self) -> Summary:
         actions: dict[str, Callable[[], Outcome]] = {
-            "setup": self._setup,
-            "prepare": self._prepare,
+            "setup": self._check_setup if self.project.other_config else self._setup,
+            **({} if self.project.other_config else {"prepare": self._prepare}),
             "preflight": self._preflight,
             **({"train": self._train, "export": self._export} if self.train else {}),
             "build": self._build,
@@ -122,6 +134,19 @@ class Chain:
         return Outcome(
             "passed" if result.changed else "unchanged", f"torch {result.torch}, on {self.device}"
         )
+
+    def _check_setup(self) -> Outcome:
+        """Another trainer's environment is its user's, so nothing is installed in it."""
+        self.device = choose_device(self.project, self.device)
+        options = Options(python=self.python, device=self.device, quick=True, only=_SET_UP)
+        facts = Facts(self.project, options)
+        if (report := run_preflight(facts)).exit_code:
+            show_report(report)
+            return Outcome("failed", report.cause or report.verdict, report.exit_code)
+        assert facts.installed_trainer is not None
+        self.python = str(facts.interpreter.executable)
+        say(found := f"{facts.installed_trainer.package}, with torch {facts.torch}")
+        return Outcome("unchanged", f"{found}, on {self.device}")
 
     def _prepare(self) -> Outcome:
         # An earlier `prepare --source` or `--include-synthetic` still stands.

@@ -23,7 +23,8 @@ class Definition(NamedTuple):
 class Source:
     def __init__(self, environment: Environment, package: Package):
         self.environment, self.package, self.version = environment, package, package.version
-        self._folders = [*_checkout_of(package), *environment.interpreter.path]
+        checkout = _checkout_of(package)
+        self.is_editable, self._folders = bool(checkout), [*checkout, *environment.interpreter.path]
         self._trees: dict[str, ast.Module] = {}
 
     def file(self, name: str) -> Path | None:

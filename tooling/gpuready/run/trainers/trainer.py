@@ -51,6 +51,7 @@ class Trainer(ABC):
     several_processes: ClassVar[tuple[str, ...]]
     real_weights: ClassVar[tuple[str, ...]]
     only_on_gpu: ClassVar[tuple[str, ...]]
+    path_keys: ClassVar[tuple[str, ...]] = ()  # others that it keeps, and that name a file
 
     def __init__(self, file: ConfigFile, method: str | None, source: Source | None):
         """`method` is what --method says, and `source` is None if the trainer is not installed."""
@@ -160,8 +161,9 @@ class Trainer(ABC):
     def launch(self, config: str, hardware: Hardware) -> Launch | None:
         """How a user starts this run. None if it takes a script of their own."""
 
+    @abstractmethod
     def trial_launch(self, config: str) -> Launch | None:
-        return self.launch(config, Hardware())
+        """The arguments for Python that do as that command does, in one process."""
 
     @abstractmethod
     def trial_changes(self, plan: RunPlan, on_gpu: bool) -> dict[str, Any]:

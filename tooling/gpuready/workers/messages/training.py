@@ -84,6 +84,7 @@ class RunResult(TypedDict):
     eval_loss_before: float | None
     eval_loss_after: float | None
     losses: list[list[float]]  # step, loss
+    step_seconds: float | None  # the median, without saving and evaluating
     processes: int
     peak_gpu_bytes: int | None
     peak_ram_bytes: int
@@ -96,6 +97,15 @@ class RehearsalRequest(TypedDict):
 
 class Rehearsed(TypedDict):
     layers: int | None  # of the small copy; None if none could be made
+
+
+class CopyRequest(TypedDict):
+    """For another trainer, which tokenizes for itself and so needs the whole vocabulary."""
+
+    model: ModelJob
+    shapes: dict[str, tuple[int, ...]]
+    dtype: Dtype
+    folder: str
 
 
 class Step(TypedDict):
@@ -125,4 +135,5 @@ class Trace(TypedDict):
 
 RUN: Worker[RunRequest, RunResult] = Worker("training.run")
 REHEARSAL: Worker[RehearsalRequest, Rehearsed] = Worker("training.rehearse")
+SMALL_COPY: Worker[CopyRequest, Rehearsed] = Worker("training.small_copy")
 MEMORY_TRACE: Worker[TraceRequest, Trace] = Worker("training.memory")

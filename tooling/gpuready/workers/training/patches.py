@@ -16,7 +16,9 @@ import transformers
 from gpuready.workers.protocol import KnownFault
 
 # The private methods of transformers' Trainer that ours replaces, so that nothing is pickled.
-_TRAINER_METHODS = ("_save_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state")
+_TRAINER_METHODS = (
+    "_save_checkpoint", "_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state",
+)  # fmt: skip
 
 
 def _require(owner: Any, name: str, package: str) -> None:
@@ -77,6 +79,9 @@ class TrainerHooks:
     def save_checkpoint(self) -> None:
         raise NotImplementedError
 
+    def load_adapter(self, checkpoint: str) -> None:
+        raise NotImplementedError
+
     def load_training_state(self, checkpoint: str) -> None:
         raise NotImplementedError
 
@@ -86,6 +91,9 @@ class TrainerHooks:
 
     def _save_checkpoint(self, *_: Any, **__: Any) -> None:
         self.save_checkpoint()
+
+    def _load_from_checkpoint(self, checkpoint: str, *_: Any, **__: Any) -> None:
+        self.load_adapter(checkpoint)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint:

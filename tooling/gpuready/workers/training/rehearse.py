@@ -9,6 +9,7 @@ import tempfile
 from array import array
 from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from gpuready.workers.messages.training import (
     REHEARSAL,
@@ -25,6 +26,11 @@ from gpuready.workers.token_store import IGNORED_LABEL, TokenReader, TokenWriter
 _LONGEST_ON_A_CPU = 2048
 
 
+class SmallCopy(NamedTuple):
+    layers: int | None  # None if none could be made
+    largest_trained: int  # weights in one tensor of the real adapter
+
+
 @REHEARSAL.handler
 def handle(request: RehearsalRequest) -> Iterator[Rehearsed | Stage]:
     job = request["job"]
@@ -32,8 +38,8 @@ def handle(request: RehearsalRequest) -> Iterator[Rehearsed | Stage]:
         yield Stage("importing the trainer")
         from gpuready.workers.training import run, trainer
 
-        layers = yield from save_small_copy(job["model"], request["shapes"], Path(scratch, "model"))
-        if layers is not None:
+        copy = yield from save_small_copy(job["model"], request["shapes"], Path(scratch, "model"))
+        if copy.layers is not None:
             _shorten(job, Path(scratch))
             output = Path(scratch, "output")
             first: RunRequest = {
@@ -50,17 +56,19 @@ def handle(request: RehearsalRequest) -> Iterator[Rehearsed | Stage]:
             arguments = trainer.make_arguments(job, str(Path(scratch, "resumed")), 2)
             resumed = trainer.make_trainer(job, arguments, checkpoint=checkpoint)
             resumed.train(resume_from_checkpoint=checkpoint)
+            yield Stage("an optimizer step on the real adapter's largest weight")
+            _step_optimizer(resumed, copy.largest_trained)
             yield Stage("loading the saved adapter")
             _load_adapter(job["model"], output / "adapter")
-    yield {"layers": layers}
+    yield {"layers": copy.layers}
 
 
 def save_small_copy(
     job: ModelJob, shapes: dict[str, tuple[int, ...]], folder: Path
-) -> Generator[Stage, None, int | None]:
+) -> Generator[Stage, None, SmallCopy]:
     """Try the real weights' names and the real adapter, then point `job` at a small copy.
 
-    That is saved, so that it is loaded and quantized as the real one will be. Returns its depth.
+    That is saved, so that it is loaded and quantized as the real one will be.
     """
     from gpuready.workers.training.adapter import add_adapter
     from gpuready.workers.training.model import load_on_meta
@@ -69,16 +77,30 @@ def save_small_copy(
     yield Stage("loading the model")
     real = load_on_meta(job, shapes)
     yield Stage("adding the adapter")
-    adapted = getattr(add_adapter(real, job), "targeted_module_names", ())
+    tuned = add_adapter(real, job)
+    adapted = getattr(tuned, "targeted_module_names", ())
+    largest = max((p.numel() for p in tuned.parameters() if p.requires_grad), default=0)
     yield Stage("making a small copy of the model")
     if (small := make_small_model(job)) is None:
-        return None
+        return SmallCopy(None, largest)
     small.save_pretrained(folder)
     job["folder"] = str(folder)
     lora = job["lora"]
     if lora and adapted and re.search(r"\d", str(lora["targets"])):  # perhaps layers that it lacks
         lora["targets"] = "|".join(sorted(set(map(without_numbers, adapted))))
-    return int(getattr(small.config.get_text_config(), "num_hidden_layers", 0))
+    return SmallCopy(getattr(small.config.get_text_config(), "num_hidden_layers", 0), largest)
+
+
+def _step_optimizer(trainer: Any, size: int) -> None:
+    """bitsandbytes quantizes the state only from 4,096 weights, and pages it only from 100,000."""
+    import torch
+
+    weight = torch.nn.Parameter(torch.ones(size, device=trainer.args.device))
+    kind, options = trainer.get_optimizer_cls_and_kwargs(trainer.args, trainer.model)
+    weight.grad = torch.ones_like(weight)
+    kind([weight], **options | {"lr": 0.1}).step()
+    if not (weight < 1).all():
+        raise ValueError(f"{kind.__name__} left weights unchanged")
 
 
 def _load_adapter(job: ModelJob, folder: Path) -> None:
@@ -100,6 +122,9 @@ def _shorten(job: TrainingJob, scratch: Path) -> None:
     batch = arguments["per_device_train_batch_size"] = min(
         arguments["per_device_train_batch_size"], 2
     )
+    # A warm-up as long as these two steps would try what the real run never meets.
+    arguments["warmup_steps"] = int(bool(arguments["warmup_steps"] or job["warmup_ratio"]))
+    job["warmup_ratio"] = 0
     arguments["save_steps"], job["checkpoints_kept"] = 1, 2
     rows = scratch / "tokens"
     copy_longest_rows(

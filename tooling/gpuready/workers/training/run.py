@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import resource
 import signal
+import statistics
 import sys
 import time
 import warnings
@@ -84,6 +85,19 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
         self._bar.close()
 
 
+class _StepTimes(transformers.TrainerCallback):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._began = time.monotonic()
+
+    def on_step_end(self, args: Any, *_: Any, **__: Any) -> None:
+        if args.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.seconds.append(time.monotonic() - self._began)
+
+
 def _from_every_rank(number: int, device: Any) -> list[int]:
     if not torch.distributed.is_initialized():
         return [number]
@@ -130,7 +144,8 @@ def train(request: RunRequest, *, rehearsal: bool = False) -> RunResult:
     job, stopper = request["job"], _SaveOnSignal(request["supervisor"])
     arguments = make_arguments(job, request["output"], request["max_steps"])
     checkpoint = _common_checkpoint(request, arguments.device)
-    trainer = make_trainer(job, arguments, [stopper, _Progress()], checkpoint)
+    times = _StepTimes()
+    trainer = make_trainer(job, arguments, [times, stopper, _Progress()], checkpoint)
     # Inside `train`: a model that was evaluated first is never wrapped to share its gradients.
     trainer.args.eval_on_start = checkpoint is None and trainer.eval_dataset is not None
     trainer.train(resume_from_checkpoint=checkpoint)
@@ -151,6 +166,7 @@ def train(request: RunRequest, *, rehearsal: bool = False) -> RunResult:
         "eval_loss_before": before,
         "eval_loss_after": after,
         "losses": [[e["step"], e["loss"]] for e in history if "loss" in e],
+        "step_seconds": statistics.median(times.seconds) if times.seconds else None,
         "processes": trainer.args.world_size,
         "peak_gpu_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
         "peak_ram_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,

@@ -16,25 +16,22 @@ from gpuready.workers.training.model import build, read_config
 _LEAST_LAYERS, _LEAST_HEADS = 2, 2
 _MOST_PARAMETERS = 500_000_000
 # These sizes cost most of the time and choose no kernels. The width of a head does, and stays.
-_AT_MOST = {
-    "vocab_size": 1024,
-    "vocab_size_per_layer_input": 1024,
-    "intermediate_size": 256,
-    "moe_intermediate_size": 128,
-}
+_AT_MOST = {"intermediate_size": 256, "moe_intermediate_size": 128}
+_VOCABULARY_AT_MOST = {"vocab_size": 1024, "vocab_size_per_layer_input": 1024}
 _QUANTIZED_BLOCK = 64  # a real model's width is whole blocks, which bitsandbytes' kernels assume
 _OTHER_TOWERS = ("vision_config", "audio_config")
 
 
-def make_small_model(job: ModelJob) -> Any | None:
+def make_small_model(job: ModelJob, *, whole_vocabulary: bool = False) -> Any | None:
     """The smallest copy that has every kind of weight and runs, with random weights.
 
     One size can be tied to another in ways that only the model's code knows, so a copy that fails
     says nothing about the real model. None if they all fail.
     """
     real = read_config(job)
+    vars(real).pop("quantization_config", None)
     kinds = _kinds_of_weight(build(job, copy.deepcopy(real)))
-    for config in _candidates(real):
+    for config in _candidates(real, whole_vocabulary):
         with contextlib.suppress(Exception):
             empty = build(job, copy.deepcopy(config))
             if _kinds_of_weight(empty) >= kinds and empty.num_parameters() <= _MOST_PARAMETERS:
@@ -54,12 +51,14 @@ def _kinds_of_weight(model: Any) -> set[str]:
     return {without_numbers(name) for name, _ in model.named_parameters()}
 
 
-def _candidates(real: Any) -> Iterator[Any]:
+def _candidates(real: Any, whole_vocabulary: bool) -> Iterator[Any]:
     layers = getattr(real.get_text_config(), "num_hidden_layers", _LEAST_LAYERS)
     for depth in sorted({min(depth, layers) for depth in (_LEAST_LAYERS, 4, 8, layers)}):
         for narrow in (True, False):
             with contextlib.suppress(Exception):  # a config can refuse a value
                 config = _shallow(copy.deepcopy(real), depth)
+                if not whole_vocabulary:
+                    _shrink_vocabulary(config.get_text_config())
                 yield _narrow(config) if narrow else config
 
 
@@ -71,14 +70,22 @@ def _shallow(config: Any, depth: int) -> Any:
             # The last of them is of another kind than those before it, if there is one.
             first = value[: depth - 1]
             setattr(text, name, [*first, next((k for k in value if k not in first), value[depth])])
-    for name, most in {**_AT_MOST, "num_hidden_layers": depth}.items():
-        if isinstance(getattr(text, name, None), int):
-            setattr(text, name, min(getattr(text, name), most))
-    text.pad_token_id = text.bos_token_id = text.eos_token_id = 0
+    _limit(text, {**_AT_MOST, "num_hidden_layers": depth})
     for tower in filter(None, (getattr(config, name, None) for name in _OTHER_TOWERS)):
         for name in {"num_hidden_layers", "depth"} & vars(tower).keys():
             setattr(tower, name, 1)  # text never reaches it
     return config
+
+
+def _shrink_vocabulary(text: Any) -> None:
+    _limit(text, _VOCABULARY_AT_MOST)
+    text.pad_token_id = text.bos_token_id = text.eos_token_id = 0
+
+
+def _limit(config: Any, limits: dict[str, int]) -> None:
+    for name, most in limits.items():
+        if isinstance(getattr(config, name, None), int):
+            setattr(config, name, min(getattr(config, name), most))
 
 
 def _narrow(config: Any) -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import peft
 import torch
 import transformers
 import trl
@@ -80,6 +81,10 @@ class Trainer(patches.TrainerHooks, trl.SFTTrainer):  # type: ignore[misc]
         save_state(state, partial)
         publish(partial, folder)
         checkpoints.rotate(output, self.checkpoints_kept)
+
+    def load_adapter(self, checkpoint: str) -> None:
+        """Through the CPU. Left to itself, peft has every rank load it onto GPU 0."""
+        peft.set_peft_model_state_dict(self.model, peft.load_peft_weights(checkpoint, device="cpu"))
 
     def load_training_state(self, checkpoint: str) -> None:
         state = load_state(Path(checkpoint))

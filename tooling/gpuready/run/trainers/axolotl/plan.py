@@ -103,6 +103,7 @@ def read(file: ConfigFile, hardware: Hardware, launcher: side_files.Launcher) ->
         edits=_edits(file, attention),
         chunked_loss=kind in ("sft", "pretrain") and _chunks_loss(file),
         fills_rows=bool(file["sample_packing"] or file["pad_to_sequence_len"]),
+        drops_last_batch=kind == "sft" and file["dataloader_drop_last"] is not False,
         has_reference=kind in ("dpo", "kto"),
         sharding=_sharding(file) or launcher.sharding,
         extends_context=bool(file[file.first("model_config", "overrides_of_model_config")]),

@@ -33,7 +33,7 @@ _NOT_IN_A_TRIAL = (
     "resume_from_checkpoint", "auto_resume_from_checkpoints", "base_model_config", "batch_size",
     "revision_of_model", "model_revision", "eval_steps", "evals_per_epoch", "eval_strategy",
     "evaluation_strategy", "do_bench_eval", "do_causal_lm_eval", "early_stopping_patience",
-    "load_best_model_at_end", "metric_for_best_model", "save_steps", "saves_per_epoch",
+    "load_best_model_at_end", "metric_for_best_model", "saves_per_epoch",
     "warmup_ratio", "dataset_processes", "generate_samples", "profiler_steps", "tokenizer_config",
     "loss_watchdog_threshold", "dynamic_checkpoint",
 )  # fmt: skip
@@ -125,7 +125,7 @@ class Axolotl(Trainer):
 
     def trial_launch(self, config: str) -> Launch:
         """What `axolotl train` has accelerate start."""
-        return Launch(["python", "-m", "axolotl.cli.train", config])
+        return Launch(["-m", "axolotl.cli.train", config])
 
     def trial_changes(self, plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
         written = self.file.values
@@ -138,7 +138,8 @@ class Axolotl(Trainer):
             "max_steps": 2,
             "warmup_steps": 0,
             "logging_steps": 1,
-            "save_strategy": "no",
+            "save_strategy": "steps",
+            "save_steps": 2,
             "gradient_accumulation_steps": 1,
             "micro_batch_size": min(plan.batch_size.value, 2),
         }

@@ -39,6 +39,7 @@ class LlamaFactory(Trainer):
         "adapter_name_or_path", "ref_model", "ref_model_adapters", "use_llama_pro", "use_kt",
         "freeze_trainable_layers", "use_unsloth",
     )  # fmt: skip
+    path_keys = ("new_special_tokens_config",)
     only_on_gpu = (
         "enable_liger_kernel", "use_unsloth_gc", "pure_bf16", "fp8", "use_v1_kernels",
         "torch_compile", "fp8_enable_fsdp_float8_all_gather",
@@ -119,7 +120,7 @@ class LlamaFactory(Trainer):
         )
 
     def trial_launch(self, config: str) -> Launch | None:
-        return None if self.is_v1 else super().trial_launch(config)
+        return None if self.is_v1 else Launch(["-m", "llamafactory.cli", "train", config])
 
     def trial_changes(self, plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
         changes = arguments.trial_changes(plan, on_gpu) | dict.fromkeys(_NOT_IN_A_TRIAL)

@@ -131,6 +131,11 @@ class Trl(Trainer):
             return None
         return Launch(["trl", self.method, "--config", config])
 
+    def trial_launch(self, config: str) -> Launch | None:
+        """What `trl` starts."""
+        script = f"trl.scripts.{self.method}"
+        return Launch(["-m", script, "--config", config]) if self.method in _COMMANDS else None
+
     def trial_changes(self, plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
         # Its `env` could undo the rehearsal's own, and any other launcher key start more processes.
         launcher = self.known.parts[_LAUNCHER].keys() - self.known.parts["sft"].keys()

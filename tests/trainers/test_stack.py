@@ -1,0 +1,102 @@
+"""The packages and versions that another trainer's config needs."""
+
+import subprocess
+
+import pytest
+
+from standins.wheels import stack_wheels, torch_wheels, wheel
+
+CHECK = 'def check_dependencies():\n    """Doc."""\n    check_version("peft>=0.18.0,<=0.22.0")'
+
+
+@pytest.fixture
+def installed(config, environment, machine):
+    def install(trainer, *wheels, requires=(), files=None, **changes):
+        own = wheel(trainer, "9.0", files, requires)
+        stack = [item for item in stack_wheels() if item.name != trainer]
+        environment.install(*torch_wheels("2.5.1+cu121"), *stack, own, *wheels)
+        return config(trainer, **changes).preflight("stack", device="cuda")
+
+    return install
+
+
+def test_a_missing_trainer_fails_here_but_not_for_a_card_elsewhere(config, environment):
+    environment.install(*torch_wheels("2.5.1+cu121"), *stack_wheels())
+    project = config("axolotl", plugins=["axolotl.integrations.liger.LigerPlugin"])
+    assert "pip" in project.preflight("stack").check("stack.missing")["fix"]
+    elsewhere = project.preflight("stack", "--for-gpu", "A100").check("stack.installed")
+    assert elsewhere["detail"] == "that machine will need axolotl, liger-kernel"
+
+
+@pytest.mark.parametrize(
+    ("trainer", "changes", "package", "status"),
+    [
+        ("axolotl", {"flash_attention": True}, "flash-attn==2.8.3", "fail"),
+        (
+            "axolotl",
+            {"plugins": ["axolotl.integrations.cut_cross_entropy.P"]},
+            "ml-cross-entropy",
+            "fail",
+        ),
+        ("axolotl", {"optimizer": "adamw_torch_8bit"}, "torchao", "fail"),
+        ("llamafactory", {"flash_attn": "fa2"}, "flash-attn", "warn"),
+        ("llamafactory", {"plot_loss": True}, "matplotlib", "fail"),
+        ("trl", {"accelerate_config": "zero3", "num_processes": 1}, "deepspeed", "fail"),
+        ("trl", {"report_to": ["wandb"]}, "wandb", "fail"),
+    ],
+)
+def test_what_a_setting_needs(installed, trainer, changes, package, status):
+    result = installed(trainer, requires=['flash-attn==2.8.3; extra == "flash"'], **changes)
+    fix = result.check("stack.missing")["fix"]
+    assert result.raised == {"stack.missing": status}
+    assert (package in fix, "torch==2.5.1+cu121" in fix) == (True, True)
+
+
+def test_a_kernel_from_the_hub_stands_in_for_flash_attn(installed):
+    assert installed("axolotl", wheel("kernels", "0.16"), flash_attention=True).raised == {}
+
+
+@pytest.mark.parametrize(
+    ("demand", "fix"),
+    [
+        ("transformers==5.16.1", "install transformers==5.16.1"),
+        ("torch>=2.11", "fix-torch --torch"),
+    ],
+)
+def test_the_trainers_own_ranges(installed, demand, fix):
+    assert fix in installed("axolotl", requires=[demand]).check("stack.incompatible")["fix"]
+
+
+@pytest.mark.parametrize(
+    ("newest", "raised"), [("0.22.0", {}), ("0.20.0", {"stack.incompatible": "fail"})]
+)
+def test_the_range_that_llamafactory_enforces_decides(installed, newest, raised):
+    files = {"llamafactory/extras/misc.py": CHECK.replace("0.22.0", newest)}
+    assert installed("llamafactory", requires=["peft<=0.18.1"], files=files).raised == raised
+
+
+def test_a_model_newer_than_transformers(installed, config, environment):
+    installed("trl")
+    mappings = environment.site / "transformers/models/auto/auto_mappings.py"
+    mappings.parent.mkdir(parents=True)
+    for known, raised in (("mistral", {"model.too-new": "fail"}), ("llama", {})):
+        mappings.write_text(f'NAMES = [("{known}", "Config")]')
+        assert config("trl").preflight("stack.model").raised == raised
+
+
+@pytest.mark.parametrize(
+    ("defined", "raised"), [("old", {}), ("new", {"stack.incompatible": "fail"})]
+)
+def test_flash_attn_built_for_another_torch(installed, environment, tmp_path, defined, raised):
+    def library(source):
+        command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "a.so"]
+        subprocess.run(command, input=source, text=True, check=True)
+        return (tmp_path / "a.so").read_bytes()
+
+    extension = library("void _ZN3c103oldEv(void); void use(void) { _ZN3c103oldEv(); }")
+    (environment.site / "torch/lib").mkdir(parents=True)
+    (environment.site / "torch/lib/libc10.so").write_bytes(
+        library(f"void _ZN3c103{defined}Ev(void) {{}}")
+    )
+    flash = wheel("flash-attn", "2.8.3", {"flash_attn_2_cuda.so": extension})
+    assert installed("trl", flash, attn_implementation="flash_attention_2").raised == raised
