@@ -174,6 +174,15 @@ def test_the_remedy_for_lost_peer_copies_works(gpu_check, monkeypatch):
     assert gpu_check(*gpus).raised == {"gpu.link": "warn"}
 
 
+def test_a_failed_all_reduce_is_first_blamed_on_a_small_shm(gpu_check, machine):
+    gpus = ({"outcomes": {"all-reduce": "failed"}}, {})
+    assert gpu_check(*gpus).raised == {"gpu.link": "fail"}
+    machine.host(shared_memory=64 << 20, in_container=True)
+    result = gpu_check(*gpus)
+    assert "--shm-size" in result.check("host.shm")["fix"]
+    assert result.json["recommendation"] is None
+
+
 def test_nvlink_cards_are_expected_to_use_it(gpu_check):
     a100 = {"name": "NVIDIA A100-SXM4-40GB", "tflops": 250, "bandwidth": 1380}
     assert "NVLink" in gpu_check(a100, a100).check("gpu.link")["detail"]

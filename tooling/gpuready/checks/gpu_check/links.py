@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from gpuready.catalog.speeds import sound_card
+from gpuready.checks import host, torch
 from gpuready.checks.facts import Facts
 from gpuready.checks.gpu_check.measure import Device, Reply
 from gpuready.checks.health import FEW_LANES, SLOT_REMEDY, has_narrow_slot
@@ -55,7 +56,12 @@ def peer_copy(facts: Facts, replies: Sequence[Reply]) -> Finding:
 
 def all_reduce(facts: Facts, replies: Sequence[Reply]) -> Finding:
     if trouble := _trouble(replies):
-        return failed("gpu.link", f"the all-reduce fails: {trouble}", _WITHOUT_P2P)
+        detail = f"the all-reduce fails: {trouble}"
+        for suspect in (torch.nccl, host.shared_memory):  # likelier causes than the link
+            finding = suspect.judge(facts)
+            if isinstance(finding, Finding) and finding.code:
+                return failed(finding.code, f"{detail}; {finding.detail}", finding.fix)
+        return failed("gpu.link", detail, _WITHOUT_P2P)
     slowest = min((reply.result() for reply in replies), key=lambda r: r["figures"]["bus"])
     speed, detail = slowest["figures"]["bus"], slowest["detail"]
     cards = [sound_card(gpu) for gpu in facts.gpus]
