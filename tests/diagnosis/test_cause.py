@@ -139,6 +139,24 @@ CASES = {
         "n1:7:7 [0] init.cc:5 NCCL WARN Duplicate GPU detected : rank 0 and rank 1\n" + crash(NCCL),
         "run.too-many-ranks",
     ),
+    "a warning behind the script's own complaint": (
+        OLD_DRIVER + crash("AssertionError: we need a GPU"),
+        "torch.driver-too-old",
+    ),
+    "a loop that printed a traceback and went on": (crash(OOM) + TRAINING + "saved to a\n", None),
+    "bars alone, after a scary start": (
+        f"ERROR: pip's resolver\n{OLD_DRIVER}100%|██| 30/30 [01:00<00:00]\n",
+        None,
+    ),
+    "a failed save that was only printed": (
+        TRAINING + FINISHED + "could not save: No space left on device\n",
+        "host.disk",
+    ),
+    "NaN in the summary alone": (FINISHED.replace("1.8", "nan"), "run.diverged"),
+    "NaN in a bar": (
+        "".join(f"\rEpoch 0: 1%| | {n}/900 [00:01<09:00, train_loss_step=nan.0]" for n in range(4)),
+        "run.diverged",
+    ),
     "the cause inside a chain": (
         crash("KeyError: 'x'") + HANDLING + crash("OSError: [Errno 28] No space left on device"),
         "host.disk",

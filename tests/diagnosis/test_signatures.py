@@ -1,11 +1,13 @@
 """Each signature against the messages in messages.txt."""
 
+import re
 from pathlib import Path
 
 import pytest
 
 from gpuready.findings.codes import CODES
 from gpuready.findings.logs import cause_in
+from gpuready.findings.logs.marks import Mark
 from gpuready.findings.signatures import SIGNATURES, match, recognise
 from gpuready.findings.xid import XIDS
 
@@ -40,6 +42,12 @@ def test_each_signature_has_a_message_a_code_and_a_remedy_that_can_be_filled_in(
     assert [signature.meaning for signature in SIGNATURES if signature not in seen] == []
     assert {signature.code for signature in SIGNATURES} <= set(CODES)
     assert not any("{" in (signature.fix() or "") for signature in SIGNATURES)
+
+
+def test_no_pattern_skips_over_any_number_of_words():
+    patterns = [pattern for signature in SIGNATURES for pattern in signature.patterns]
+    patterns += [mark.value for mark in Mark]
+    assert [p for p in patterns if re.search(r"(?:(?<!\\)\.|\[\^[^]]*\])[*+{]", p)] == []
 
 
 @pytest.mark.parametrize(

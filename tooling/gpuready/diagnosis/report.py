@@ -52,7 +52,7 @@ def diagnose(logs: Sequence[Log], context: Context) -> Report:
     fix, where = remedy(diagnosis, context.config)
     place = Place(root.source, root.line.number)
     cause = replace(failed(code, diagnosis.meaning, fix, (place, *where)), id="run.log")
-    notes = [f"{'First error' if code == UNKNOWN else 'Cause'}, {_quote(root, 600)}"]
+    notes = [f"{'First error' if code == UNKNOWN else 'Cause'}, {_quote(root, 400)}"]
     notes += [f"Followed, {_quote(event, 160)}" for event in diagnosis.followed[:_MOST_FOLLOWED]]
     of_machine = code.partition(".")[0] in _MACHINE_FAMILIES
     return Report(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,9 @@ from gpuready.findings.logs.log import Event, Log
 from gpuready.findings.signatures.signature import ANYTHING, UNKNOWN, Signature
 
 _INTERRUPTED = "run.interrupted"
+# torch only warns of these, and what then fails can say anything.
+_WHY_NO_CUDA = ("driver.", "torch.driver-too-old", "torch.arch")
+_ABOUT_GPUS = re.compile(r"cuda|gpu|nccl", re.I)
 _LOSS_TROUBLE = {
     "loss": Signature("run.diverged", "the loss became NaN, infinite or zero, and stayed so", ()),
     "gradients": Signature("run.diverged", "the gradients became NaN, and stayed so", ()),
@@ -53,7 +57,7 @@ def find_cause(logs: Sequence[Log]) -> Diagnosis | None:
     """None if the logs show no failure."""
     endings = [_ending(log) for log in logs]
     events = [event for ending in endings for event in ending]
-    roots = [root for ending in endings if (root := _root(ending))]
+    roots = [root for pair in zip(logs, endings, strict=True) if (root := _root(*pair))]
     if len(roots) > 1:  # Between files, only clocks can say what came first.
         timed = all(root.line.time for root in roots)
         roots.sort(key=lambda root: root.line.time or "" if timed else root.code == _INTERRUPTED)
@@ -62,19 +66,17 @@ def find_cause(logs: Sequence[Log]) -> Diagnosis | None:
     root = next(filter(None, (_loss_trouble(log, root) for log in logs)), root)
     if root is None:
         return None
-    followed = {
-        event.signature or event.line.text: event
-        for event in reversed(events)
-        if _fails(event)
-        and event.line != root.line
-        and (event.signature != root.signature or not event.signature)
-        and (event.source != root.source or event.position > root.position or event.role != "error")
-    }
-    return Diagnosis(root, tuple(sorted(followed.values(), key=events.index)))
+    followed: dict[Signature | str, Event] = {}  # the first of each kind
+    for event in filter(_fails, events):
+        before = event.source == root.source and event.position <= root.position
+        again = event.signature and event.signature == root.signature
+        if not again and event.line != root.line and (not before or _is_vague(event)):
+            followed.setdefault(event.signature or event.line.text, event)
+    return Diagnosis(root, tuple(followed.values()))
 
 
 def stopped_short(log: Log) -> bool:
-    """It was training, and says neither that it finished nor why not."""
+    """It was training, and does not show that it got to the end."""
     if log.finished_at > log.stepped_at or not log.steps:
         return False
     if log.bar and log.bar[0] >= log.bar[1] and log.bar_at >= log.stepped_at - 1:
@@ -85,30 +87,29 @@ def stopped_short(log: Log) -> bool:
 def _ending(log: Log) -> list[Event]:
     """The errors that the run did not outlive, each chain of exceptions as its best link."""
     went_on = max(log.stepped_at, log.finished_at)
-    finished = log.finished_at > log.stepped_at
+    late = [event for event in log.events if event.position > went_on]
+    if finished := log.finished_at > log.stepped_at:
+        late = [event for event in late if _matters_after_the_end(event, log)]
+    kept = set(late)
+    failures = list(filter(_fails, late))
+    if not finished:  # other ranks can log one more step
+        kept |= {e for e in log.events if e.role == "fatal" and log.steps - e.steps_before <= 1}
+    # Losses wait in stdout's buffer until the exit, so they can come after the crash.
+    crashes = [e for e in log.events if e.kind == "uncaught" and e.position < went_on]
+    if crashes and all(map(_follows_anything, failures)):
+        last = crashes[-1]
+        all_flushed = 0 < log.bar_at < last.position and log.steps and not last.steps_before
+        if all_flushed or (not finished and (failures or stopped_short(log))):
+            kept |= {e for e in log.events if e.steps_before == last.steps_before}
+    return [_best_link(event) for event in log.events if event in kept]
 
-    def outlived(event: Event) -> bool:
-        if event.kind == "uncaught":
-            # Losses wait in stdout's buffer until the exit, so they can come after the crash.
-            buffered = 0 < log.bar_at < event.position and log.steps and not event.steps_before
-            return finished and event.position < went_on and not buffered
-        if finished:
-            harmless = event.kind == "advisory" or (not event.is_exception and not _fails(event))
-            return harmless or event.position < max(went_on, log.saved_at * event.is_exception)
-        return event.position < went_on
 
-    live = [event for event in log.events if not outlived(event)]
-    # A crash before the last losses counts only if all that comes after could have followed.
-    last = [event for event in live if event.position > went_on]
-    if any(_fails(event) and not _follows_anything(event) for event in last):
-        live = last
-    if not finished:
-        # Other ranks can log one more step.
-        near = (e for e in log.events if e.role == "fatal" and log.steps - e.steps_before <= 1)
-        latest = max((event.steps_before for event in live if event not in last), default=0)
-        kept = {*near, *(event for event in live if event.steps_before >= latest)}
-        live = [event for event in log.events if event in kept]
-    return [_best_link(event) for event in live]
+def _matters_after_the_end(event: Event, log: Log) -> bool:
+    """Saving can still fail, but clean-up is noisy."""
+    if event.kind == "uncaught" or (event.kind == "message" and event.role != "error"):
+        return True
+    known = event.kind == "message" and event.code != UNKNOWN
+    return (event.kind == "raised" or known) and event.position > log.saved_at
 
 
 def _best_link(event: Event) -> Event:
@@ -129,7 +130,7 @@ def _fails(event: Event) -> bool:
     return event.is_exception or (event.kind == "message" and event.role != "error")
 
 
-def _root(events: Sequence[Event]) -> Event | None:
+def _root(log: Log, events: Sequence[Event]) -> Event | None:
     failures = [event for event in events if _fails(event)]
     if any(event.kind == "uncaught" and event.role != "symptom" for event in failures):
         failures = [event for event in failures if event.kind != "raised"]
@@ -138,10 +139,11 @@ def _root(events: Sequence[Event]) -> Event | None:
         broken = (event for event in failures if event.code == "gpu.unhealthy")
         return first if first.signature else next(broken, first)
     # Nothing was raised: the text is a part of a log, or the program reported its own error.
-    known = [event for event in events if event.signature and event.steps_before == 0]
-    known += [event for event in events if event.code == _INTERRUPTED]
-    said = [event for event in events if event.kind == "message"]
-    return next(iter([*filter(lambda e: e.signature, said), *known, *said]), None)
+    got_past = max(log.saved_at, log.bar_at if log.bar and log.bar[0] >= log.bar[1] else 0)
+    said = [e for e in events if e.kind == "message" and e.position > got_past]
+    warned = [e for e in events if e.signature and not log.steps and e.position > got_past]
+    stopped = [event for event in events if event.code == _INTERRUPTED]
+    return next(iter([*filter(lambda e: e.signature, said), *stopped, *warned, *said]), None)
 
 
 def _first(failures: Sequence[Event]) -> Event | None:
@@ -161,16 +163,17 @@ def _explained(root: Event, events: Sequence[Event]) -> Event:
 
 
 def _explains(event: Event, vague: Event, seen: Sequence[Event]) -> bool:
-    if not _is_vague(vague) or event.role == "symptom":
+    if event.role == "symptom" or any(event.signature == earlier.signature for earlier in seen):
         return False
-    if any(event.signature == earlier.signature for earlier in seen):
+    if vague.signature is None:
+        return event.code.startswith(_WHY_NO_CUDA) and bool(_ABOUT_GPUS.search(vague.text))
+    if not _is_vague(vague):
         return False
-    assert vague.signature is not None
     if not _follows_anything(vague):
         codes = vague.signature.unless
         same = event.code == vague.code
         return event.code.startswith(codes) and not (same and _is_vague(event))
-    if event.kind == "advisory" and event.code != _INTERRUPTED:
+    if event.kind == "advisory" and not event.code.startswith((_INTERRUPTED, *_WHY_NO_CUDA)):
         return False
     later = event.source == vague.source and event.position > vague.position
     if vague.role == "symptom":

@@ -189,6 +189,8 @@ class _Reader:
             return False
         if Mark.FINISHED in marks:
             log.finished_at = position
+            if not log.steps:  # its summary is all that it says of the loss
+                log.losses.add(line)
         elif log.losses.add(line):
             log.steps, log.stepped_at = log.steps + 1, position
         else:

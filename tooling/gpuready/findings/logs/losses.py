@@ -11,7 +11,9 @@ from gpuready.findings.logs.marks import LOSS
 
 _NUMBER = r"(-?(?:nan|inf\b|\d{1,30}(?:\.\d{0,30})?(?:e[+-]?\d{1,3})?))"
 _NOT_TRAINING = "".join(f"(?<!{name}[ /-])" for name in ("eval", "val", "valid", "ation", "test"))
-_LOSS = re.compile(rf"(?:\b{_NOT_TRAINING}|(?:train|running|avg|step)_){LOSS}{_NUMBER}", re.I)
+_LOSS = re.compile(
+    rf"(?:\b{_NOT_TRAINING}|(?:train|running|avg|step|total|lm)_){LOSS}{_NUMBER}", re.I
+)
 _NORM = re.compile(rf"""grad[_ ]?norm['"]? ?[:= ] {{0,9}}['"]?(?:tensor\()?{_NUMBER}""", re.I)
 _BAR_STEP = re.compile(r"\| {0,3}(\d{1,9})/\d")
 _STAYED = 3  # readings in a row. fp16's loss scaling makes single gradients overflow on purpose.

@@ -7,7 +7,7 @@ from enum import Enum
 
 from gpuready.findings.signatures import Patterns
 
-LOSS = r"""loss['"]? *[:= ] *['"]?(?:tensor\()?"""
+LOSS = r"""loss(?:_step)?['"]? *[:= ] *['"]?(?:tensor\()?"""
 
 
 class Mark(Enum):
@@ -18,7 +18,10 @@ class Mark(Enum):
         r"|(?:train(?:ing)?|tuning|run|job) (?:is |has |was )?(?:complete|finish|done\b)"
         r"|(?:finished|completed|done) (?:train|fine)|`Trainer.fit` stopped|exited with code 0"
     )
-    SAVED = r"\bsaved\b|^(?:all )?(?:done|finished|complete)|successfully|exit (?:code|status):? 0"
+    SAVED = (
+        r"\b(?:saved|wrote|written)\b|^(?:all )?(?:done|finished|complete)|successfully"
+        r"|exit (?:code|status):? 0"
+    )
     TRACEBACK = r"Traceback \(most recent call last\)"
     CHAINED = "During handling of the above exception|direct cause of the following|^Original Tr"
     # What comes before a traceback that Python prints, and then goes on.
@@ -26,11 +29,13 @@ class Mark(Enum):
         "Exception ignored|--- Logging error|Exception in thread|Error in atexit"
         "|Process ForkPoolWorker"
     )
-    ADVISORY = r"(?-i:Warning\b|WARNING|\bINFO\b|\bDEBUG\b|^\[?[WI]\d{3,4} )|\bretry(?:ing)?\b"
+    ADVISORY = (
+        r"(?-i:Warning\b|WARNING|\bINFO\b|\bDEBUG\b|^\[?[WI]\d{3,4} )|\bretry(?:ing)?\b|^wandb:"
+    )
     ERROR = r"(?-i:\w(?:Error|Exception)(?::|$))|\b(?:error|fatal|critical)[:\]]|command not found"
     VERDICT = r"^gpuready (?:watch|train): \[[a-z]+\.[a-z-]+\] "  # a code that we logged
     START = r"^gpuready (?:watch|train) on \S*:"  # our logs are appended to
-    HOST = r"^ *host +: \S|:\d+:\d+ \[\d+\] .*NCCL "
+    HOST = r"^ *host +: \S|:\d+:\d+ \[\d+\] (?:\S+ )?NCCL "
 
 
 _MARKS = list(Mark)

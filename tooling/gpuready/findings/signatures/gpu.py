@@ -16,7 +16,7 @@ SIGNATURES = (
         Signature(
             _XID_CODES[xid.kind],
             f"the driver reported {xid}",
-            (rf"\bXid(?: error)?(?: \([^)\n]*\))?[:= ]+{xid.number}\b",),
+            (rf"\bXid(?: error)?(?: \([\w:.]+\))?[:= ]+{xid.number}\b",),
             xid.remedy,
             role="fatal" if xid.kind == "hardware" else "error",
             unless=() if xid.kind == "hardware" else _KERNEL_CAUSES,
@@ -84,7 +84,7 @@ SIGNATURES = (
     Signature(
         "stack.bitsandbytes",
         "bitsandbytes has no kernel that runs on this GPU",
-        (r"\bError .* at line \d+ in file \S*(?:ops\.cu|pythonInterface\.c)",),
+        (r"(?:device|found|function) at line \d+ in file \S*(?:ops\.cu|pythonInterface\.c)",),
         role="fatal",
         unless=_KERNEL_CAUSES,
     ),
@@ -93,8 +93,9 @@ SIGNATURES = (
         "torch holds no code that this GPU can run",
         (
             "no kernel image|unsupported toolchain|NoKernelImageForDevice",
+            "CUDA error: invalid device function|CU(?:BLAS|DNN)_STATUS_ARCH_MISMATCH",
             r"capability sm_\d+ is not compatible|no longer supports this GPU",
-            r"Found GPU\d.* which is of (?:cuda|compute) capability",
+            r"which is of (?:cuda capability|compute capability \(CC)",
         ),
         _FIX_TORCH,
     ),
@@ -110,18 +111,19 @@ SIGNATURES = (
     Signature(
         "driver.not-loaded",
         "no NVIDIA driver is running",
-        ("couldn't communicate with the NVIDIA driver|NVML.*Driver ?Not ?Loaded",),
+        ("couldn't communicate with the NVIDIA driver|NVML(?:Error_|: )Driver ?Not ?Loaded",),
     ),
     Signature(
         "driver.container",
         "no NVIDIA driver can be reached, as in a container that was started without the GPU",
         (
-            "Found no NVIDIA driver|NVIDIA Driver was not detected",
+            "Found no NVIDIA driver|NVIDIA Driver was not detected|Can't initialize NVML",
+            "libcuda.so cannot found|NVML Shared Library Not Found",
             r"lib(?:cuda|nvidia-ml)\.so(?:\.1)?: cannot open shared",
-            r"could not select device driver .*gpu|Failed to initialize NVML: Unknown Error",
+            r"could not select device driver \S+ with|Failed to initialize NVML: Unknown Error",
         ),
         "create the container again with `--gpus all`; outside of one, install the driver",
-        unless=("driver.not-loaded", "gpu.unhealthy"),
+        unless=NO_CUDA,
     ),
     Signature(
         "driver.uvm",
@@ -139,7 +141,7 @@ SIGNATURES = (
     Signature(
         "gpu.busy",
         "other processes hold much of the GPU's memory",
-        ("Free memory on device .* on startup is less than",),
+        ("on startup is less than desired GPU memory",),
         _FREE_THE_GPU,
     ),
     Signature(
@@ -148,7 +150,7 @@ SIGNATURES = (
         (
             "peer access is not supported|PeerAccessUnsupported|Cuda failure 217",
             "peer mapping resources exhausted|failed to open CUDA IPC handle",
-            "doesn't support faster communication .* P2P|NCCL WARN.* P2P is disabled between",
+            "doesn't support faster communication broadband|NCCL WARN P2P is disabled between",
         ),
         "set NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1 for every rank",
     ),
@@ -157,7 +159,7 @@ SIGNATURES = (
         "there are more processes than GPUs, or two on one",
         (
             "Duplicate GPU detected|invalid device ordinal|AssertionError: Invalid device id",
-            r"device >= 0 && device < num_gpus|You requested gpu: .* But your machine only has",
+            r"device >= 0 && device < num_gpus|But your machine only has",
             r"device_id cuda:\d+ is out of range|No slot '\d+' specified on host",
         ),
         "start no more processes on a node than it has visible GPUs, each on its LOCAL_RANK",
@@ -166,8 +168,8 @@ SIGNATURES = (
         "run.out-of-memory",
         "the GPU ran out of memory",
         (
-            "(?:CUDA|HIP|GPU) out of memory|(?:CUDA (?:runtime |driver )?error|Cuda failure).*"
-            "out of memory",
+            r"(?:CUDA|HIP|GPU) out of memory|CUDA (?:runtime |driver )?error[ (2):]*out of memory",
+            "Cuda failure (?:2 )?.out of memory",
             r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY",
             r"torch\.(?:cuda\.)?OutOfMemoryError",
             r"CU(?:BLAS|DNN|SPARSE)_STATUS_ALLOC_FAILED|Failed to CUDA (?:calloc|malloc)",
@@ -180,6 +182,7 @@ SIGNATURES = (
         "a token id or a label is beyond the model's embedding",
         (
             "srcIndex < srcSelectDimSize|vectorized gather kernel index out of bounds",
+            r"Assertion `index out of bounds: 0 <= \w+ < \d{5,6}`",
             "t >= 0 && t < n_classes|cur_target >= 0 && cur_target < n_classes",
         ),
         "call `model.resize_token_embeddings(len(tokenizer))` after adding tokens, or use the"
@@ -196,8 +199,8 @@ SIGNATURES = (
         "config.unsupported-on-gpu",
         "the GPU is too old for FlashAttention",
         (
-            "FlashAttention.* only supports? (?:Ampere|Hopper)|Expected is_sm8",
-            "FlashAttention.* requires compute capability",
+            r"FlashAttention\S* only supports? (?:Ampere|Hopper)|Expected is_sm8",
+            r"FlashAttention\S* requires compute capability",
         ),
         "set {attention} to sdpa",
     ),
@@ -207,7 +210,7 @@ SIGNATURES = (
         (
             "setup doesn't support bf16|tf32 requires Ampere|Device does not support bfloat16",
             "bf16 mixed precision requires|Bfloat16 is only supported on GPUs",
-            r"bf16(?:'| requested, but AMP).* (?:requires \.target|not supported)",
+            r"bf16' requires \.target|bf16 requested, but AMP is not supported",
             r"Type bf16 is not supported|bf16 precision is not supported on this hardware",
         ),
         "turn bf16 and tf32 off and fp16 on, or use an Ampere or newer GPU",

@@ -18,9 +18,10 @@ SIGNATURES = (
         (
             r"insufficient shared memory|out of shared memory|killed by signal: Bus error",
             r"unable to write to file </torch_|unable to allocate shared memory",
-            r"/dev/shm.*No space left|No space left.*/dev/shm|Couldn't allocate shared memory",
+            r"/dev/shm\S* ?:? No space left|No space left on device:? .?/dev/shm",
+            "Couldn't allocate shared memory",
             r"(?:creating|attaching to) shared memory segment|failed to extend /dev/shm",
-            r"posix_fallocate failed ?: No space|shm.*NCCL WARN.*No space left",
+            r"posix_fallocate failed ?: No space|shm\w*\.(?:cc|h):\d+ NCCL WARN",
         ),
         _MORE_SHM,
     ),
@@ -46,6 +47,7 @@ SIGNATURES = (
         "host.disk",
         "a file could not be written whole, which most often means a full disk",
         (
+            "basic_ios::clear: iostream error",
             r"PytorchStreamWriter failed writing",
             r"unexpected pos \d+ vs \d+|Errno 27\] File too large",
         ),
@@ -63,7 +65,7 @@ SIGNATURES = (
         (
             r"oom[-_]kill events?|OOM ?Killed|invoked oom-killer",
             r"out of memory: Kill(?:ed)? process",
-            r"task.* \d+: Out Of Memory|Exceeded (?:job|step) memory limit|TERM_MEMLIMIT",
+            r"tasks? [\d,-]+: Out Of Memory|Exceeded (?:job|step) memory limit|TERM_MEMLIMIT",
             "node running low on memory|low on resource: memory|killed due to memory pressure",
         ),
         _LESS_RAM,
@@ -82,7 +84,7 @@ SIGNATURES = (
     Signature(
         "run.interrupted",
         "the job reached its time limit",
-        ("DUE TO TIME LIMIT|TERM_RUNLIMIT|walltime .*exceeded limit|DeadlineExceeded",),
+        (r"DUE TO TIME LIMIT|TERM_RUNLIMIT|walltime \d+ exceeded limit|DeadlineExceeded",),
         f"{_RESUME}, and ask for more time",
         role="fatal",
     ),
@@ -111,7 +113,7 @@ SIGNATURES = (
             r"SignalException: |Received \S+ death signal|^KeyboardInterrupt|Detected KeyboardInt",
             r"(?:JOB|STEP) \S+ ON \S+ CANCELLED AT|(?:^|\d +)Terminated(?:$|  )",
             r"(?:Received|Caught|Got) (?:signal:? )?SIG(?:TERM|INT)|SIGTERM received",
-            r"was killed by signal (?:2|15) \(",
+            r"was killed by signal (?:2|15) \(|failed \(exitcode: -15\)|exit (?:code|status) 143\b",
         ),
         _RESUME,
         role="fatal",
@@ -120,7 +122,7 @@ SIGNATURES = (
     Signature(
         "run.port-in-use",
         "another process holds the port on which the ranks meet",
-        ("Address already in use|EADDRINUSE|on port .* but another process is",),
+        ("Address already in use|EADDRINUSE|but another process is utilizing it",),
         "stop the earlier run that holds it, or choose another with `--master-port`"
         " (`--main_process_port` for accelerate)",
     ),
@@ -150,10 +152,10 @@ SIGNATURES = (
         "run.collective-failed",
         "the ranks could not reach each other",
         (
-            r"socket\w* ?: ?Connect to .* failed|Bootstrap ?: no socket interface",
+            r"socket\w* ?: ?Connect to \S+ (?:failed|returned)|Bootstrap ?: no socket interface",
             r"client socket has (?:timed out|failed to connect to any)|Gloo connectFullMesh failed",
-            r"Timed out (?:after .* waiting for clients|initializing process group)",
-            r"Rendezvous(?:Timeout|Connection)Error|NET/IB ?: Got completion.* (?:error|status)",
+            r"Timed out (?:after \d+ seconds waiting for clients|initializing process group)",
+            r"Rendezvous(?:Timeout|Connection)Error|NET/IB ?: Got completion",
             r"Call to ibv_\w+ failed|connection to the C10d store has failed",
         ),
         "start the same command on every node, open the firewall between them, and name their"
@@ -178,7 +180,7 @@ SIGNATURES = (
         "run.collective-failed",
         "a rank lost its connection to another",
         (
-            r"Connection closed by (?:remote )?peer|gloo.*(?:Connection reset|Broken pipe)",
+            r"Connection closed by (?:remote )?peer|pair\.cc:\d+\] (?:Read|Write)v? ",
             r"nccl(?:System|Remote|Internal)Error",
             r"remote process exit|NCCL communicator was aborted",
             r"Failed to recv, got 0 bytes|Dist(?:Network|Store)Error|unhandled system error",
@@ -201,7 +203,7 @@ SIGNATURES = (
         UNKNOWN,
         "a worker process died",
         (
-            r"DataLoader worker .* (?:exited unexpectedly|is killed by signal)|BrokenProcessPool",
+            r"DataLoader worker \(pid|BrokenProcessPool",
             r"subprocesses has abruptly died|Pin memory thread exited|ActorDiedError",
             r"^(?:ConnectionResetError|BrokenPipeError|EOFError$)|ncclUnhandledCudaError",
             r"NCCL error in|DistBackendError",

@@ -10,6 +10,14 @@ _LIBRARY = (
     "(?:transformers|trl|peft|accelerate|datasets|huggingface_hub|tokenizers|torch|torchao"
     "|deepspeed|bitsandbytes|triton|safetensors|pyarrow|pydantic|unsloth|vllm|liger_kernel)"
 )
+# Any other name may be a module of the user's own.
+_PACKAGE = (
+    f"(?:{_LIBRARY}|axolotl|llamafactory|torchtune|torchvision|torchaudio|xformers|flash_attn\\w*"
+    "|unsloth_zoo|mamba_ssm|causal_conv1d|fla|kernels|apex|transformer_engine|mpi4py|ray|optimum"
+    "|(?:pytorch_)?lightning|wandb|tensorboardX?|mlflow|evaluate|sentencepiece|tiktoken|einops|timm"
+    "|google(?:.protobuf)?|numpy|scipy|sklearn|pandas|matplotlib|PIL|yaml|jinja2|tqdm|rich|psutil"
+    "|nltk|rouge_score|hf_transfer|omegaconf|hydra|fire|packaging|setuptools|pkg_resources)"
+)
 _KEYWORD = "got an unexpected keyword argument"
 _RENAMED = (
     "use the name that the installed version takes, or install the version it was written for"
@@ -20,7 +28,7 @@ def _renamed(old: str, new: str) -> Signature:
     return Signature(
         "stack.renamed-argument",
         f"the installed library does not take `{old}`",
-        (rf"{_KEYWORD} .{old}'|(?:HfArgumentParser|unrecognized arguments):.*\b{old}\b",),
+        (rf"{_KEYWORD} .{old}'|(?:HfArgumentParser|unrecognized arguments): \W*{old}\b",),
         new,
     )
 
@@ -55,7 +63,7 @@ SIGNATURES = (
         "another copy of a CUDA library is loaded in place of torch's own",
         (
             r"undefined symbol: (?:__nvJitLink|nccl[A-Z]|cublas|cudnn|cuda[A-Z]|cusparse|cupti)",
-            r"libcu(?:dnn|blas|sparse|solver)\w*\.so.*(?:undefined symbol|not defined in file)",
+            r"libcu(?:dnn|blas|sparse|solver)\w*\.so\S* (?:undefined symbol|not defined in file)",
             r"cuDNN version incompatibility|CUDNN_STATUS_(?:SUBLIBRARY_)?VERSION_MISMATCH",
             r"Invalid handle. Cannot load symbol cu",
         ),
@@ -67,11 +75,11 @@ SIGNATURES = (
         (
             "CUDA Setup failed|bitsandbytes was compiled without GPU",
             "CPU-only version of bitsandbytes",
-            r"libbitsandbytes\w*\.so.*(?:undefined symbol|cannot open|not found)",
+            r"libbitsandbytes\w*\.so:? (?:undefined symbol|cannot open|not found)",
             "(?:Could not load|Could not find the) bitsandbytes|bitsandbytes library load error",
             r"CUDA binary (?:not )?found at|CUDA is required but not available for bitsandbytes",
             r"Native code method attempted to call|has no attribute 'c(?:quantize|adam|get_)\w*'",
-            "None of the available devices .* are supported by the bitsandbytes",
+            "are supported by the bitsandbytes",
         ),
         "upgrade bitsandbytes, and unset BNB_CUDA_VERSION",
         unless=NO_CUDA,
@@ -92,7 +100,7 @@ SIGNATURES = (
             r"PyTorch and torch\w+ were compiled with different CUDA|xFormers can't load C\+\+",
             r"partially initialized module 'torchvision'|xFormers wasn't buil[dt] with CUDA",
             r"undefined symbol: _ZNK?\d+(?:c10|at|torch|caffe2)",
-            r"Could not load this library: .*torch",
+            r"Could not load this library: \S*torch",
         ),
         "reinstall the package that the error names, built for this torch: `gpuready fix-torch`"
         " does it for torch's companions, and flash-attn needs its matching wheel",
@@ -129,7 +137,7 @@ SIGNATURES = (
     Signature(
         "stack.no-compiler",
         "Triton could not compile its launcher",
-        (r"Command '\['\S*(?:gcc|cc|clang)', .*(?:main|cuda_utils)\.c'",),
+        (r"Command '\['\S*(?:cc|clang)', '\S*(?:main|cuda_utils|launcher)\.c'",),
         "install build-essential and python3-dev, and see that libcuda.so can be found",
         unless=("stack.no-compiler", "driver.", "host.disk"),
     ),
@@ -213,15 +221,15 @@ SIGNATURES = (
         "stack.missing",
         "a package that the run needs is not installed",
         (
-            r"No module named '?[a-z]\w*(?:'|$)|No package metadata was found|PackageNotFoundError",
+            rf"No module named '?{_PACKAGE}(?:'|$)",
+            "No package metadata was found|PackageNotFoundError",
             r"requires the \S+ library but|seems to be not installed|doesn't seem to be installed",
             r"requires (?:`?accelerate|bitsandbytes)|(?:wandb|tensorboard\w*) to be installed",
             r"(?:deepspeed|accelerate|axolotl|llamafactory-cli): command not found",
             r"DeepSpeed is not (?:available|installed)|requires the following packages that",
             r"you have sentencepiece installed|'hf_transfer' package is not available",
         ),
-        "install it with the same Python that starts the run: `python -m pip install NAME`; a"
-        " module of your own needs its folder on PYTHONPATH",
+        "install it with the same Python that starts the run: `python -m pip install NAME`",
         unless=NO_CUDA,
     ),
 )

@@ -27,7 +27,8 @@ _SETTINGS = {
 class Signature(NamedTuple):
     code: str
     meaning: str
-    patterns: tuple[str, ...]  # in RE2's syntax, and blind to case
+    # RE2's, blind to case, and with no `.*`: each would double the states of their one automaton.
+    patterns: tuple[str, ...]
     remedy: str | None = None  # None where it depends on more than the message
     # An error counts as the message of an exception, and elsewhere only as a clue to a vague one.
     # A fatal line ends a run wherever it stands. A symptom is the cause only if nothing else is.

@@ -18,7 +18,7 @@ SIGNATURES = (
         "the model is gated, and this token has no access to it",
         (
             "GatedRepoError|access (?:a )?gated repo|is a gated (?:repo|model)",
-            "Access to model .* is restricted|not in the authorized list",
+            "is restricted. You must|not in the authorized list",
         ),
         "accept the model's licence on its Hub page, and run `hf auth login` or set HF_TOKEN",
     ),
@@ -28,7 +28,7 @@ SIGNATURES = (
         (
             r"DatasetNotFoundError|DataFilesNotFoundError|EmptyDatasetError|is a gated dataset",
             r"FileNotFoundError: (?:Unable to find '|Couldn't find (?:a dataset|any data))",
-            r"No such file or directory: '[^'\n]*\.(?:jsonl|parquet|csv)'|Undefined dataset",
+            r"No such file or directory: '\S*\.(?:jsonl|parquet|csv)'|Undefined dataset",
             r"but got num_samples=0|Repository Not Found for url: \S*/datasets/",
         ),
         "correct the data's path or name, and see that no filter drops every row",
@@ -39,7 +39,8 @@ SIGNATURES = (
         (
             "is not a local folder (?:and|or)|RepositoryNotFoundError|RevisionNotFoundError",
             "Repo id must (?:be in the form|use alphanumeric)|Incorrect path_or_model_id",
-            r"Invalid (?:user token|credentials in Authorization)|40[13] Client Error.*huggingface",
+            r"Invalid (?:user token|credentials in Authorization)",
+            r"(?:Unauthorized|Forbidden) for url: \S*huggingface",
         ),
         "correct {base_model}; for a private model, run `hf auth login` or set HF_TOKEN",
     ),
@@ -48,8 +49,9 @@ SIGNATURES = (
         "the Hub cannot be reached, and the model is not in the cache",
         (
             r"couldn't connect to '\S*(?:hugging|hf)|LocalEntryNotFoundError|OfflineModeIsEnabled",
-            r"(?:429|50\d) (?:Client|Server) Error.*(?:huggingface|hf\.co)|CAS service error",
-            r"(?:Connection|Timeout|MaxRetry|SSL)\w*: .*host='[\w.-]*(?:huggingface|hf)\.co",
+            r"(?:Requests|Error|Gateway|Unavailable|out) for url: \S*(?:huggingface|hf)\.co",
+            "CAS service error",
+            r"ConnectionPool\(host='[\w.-]*(?:huggingface|hf)\.co",
         ),
         "check the network and HF_HUB_OFFLINE, or download the model first with `hf download`",
     ),
@@ -57,7 +59,7 @@ SIGNATURES = (
         "model.damaged",
         "a weights file is cut short, corrupt or a Git LFS pointer",
         (
-            "while deserializing header|MetadataIncompleteBuffer|HeaderToo(?:Large|Small)",
+            "Error while deserializing|MetadataIncompleteBuffer|HeaderToo(?:Large|Small)",
             "InvalidHeaderDeserialization|file not fully covered|PytorchStreamReader failed",
             "invalid load key|pickle data was truncated|unexpected EOF, expected",
             "Unable to load weights from pytorch|without having git-lfs|Consistency check failed",
@@ -70,7 +72,7 @@ SIGNATURES = (
         (
             "does not appear to have (?:a file|files) named|Error no file named",
             r"No such file or directory: .\S*(?:-of-\d+\.(?:safetensors|bin)|trainer_state\.json)",
-            r"config file at .* is not a valid JSON|ParseFromArray|could not parse ModelProto",
+            r"config\.json' is not a valid JSON|ParseFromArray|could not parse ModelProto",
         ),
         _DOWNLOAD_AGAIN,
         unless=("model.unavailable", "host.disk"),
@@ -78,7 +80,10 @@ SIGNATURES = (
     Signature(
         "model.damaged",
         "a file of the model is cut short or corrupt",
-        (f"{_BAD_JSON}|EOF while parsing|EOFError: Ran out of input|expected value at line 1",),
+        (
+            f"{_BAD_JSON}|EOF while parsing|EOFError: Ran out of input|expected value at line 1",
+            "BadZipFile",
+        ),
         _DOWNLOAD_AGAIN,
         within=r"transformers/(?:tokenization_|configuration_|modeling_utils|utils/hub)\w*\.py"
         r"|torch/serialization\.py|in load_from_json",
@@ -115,7 +120,7 @@ SIGNATURES = (
         "model.unknown-target",
         "a LoRA target matches no layer that LoRA can adapt",
         (
-            r"Target modules? .*(?:not found in the base|is not supported)",
+            r"not found in the base model|is not supported. Currently, only",
             r"No modules were targeted",
             r"Please specify `target_modules`|Error: Target module ",
         ),
@@ -150,7 +155,7 @@ SIGNATURES = (
         "fp16 loss scaling met trainable weights that are not float32",
         (
             "Attempting to unscale FP16 gradients",
-            "_amp_foreach_non_finite_check_and_unscale.*not implemented for 'BFloat16'",
+            r"non_finite_check_and_unscale\S* not implemented for 'BFloat16'",
         ),
         "use bf16 instead of fp16, or cast the trainable weights to float32",
     ),
@@ -174,7 +179,7 @@ SIGNATURES = (
         "a data file cannot be parsed",
         (
             "JSON parse error|Error tokenizing data|CSV parse error|Parquet magic bytes not found",
-            "ValueError: Trailing data|jsonlines.*InvalidLineError",
+            "ValueError: Trailing data|InvalidLineError",
         ),
         _FIND_ROWS,
     ),
