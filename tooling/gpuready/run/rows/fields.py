@@ -83,6 +83,6 @@ def decoded(value: Any, what: str) -> Any:
 def require_text_only(messages: list[Row]) -> None:
     for message in messages:
         if isinstance(content := message.get("content"), list):
-            kinds = {item.get("type") for item in content if isinstance(item, dict)}
-            if media := kinds - {"text", None}:
+            kinds = {str(item.get("type") or "text") for item in content if isinstance(item, dict)}
+            if media := sorted(kinds - {"text"}):
                 raise Unchecked(f"its messages hold {listed(media)} parts, and only text is read")

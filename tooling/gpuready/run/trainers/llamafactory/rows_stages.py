@@ -40,9 +40,8 @@ class Stage(Format):
             self.template = self.rules.template
         elif name.value:
             self.template, self.stands_in = rows_template.stand_in(tokenizer), True
-            self.approximate = (
-                f"the {name.value} template cannot be read here, so another stands in"
-            )
+            why = "cannot be read" if self.rules.installed else "is not installed here"
+            self.approximate = f"LLaMA-Factory's {name.value} template {why}, so another stands in"
         elif own := tokenizer.own_template():
             try:
                 self.template = rows_template.from_jinja(own, tokenizer)
