@@ -232,6 +232,8 @@ LLAMAFACTORY = {
     "no thoughts": Case(THOUGHTS, {}, {"template": "qwen3", "enable_thinking": False}),
     "last thought": Case(THOUGHTS, {}, {"template": "qwen3", "mask_history": True}),
     "another model's template": Case(CHAT, {}, {"template": "gemma", "cutoff_len": 300}, installed={"model.vocab-mismatch": WARN}),
+    "a multimodal template": Case(CHAT, {SETTING: WARN}, {"template": "gemma3", "cutoff_len": 300}, stops=True, installed={SETTING: FAIL}),
+    "a template's token is missing": Case(CHAT, {}, {"template": "yuan"}, stops=True, installed={"model.vocab-mismatch": FAIL}),
     "dpo": Case(LONG_PAIRS, {CUT: WARN}, {"stage": "dpo"}, entry=RANKED),
     "dpo, messages": Case(many(lambda a, b: {"messages": turns(a), "c": said("assistant", b), "r": said("assistant", "a")}), {}, {"stage": "dpo", "template": "qwen3"}, entry=CHATS | {"ranking": True, "columns": {"messages": "messages", "chosen": "c", "rejected": "r"}}),
     "dpo, not ranked": Case(CHAT, {SETTING: FAIL}, {"stage": "dpo"}, stops=True),

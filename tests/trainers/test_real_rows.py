@@ -101,6 +101,7 @@ def test_what_we_record_of_each_release_is_in_its_source(trainer_python):
     )
     templates = factory.registered(source_of("llamafactory", trainer_python("llamafactory")))
     assert sorted(templates) == factory.NAMES
+    assert [n for n in factory.NAMES if factory.takes_media(templates[n])] == factory.WITH_MEDIA
     assert [name for name, given in templates.items() if not factory.from_arguments(given)] == []
     assert sorted(trl.replacements(source_of("trl", trainer_python("trl")))) == trl.REPLACED
 

@@ -40,7 +40,9 @@ def test_dropped_rows_are_counted_and_the_length_offered_keeps_them(config):
     run = written(config, "axolotl", "long rows")
     result = run.preflight(DATA)
     finding = result.check("data.truncated")
-    assert "2 cannot fit in sequence_len 128: axolotl silently drops 2" in finding["detail"]
+    assert (
+        "2 of 24 rows cannot fit in sequence_len 128: axolotl silently drops 2" in finding["detail"]
+    )
     assert (result.json["data"]["rows"], result.json["data"]["dropped"]) == (22, 2)
     run.set(sequence_len=int(finding["fix"].split()[3]))
     assert run.preflight(DATA).raised == {}

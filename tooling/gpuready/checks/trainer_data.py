@@ -10,7 +10,7 @@ from gpuready.base.console import plural, size
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.trainer_config import trainer_of
-from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
+from gpuready.findings import Finding, failed, not_applicable, passed, skipped, skipped_for, warned
 from gpuready.run.rows.faults import Effect, Fault
 
 if TYPE_CHECKING:
@@ -68,7 +68,11 @@ def _unless_open(
             so_far = f"; in the rows read, {fine}" if scan.rows and not found else ""
             return [*found, skipped(f"{name}: {scan.unchecked.reason}{so_far}", scan.unchecked.fix)]
         if scan.stopped or not (scan.digests or scan.dropped) or (tokens and not scan.lengths):
-            return found or [skipped(f"the rows of {name} could not be prepared")]
+            faults = [scan.stopped, scan.template_fault, *(t.first for t in scan.tallies.values())]
+            cause = next((f.code for f in faults if f and f.effect is not Effect.NONE), None)
+            return found or [
+                skipped_for(cause) if cause else skipped(f"{name} has no row to judge")
+            ]
     return found or [passed(fine)]
 
 
@@ -80,12 +84,16 @@ def settings(facts: Facts) -> Iterable[Finding]:
 
 @check("model.template", title="There is a chat template", needs=_TOKENIZER)
 def template(facts: Facts) -> Iterable[Finding]:
+    if mismatch := facts.rows.rules.model_fault(facts.model):
+        return [mismatch]
     scans = facts.rows.opened
     faults = [s.template_fault or (s.format and s.format.template_warning) for s in scans]
     if findings := list(dict.fromkeys(_finding(fault) for fault in faults if fault)):
         return findings
     if unknown := next((scan for scan in scans if not scan.is_encoded), None):
-        why = unknown.unchecked or unknown.stopped
+        if unknown.stopped:
+            return [skipped_for(str(unknown.stopped.code))]
+        why = unknown.unchecked
         return [skipped(f"{unknown.source.name.value}: {why.reason if why else 'no row was read'}")]
     names = dict.fromkeys(scan.template for scan in scans if scan.template)
     return [passed(" and ".join(names)) if names else not_applicable("the data needs none")]
@@ -176,7 +184,7 @@ def _too_long(facts: Facts, tallies: list[Tally], about: str) -> Finding:
     }
     does = " and ".join(text.format(counts[e]) for e, text in outcomes.items() if counts[e])
     detail = (
-        f"of {plural(total, 'row')}, {sum(counts.values()):,} cannot fit in {limit.key}"
+        f"{sum(counts.values()):,} of {plural(total, 'row')} cannot fit in {limit.key}"
         f" {limit.value:,}: {scan.rules.title} {does}{about}"
     )
     lost = counts[Effect.DROPS] + counts[Effect.SPOILS]
@@ -192,7 +200,7 @@ def _longer(facts: Facts) -> str:
     most, every = (lengths.percentile(share) + facts.rows.rules.reserved for share in (0.99, 1))
     offers = [
         f"{needed} to keep {share} whole"
-        for needed, share in {most: "99% of the rows", every: "all"}.items()
+        for needed, share in {most: "99% of the rows", every: "every row"}.items()
         if (limit.value or 0) < needed and not (isinstance(context, int) and needed > context)
     ]
     raised = f"set {limit.key} to {' or '.join(offers)}, or " if offers else ""
@@ -217,7 +225,7 @@ def tokens(facts: Facts) -> Iterable[Finding]:
         fine += f", of which {totals.trained_tokens:,} are trained"
     fine += f"; {plural(totals.dropped, 'row')} dropped" if totals.dropped else ""
     if not findings and any(map(_stands_in, scan.scans)):
-        return [skipped(f"{fine}; how the answers end is not known: {scan.approximate}")]
+        return [skipped(str(scan.approximate))]
     return _unless_open(facts, findings, fine, tokens=True)
 
 

@@ -233,7 +233,8 @@ CODES = {
         "Correct the name, or use `all-linear`.",
     ),
     "model.no-template": Code(
-        "The tokenizer has no chat template, as is usual for a base model.",
+        "The tokenizer has no chat template, as is usual for a base model. Or TRL's"
+        " `assistant_only_loss` needs `{% generation %}` marks that the template lacks.",
         "Use the model's instruct variant, or set `model.chat_template` to `chatml` or a Jinja"
         " file.",
     ),
@@ -241,7 +242,10 @@ CODES = {
         "The tokenizer gives ids that the model's embedding has no rows for.",
         "Use the tokenizer that came with the weights.",
     ),
-    "data.missing": Code("A data file is absent or has no rows.", "Run `prepare`."),
+    "data.missing": Code(
+        "A data file, dataset or split is absent or has no rows.",
+        "Run `prepare`, or in another trainer's config correct the name.",
+    ),
     "data.stale": Code(
         "The sources, the settings or the prepared files have changed since `prepare` ran.",
         "Run `prepare`.",
@@ -249,7 +253,8 @@ CODES = {
     "data.syntax": Code("A line is not a JSON object in UTF-8.", "Correct the lines named."),
     "data.bad-field": Code(
         "A row has no `messages` or `text`, or a message has an unknown role or content that is"
-        " not text. Or the row is a preference pair, is labelled as a bad answer, or needs media.",
+        " not text. Or the row is a preference pair, is labelled as a bad answer, or needs media."
+        " For another trainer, a row lacks the columns, fields or role tags that its config names.",
         "Correct the lines named, or convert the file with `prepare`.",
     ),
     "data.role-order": Code(
@@ -277,7 +282,8 @@ CODES = {
     ),
     "data.truncated": Code(
         "Rows are longer than `model.max_seq_length`. It fails when over 5% are cut. A row"
-        " that loses its whole answer is left out of training.",
+        " that loses its whole answer is left out of training. Another trainer cuts or drops rows"
+        " by its own rule, and there it fails when over half are lost.",
         "Raise the length to the figure given, or shorten the rows.",
     ),
     "data.no-eos": Code(

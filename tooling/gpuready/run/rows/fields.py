@@ -32,7 +32,7 @@ def _field(values: Row, name: Setting[str] | str, lack: str, otherwise: str) -> 
     if isinstance(name, str):
         fix, where = f"rename one to {wanted}", None
     else:
-        likely = closest(wanted, list(values)) or "the one that is meant"
+        likely = closest(wanted, values) or (listed(values) if len(values) == 1 else "one of those")
         fix, where = f"set {name.key} to {likely}", name.where
     raise Fault("data.bad-field", reason, fix + (otherwise and f", or {otherwise}"), where or ())
 

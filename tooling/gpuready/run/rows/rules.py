@@ -14,6 +14,7 @@ from gpuready.run.rows.sources import DataSource
 from gpuready.run.trainers.config_file import ConfigFile
 
 if TYPE_CHECKING:
+    from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
     from gpuready.run.rows.counts import Counts
     from gpuready.run.rows.tokenizer import RowTokenizer
@@ -57,6 +58,10 @@ class RowRules(ABC):
 
     def packed(self, examples: Counts, limit: int) -> list[int] | None:
         """The lengths of the sequences after packing, or None if the trainer does not pack."""
+        return None
+
+    def model_fault(self, model: ModelFiles) -> Finding | None:
+        """If the template cannot work with this model, whatever the rows."""
         return None
 
     def eval_fault(self, examples: Counts, plan: RunPlan) -> Finding | None:

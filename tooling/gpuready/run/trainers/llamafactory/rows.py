@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from gpuready.base.commands import short_path
 from gpuready.base.suggestions import suggest
 from gpuready.data.record import Row
-from gpuready.findings import Place, failed
+from gpuready.findings import Finding, Place, failed, warned
 from gpuready.run.plan import Setting
 from gpuready.run.rows import counts
 from gpuready.run.rows.counts import Counts
@@ -27,13 +27,16 @@ from gpuready.run.trainers.llamafactory import rows_stages as stages
 from gpuready.run.trainers.llamafactory import rows_template
 from gpuready.run.trainers.llamafactory.plan import is_v1
 from gpuready.run.trainers.llamafactory.rows_entry import FORMATTINGS, Entry
+from gpuready.run.trainers.llamafactory.rows_template import FOR_TEXT, WITH_MEDIA, takes_media
 
 if TYPE_CHECKING:
+    from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
 
 INFO = "dataset_info.json"
 _BUILDERS = {".arrow": "arrow", ".csv": "csv", ".json": "json", ".jsonl": "json",
              ".parquet": "parquet", ".txt": "text"}  # fmt: skip
+_MEDIA = re.compile("vision|visual|image|video|audio|thinker")  # in the keys of config.json
 _MAPPING = ("formatting", "ranking", "columns", "tags")
 _NOT_IN_A_SAMPLE = (
     "eval_dataset", "val_size", "max_samples", "tokenized_path", "streaming", "mix_strategy",
@@ -294,6 +297,24 @@ class FactoryRows(RowRules):
         if stage not in ("sft", "pt"):
             raise Unchecked(f"rows for stage: {stage} are not checked")
         return stages.Supervised(self, entry) if stage == "sft" else stages.Pretraining(self, entry)
+
+    def model_fault(self, model: ModelFiles) -> Finding | None:
+        name, arguments = self.template_name, self._registered.get(self.template_name.value, {})
+        with_media = takes_media(arguments) if self.installed else name.value in WITH_MEDIA
+        has_processor = any(model.folder.glob("*processor_config.json"))
+        if (
+            not with_media
+            or self._stage.value == "pt"
+            or has_processor
+            or any(map(_MEDIA.search, model.config))
+        ):
+            return None
+        detail = (
+            f"the {name.value} template needs a multimodal model's processor, and this has none"
+        )
+        for_text = [other for other in FOR_TEXT if other[:4] == name.value[:4]] or ["default"]
+        fix = f"set template to one for text, such as {' or '.join(for_text[-3:])}"
+        return (failed if self.installed else warned)("config.bad-value", detail, fix, name.where)
 
     def tokenizer(self, model: Tokenizer) -> RowTokenizer:
         words = list(self.template.stop_words) if self.template else []

@@ -36,8 +36,17 @@ class Stage(Format):
 
     def load_template(self) -> str | None:
         name, tokenizer = self.rules.template_name, self.tokenizer
+        if self.entry.formatting == "openai":
+            self.approximate = "formatting: openai adds a few words to the system prompt"
         if self.rules.template:
             self.template = self.rules.template
+            if absent := [t for t in self.template.single_tokens if tokenizer.id_of(t) is None]:
+                reason = (
+                    f"the {name.value} template needs the token {absent[0]}, which is not there"
+                )
+                raise Fault(
+                    "model.vocab-mismatch", reason, "set template to this model's own", name.where
+                )
         elif name.value:
             self.template, self.stands_in = rows_template.stand_in(tokenizer), True
             why = "cannot be read" if self.rules.installed else "is not installed here"
@@ -51,8 +60,6 @@ class Stage(Format):
             return "a template made from the tokenizer's"
         else:
             self.template = rows_template.EMPTY
-        if self.entry.formatting == "openai":
-            self.approximate = "formatting: openai adds a few words to the system prompt"
         return f"LLaMA-Factory's {name.value or 'empty'} template"
 
     def read(self, row: Row) -> Content:

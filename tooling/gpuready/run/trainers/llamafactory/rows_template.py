@@ -15,21 +15,24 @@ if TYPE_CHECKING:
     from gpuready.run.trainers.source import Source
 
 # In the newest release that we know. An installed one is asked instead.
-NAMES = """
+FOR_TEXT = """
     aeva alpaca bailing bailing_v2 breeze chatglm3 chatml chatml_de cohere cpm4 dbrx deepseek
-    deepseek3 deepseekcoder deepseekr1 default dots_ocr empty ernie ernie_nothink ernie_vl exaone
-    falcon falcon_h1 fewshot gemma gemma2 gemma3 gemma3n gemma4 gemma4n glm4 glm4_5v glm4_7 glm4_moe
-    glm4v glm_ocr glmz1 gpt_oss granite3 granite3_vision granite4 hunyuan hunyuan_small hy3 index
-    intern2 intern_s1 intern_vl keye_vl kimi_vl lfm2 lfm2_vl llama2 llama2_zh llama3 llama4 llava
-    llava_next llava_next_llama3 llava_next_mistral llava_next_qwen llava_next_video
-    llava_next_video_mistral llava_next_video_yi llava_next_yi mimo mimo_v2 mimo_vl minicpm_o
-    minicpm_v minicpm_v_4_6 minimax1 minimax2 ministral ministral3 mistral mistral_small mllama
-    moonlight olmo openchat openchat-3.6 opencoder paligemma paligemma_chat phi phi4 phi4_mini
-    phi_small pixtral qwen qwen2_audio qwen2_omni qwen2_vl qwen3 qwen3_5 qwen3_5_nothink qwen3_6
-    qwen3_nothink qwen3_omni qwen3_omni_nothink qwen3_vl qwen3_vl_nothink sailor seed_coder seed_oss
-    smollm smollm2 solar starchat telechat2 vicuna video_llava xuanyuan yi yi_vl youtu youtu_vl yuan
-    zephyr
+    deepseek3 deepseekcoder deepseekr1 default empty ernie ernie_nothink exaone falcon falcon_h1
+    fewshot gemma gemma2 glm4 glm4_7 glm4_moe glmz1 gpt_oss granite3 granite4 hunyuan hunyuan_small
+    hy3 index intern2 lfm2 llama2 llama2_zh llama3 mimo mimo_v2 minimax1 minimax2 ministral mistral
+    moonlight olmo openchat openchat-3.6 opencoder phi phi4 phi4_mini phi_small qwen qwen3
+    qwen3_nothink sailor seed_coder seed_oss smollm smollm2 solar starchat telechat2 vicuna xuanyuan
+    yi youtu yuan zephyr
 """.split()  # noqa: SIM905
+WITH_MEDIA = """
+    dots_ocr ernie_vl gemma3 gemma3n gemma4 gemma4n glm4_5v glm4v glm_ocr granite3_vision intern_s1
+    intern_vl keye_vl kimi_vl lfm2_vl llama4 llava llava_next llava_next_llama3 llava_next_mistral
+    llava_next_qwen llava_next_video llava_next_video_mistral llava_next_video_yi llava_next_yi
+    mimo_vl minicpm_o minicpm_v minicpm_v_4_6 ministral3 mistral_small mllama paligemma
+    paligemma_chat pixtral qwen2_audio qwen2_omni qwen2_vl qwen3_5 qwen3_5_nothink qwen3_6
+    qwen3_omni qwen3_omni_nothink qwen3_vl qwen3_vl_nothink video_llava yi_vl youtu_vl
+""".split()  # noqa: SIM905
+NAMES = sorted(FOR_TEXT + WITH_MEDIA)
 CONTENT = "{{content}}"
 # Each is text, a role such as {"eos_token"}, or one token as {"token": "<x>"}.
 Slots = list[Any]
@@ -65,6 +68,11 @@ class Template:
     def empty_thought(self) -> str:
         return self.thought_words[0] * self.opens_thought + self.thought_words[1]
 
+    @property
+    def single_tokens(self) -> list[str]:
+        slots = (*self.user, *self.assistant, *self.system, *self.prefix)
+        return [str(slot.get("token")) for slot in slots if isinstance(slot, dict)]
+
     def has_thought(self, answer: str) -> bool:
         return any(word.strip() in answer for word in self.thought_words)
 
@@ -81,6 +89,15 @@ def registered(installed: Source) -> dict[str, dict[str, ast.expr]]:
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("register_template")
     )
     return {str(n.value): call for call in calls if isinstance(n := call.get("name"), ast.Constant)}
+
+
+def takes_media(arguments: dict[str, ast.expr]) -> bool:
+    """Such a template needs the model's processor, even for text."""
+    plugin = arguments.get("mm_plugin")
+    keywords = plugin.keywords if isinstance(plugin, ast.Call) else []
+    return any(
+        argument.arg in ("image_token", "video_token", "audio_token") for argument in keywords
+    )
 
 
 def from_arguments(arguments: dict[str, ast.expr]) -> Template | None:
