@@ -36,7 +36,7 @@ def lock_warnings(folders: Iterable[Path], build: Build) -> Iterator[str]:
     for folder in dict.fromkeys(folders):
         for tool, lines in (("uv", _UV), ("poetry", _POETRY)):
             path = folder / f"{tool}.lock"
-            text = path.read_text(errors="replace") if path.is_file() else ""
+            text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
             locked = re.findall(r'^name = "torch"\nversion = "(.+)"', text, re.MULTILINE)
             if locked and not same.intersection(locked):
                 yield (

@@ -46,8 +46,8 @@ def exit_code_of(action: Callable[[], int | None], json: bool | None = False) ->
         console.say(str(problem))
     with contextlib.suppress(OSError):
         if json:
-            code = problem.exit_code
-            print_json({"error": problem.message, "fix": problem.fix, "exit_code": code})
+            fields = {"error": problem.message, "fix": problem.fix, "exit_code": problem.exit_code}
+            print_json(fields | ({"code": problem.code} if problem.code else {}))
     console.drop_unwritable_output()
     return problem.exit_code
 

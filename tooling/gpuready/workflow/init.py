@@ -96,7 +96,7 @@ def initialise(
         package = root / name.removesuffix(".py") / "__init__.py"
         path = package if package.exists() else root / name
         scaffold.write(path, text)
-        if "gpuready" not in path.read_text(errors="replace"):
+        if "gpuready" not in path.read_text(encoding="utf-8", errors="replace"):
             scaffold.to_add[short_path(path)] = text
     return scaffold
 
