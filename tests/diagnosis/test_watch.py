@@ -38,6 +38,8 @@ def arguments(script, *flags):
 
 def start(script, *flags, **options):
     command = [sys.executable, "-m", "gpuready", *arguments(script, *flags)]
+    # A shell starts its background jobs, as these tests may be, with some signals ignored.
+    options.setdefault("preexec_fn", lambda: [signal.signal(n, signal.SIG_DFL) for n in (1, 2)])
     watcher = subprocess.Popen(command, **{"stdout": subprocess.PIPE, **options})
     assert watcher.stdout is None or watcher.stdout.readline() == b"ready\n"
     return watcher
@@ -149,6 +151,13 @@ def test_signals_pass_through_and_only_ctrl_c_skips_the_hook(watch, number, hook
     watcher.send_signal(number)
     watcher.communicate(timeout=60)
     assert (watcher.returncode, (hooked() or [None])[0]) == (128 + number, hook)
+
+
+def test_the_hook_runs_although_the_terminal_was_closed(watch):
+    watcher = start(WAIT, *ON_EXIT, stderr=subprocess.STDOUT)
+    watcher.stdout.close()
+    watcher.send_signal(signal.SIGHUP)
+    assert (watcher.wait(timeout=60), hooked()[0]) == (129, "run.interrupted")
 
 
 def test_the_run_outlives_its_watcher(watch):

@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from gpuready.base import process, system
 from gpuready.base.commands import short_path
-from gpuready.base.console import say, size
+from gpuready.base.console import drop_unwritable_output, say, size
 from gpuready.base.errors import EXIT_BLOCKED, UserError
 from gpuready.base.files import atomic_write
 from gpuready.base.relay import Relay
@@ -74,6 +74,7 @@ def watch(
         say(f"The log is {short_path(log)}" + (f", beside {file.name}." if file else "."))
         if json and report:
             print_json(report.to_json())
+    drop_unwritable_output()  # the terminal may have gone, and the hook must not trip on it
     if hook and not ending.by_user:
         with _doing_without("--on-exit"):
             _run_hook(hook, ending, report, log, file)

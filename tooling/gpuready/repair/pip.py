@@ -92,8 +92,8 @@ class Pip:
             return "fix what pip says above, such as a full disk or quota, or the network"
         if (signature := recognise(stderr)) and signature.code == "host.disk":
             return f"free space or quota on the disk of {self.work}, or run `pip cache purge`"
-        if "ResolutionImpossible" in stderr:
-            return "uninstall or upgrade the package that conflicts"
+        if signature and signature.code.startswith("stack.") and (fix := signature.fix()):
+            return fix
         return "check the network and pip's sources"
 
     def _run(

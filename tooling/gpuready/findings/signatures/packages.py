@@ -194,6 +194,24 @@ SIGNATURES = (
         within=rf"-packages/{_LIBRARY}/[^\n]*\z",
     ),
     Signature(
+        "stack.incompatible",
+        "pip found no versions that suit each other",
+        ("ResolutionImpossible|package versions have conflicting dependencies",),
+        "uninstall or upgrade the package that conflicts",
+    ),
+    Signature(
+        "stack.missing",
+        "pip found no release that suits this Python, or could not reach its sources",
+        ("No matching distribution found|Could not find a version that satisfies",),
+        "check the network and pip's sources, and that the version exists for this Python",
+    ),
+    Signature(
+        "stack.missing",
+        "pip's download arrived damaged",
+        (r"DO NOT MATCH THE HASHES|Wheel '\S+' located at \S+ is invalid",),
+        "run `pip cache purge`",
+    ),
+    Signature(
         "torch.missing",
         "torch is not installed in that Python",
         (
@@ -212,7 +230,7 @@ SIGNATURES = (
             r"require users to upgrade torch|Descriptors cannot (?:not )?be created directly",
             r"version of Keras is Keras 3|Disabling PyTorch because|CUDAMismatchException",
             r"requires the latest version of bitsandbytes|Found an incompatible version of",
-            r"does not match the version torch was compiled with|ResolutionImpossible",
+            r"does not match the version torch was compiled with",
         ),
         _TESTED_SET,
         unless=("torch.", "stack.bitsandbytes", *NO_CUDA),
