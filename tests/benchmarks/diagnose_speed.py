@@ -51,7 +51,7 @@ def near_miss(chance):
 LOGS = {
     "Losses, bars and colours": (training, lambda _: TIMEOUT),
     "An error on every line": (lambda _: CRASH, lambda _: TIMEOUT),
-    "One line of near misses": (near_miss,) * 2,
+    "One line of pieces of known errors": (near_miss,) * 2,
     "Random bytes": (lambda chance: chance.randbytes(4096),) * 2,
 }
 

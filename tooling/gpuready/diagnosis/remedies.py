@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from gpuready.base.console import say
+from gpuready.base.errors import UserError
 from gpuready.findings import Place
 from gpuready.findings.codes import CODES
 from gpuready.findings.logs.cause import Diagnosis
@@ -28,10 +30,16 @@ _WITHOUT_PLAN = {
 
 def remedy(diagnosis: Diagnosis, config: Project | None) -> tuple[str, tuple[Place, ...]]:
     """With the lines of the file that it would change."""
-    facts = _facts(diagnosis, config) if config else None
-    if facts and (planned := _for_plan(diagnosis, facts)):
-        return planned
-    code, own = diagnosis.code, diagnosis.fix(facts.plan.keys if facts else None)
+    keys = None
+    try:
+        if config:
+            facts = _facts(diagnosis, config)
+            if planned := _for_plan(diagnosis, facts):
+                return planned
+            keys = facts.plan.keys
+    except UserError as error:  # the cause stands without it
+        say(f"warning: the remedy is not in that file's keys: {error.message}")
+    code, own = diagnosis.code, diagnosis.fix(keys)
     return own or _WITHOUT_PLAN.get(code) or CODES[code].remedy, ()
 
 
@@ -82,7 +90,6 @@ def _for_older_gpu(plan: RunPlan) -> tuple[str, tuple[Place, ...]] | None:
 
 def _less_memory(facts: Facts) -> str:
     """The first change that the file has not made yet, and with which the weights at least fit."""
-    from gpuready.base.errors import UserError
     from gpuready.run.memory import least_on_each_gpu, smaller_runs, tensor_budget
 
     plan, card = facts.plan, facts.options.for_gpu
