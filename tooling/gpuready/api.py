@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from gpuready import findings
 from gpuready.base.errors import UserError
-from gpuready.checks.facts import Facts, Options
+from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check, check
 from gpuready.checks.preflight import run_preflight
 from gpuready.findings import Finding, Place, failed, passed, skipped, warned
-from gpuready.project import Project
 from gpuready.report.terminal import render
+from gpuready.tasks import torchrun
+from gpuready.tasks.preflight_flags import facts_for
 
 __all__ = [
     "Facts", "Finding", "Place", "Report", "UserError", "check", "failed", "passed", "preflight",
@@ -49,26 +51,47 @@ def preflight(
     ignore: Sequence[str] = (),
     strict: bool = False,
     checks: Sequence[Check[Facts]] = (),
+    for_gpu: str | None = None,
+    trainer: str | None = None,
+    method: str | None = None,
+    set: Mapping[str, object] | Sequence[str] = (),
+    **cluster: str | int | None,
 ) -> Report:
     """As `invoke preflight`, preferring the calling interpreter if it has torch.
 
-    `checks` run after ours. A fault is in the report; only a bad argument raises UserError.
+    `set` is a mapping or "key=value" strings, and `cluster` has torchrun's flags, such as
+    `nproc_per_node`. `checks` run after ours.
+    A fault is in the report; only a bad argument raises UserError.
     """
-    if device not in ("cuda", "cpu"):
-        raise UserError(f"device cannot be {device!r}", "use cuda or cpu")
     for item in checks:
         if not isinstance(item, Check):
             raise UserError(
                 f"{item!r:.60} is not a check", 'put @gpuready.check("family.name") above it'
             )
-    options = Options(
+    if unknown := next((name for name in cluster if name not in torchrun.HELP), None):
+        raise TypeError(f"preflight() got an unexpected keyword argument {unknown!r}")
+    facts = facts_for(
+        config=os.fspath(config) if config else None,
         python=os.fspath(python) if python else None,
         device=device,
         quick=quick,
-        only=(only,) if isinstance(only, str) else tuple(only),
-        ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
+        only=",".join(_listed(only)),
+        ignore=",".join(_listed(ignore)),
         strict=strict,
+        for_gpu=for_gpu,
+        trainer=trainer,
+        method=method,
+        overrides=_as_flags(set) if isinstance(set, Mapping) else _listed(set),
+        cluster={name: str(value) for name, value in cluster.items() if value is not None},
         prefer_own_python=True,
     )
-    project = Project.find(os.fspath(config) if config else None)
-    return Report(**vars(run_preflight(Facts(project, options), checks)))
+    return Report(**vars(run_preflight(facts, checks)))
+
+
+def _listed(words: Sequence[str]) -> Sequence[str]:
+    return (words,) if isinstance(words, str) else words
+
+
+def _as_flags(values: Mapping[str, object]) -> list[str]:
+    """JSON is YAML too."""
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in values.items()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,9 @@ STATE_FOLDER = ".gpuready"
 _ROOT_MARKERS = ("tasks.py", "pyproject.toml", ".git")
 _METHODS = ("sft", "dpo", "kto", "orpo", "grpo", "reward")
 _READ_ANY_CONFIG = ("preflight", "inspect", "train", "all")
+TAKE_OVERRIDES = (
+    *_READ_ANY_CONFIG, "setup", "fix-torch", "gpu-check", "prepare", "export", "regress",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -33,25 +37,26 @@ class Project:
     recipe_path: Path | None = None  # ours, or another trainer's config
     named_trainer: str | None = None  # by --trainer
     named_method: str | None = None  # by --method
+    overrides: tuple[str, ...] = ()  # by --set, each as key=value
 
     @classmethod
     def find(
-        cls, config: str | Path | None = None, trainer: str | None = None, method: str | None = None
+        cls,
+        config: str | Path | None = None,
+        trainer: str | None = None,
+        method: str | None = None,
+        overrides: Sequence[str] | None = None,
     ) -> Project:
         """The project of the recipe named, or of the working folder, which may have no recipe."""
         for flag, value, allowed in (("trainer", trainer, TRAINERS), ("method", method, _METHODS)):
             if value is not None and value not in allowed:
                 raise UserError(f"--{flag} cannot be {value!r:.80}", suggest(value, allowed))
-        if config is None:
-            here = Path.cwd()
-            for folder in (here, _root_above(here)):
-                if (folder / DEFAULT_RECIPE).is_file():
-                    return cls(_root_above(folder), folder / DEFAULT_RECIPE, trainer, method)
-            return cls(_root_above(here))
-        path = Path(config).expanduser().absolute()
-        if not path.is_file():
-            raise UserError(f"there is no recipe at {config}", "correct the path after --config")
-        return cls(_root_above(path.parent), path, trainer, method)
+        project = cls(*_locate(config), trainer, method, tuple(overrides or ()))
+        if overrides and project._config is None:  # reading it also refuses a malformed --set
+            raise UserError(
+                "--set changes a recipe, and there is none here", "name one with --config"
+            )
+        return project
 
     @cached_property
     def _config(self) -> Loaded | OtherConfig | None:
@@ -59,7 +64,7 @@ class Project:
             return None
         from gpuready.recipe.load import load
 
-        return load(self.recipe_path, self.named_trainer)
+        return load(self.recipe_path, self.named_trainer, self.overrides)
 
     @property
     def loaded(self) -> Loaded | None:
@@ -114,14 +119,33 @@ class Project:
             (top / ".gitignore").write_text("*\n", encoding="utf-8")
         return top.joinpath(*parts)
 
+    @property
+    def override_flags(self) -> tuple[str, ...]:
+        return tuple(word for override in self.overrides for word in ("--set", override))
+
     def command(self, task: str, *arguments: str) -> Command:
-        """One of our commands, carrying `--config` if it would not find this recipe alone."""
+        """One of our commands, with the flags that make it read the same config."""
         if task in _READ_ANY_CONFIG:
             arguments += ("--trainer", self.named_trainer) if self.named_trainer else ()
             arguments += ("--method", self.named_method) if self.named_method else ()
-        if self.recipe_path and self.recipe_path != Project.find().recipe_path:
+        arguments += self.override_flags if task in TAKE_OVERRIDES else ()
+        if self.recipe_path and self.recipe_path != _locate(None)[1]:
             return command(task, *arguments, "--config", short_path(self.recipe_path))
         return command(task, *arguments)
+
+
+def _locate(config: str | Path | None) -> tuple[Path, Path | None]:
+    """The project's root and its config."""
+    if config is None:
+        here = Path.cwd()
+        for folder in (here, _root_above(here)):
+            if (folder / DEFAULT_RECIPE).is_file():
+                return _root_above(folder), folder / DEFAULT_RECIPE
+        return _root_above(here), None
+    path = Path(config).expanduser().absolute()
+    if not path.is_file():
+        raise UserError(f"there is no recipe at {config}", "correct the path after --config")
+    return _root_above(path.parent), path
 
 
 def _root_above(folder: Path) -> Path:

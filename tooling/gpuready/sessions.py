@@ -86,7 +86,7 @@ def _regress(backend: str, flags: dict[str, Any]) -> Report:
     from gpuready.regression.session import regress
     from gpuready.repair.setup import set_up
 
-    project = Project.find(flags.pop("config"))
+    project = Project.find(flags.pop("config"), overrides=flags.pop("set"))
     as_json, junit, page = flags.pop("json"), flags.pop("junit"), flags.pop("html")
     discard_report(junit)
     if backend == "cpu" and not flags["python"] and not flags["engine"]:

@@ -35,6 +35,17 @@ def command_for(facts: Facts, task: str, *arguments: str) -> Command:
 
 def trainer_command(facts: Facts) -> str:
     """What starts another trainer's run, on the GPUs and in the environment that were judged."""
+    if not (overrides := facts.project.overrides):
+        return _launch_command(facts)
+    from gpuready.recipe.overrides import as_lines
+
+    file = short_path(facts.plan.config)
+    return (
+        f"set {as_lines(overrides)} in {file}, as --set did not, then run {_launch_command(facts)}"
+    )
+
+
+def _launch_command(facts: Facts) -> str:
     trainer, hardware = facts.trainer, facts.plan.hardware
     assert trainer is not None
     if (launch := trainer.launch(short_path(trainer.file.path), hardware)) is None:

@@ -69,7 +69,7 @@ def keys(facts: Facts) -> Iterable[Finding]:
 
 def _finding(trainer: Trainer, misfit: Misfit, release: str, installed: bool) -> Finding:
     """Another release than the one that we know may well take it."""
-    where = [Place.of(trainer.file.path, trainer.file.document.line(*misfit.path))]
+    where = [trainer.file.document.place(trainer.file.path, *misfit.path)]
     report = failed if installed else warned
     if misfit.kind == "value":
         detail = f"{release} does not take {misfit.value!r:.60} for {misfit.key}"

@@ -58,7 +58,7 @@ def conclude(
         checks=tuple(findings),
         cause=cause.code if cause else None,
         next_command=_next(title, facts, cause),
-        notes=(*([target.describe()] if target else []), *notes),
+        notes=(*([target.describe()] if target else []), *_overrides(facts), *notes),
         extra={
             "python": target.to_json() if target else None,
             "device": options.device,
@@ -68,6 +68,12 @@ def conclude(
             **figures,
         },
     )
+
+
+def _overrides(facts: Facts) -> list[str]:
+    """A remedy that is applied to the file does nothing for these keys."""
+    keys = dict.fromkeys(item.partition("=")[0].strip() for item in facts.project.overrides)
+    return [f"From --set, whatever the file says: {', '.join(keys)}"] if keys else []
 
 
 def _ready_summary(title: str, facts: Facts, findings: Sequence[Finding]) -> str:

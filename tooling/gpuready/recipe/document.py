@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import yaml
 
 from gpuready.base import textfile
+from gpuready.findings import Place
 
 # The way to a value, such as ("datasets", 0, "path"). Keys are always text.
 KeyPath = tuple[str | int, ...]
@@ -47,11 +48,20 @@ class Document:
     value: Any  # dicts, lists, text, numbers, booleans and None
     lines: dict[KeyPath, int]  # for a merged key or within an alias, where it is written out
     problems: tuple[Problem, ...]
+    overridden: tuple[KeyPath, ...] = ()  # by --set, in the order given
 
     def line(self, *path: str | int) -> int | None:
         """Where that value is, or else the nearest one that would hold it."""
         holders = (path[:length] for length in range(len(path), 0, -1))
         return next((self.lines[holder] for holder in holders if holder in self.lines), None)
+
+    def place(self, file: Path, *path: str | int) -> Place:
+        """Its line, or the flag that set it."""
+        for key in reversed(self.overridden):
+            made_for_it = path and key[: len(path)] == path and path not in self.lines
+            if made_for_it or path[: len(key)] == key:
+                return Place(f"--set {dotted(key)}")
+        return Place.of(file, self.line(*path))
 
 
 def dotted(path: KeyPath) -> str:

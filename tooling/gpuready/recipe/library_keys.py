@@ -1,6 +1,72 @@
-"""Real settings of transformers, trl and peft that a recipe lacks, and what to do instead."""
+"""Real settings of other libraries and trainers that a recipe lacks, and what to do instead."""
 
 from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from gpuready.recipe.recognise import TITLES
+
+
+class Feature(NamedTuple):
+    """Something that our trainer leaves to others."""
+
+    name: str
+    words: str  # a pattern for whole words of a key or a value that asks for it
+    settings: dict[str, str]  # what asks for it in each trainer that has it
+
+
+def _method(name: str, words: str, **stages: str) -> Feature:
+    settings = {"axolotl": f"rl: {name.lower()}", "llamafactory": f"stage: {name.lower()}"}
+    settings |= {"trl": f"`trl {name.lower()}`", **stages}
+    return Feature(name, words, {trainer: line for trainer, line in settings.items() if line})
+
+
+FEATURES = (
+    _method("KTO", "kto|(un)?desirable_weight"),
+    _method("ORPO", "orpo", llamafactory="pref_loss: orpo", trl=""),
+    _method("GRPO", "grpo|num_generations|reward_funcs|vllm", llamafactory=""),
+    Feature("SimPO", "simpo", {"axolotl": "rl: simpo", "llamafactory": "pref_loss: simpo"}),
+    Feature("PPO", "ppo|rlhf", {"llamafactory": "stage: ppo"}),
+    _method("DPO", "dpo|^(rl|rl_beta|beta)$|pref|preference|ref_model"),
+    Feature(
+        "reward modelling",
+        "reward|^rm$|seq_cls",
+        {"axolotl": "reward_model: true", "llamafactory": "stage: rm", "trl": "`trl reward`"},
+    ),
+    Feature(
+        "DeepSpeed",
+        "deepspeed|ds_config|zero_?([123]|stage|optimization)",
+        dict.fromkeys(TITLES, "deepspeed: FILE"),
+    ),
+    Feature(
+        "full fine-tuning",
+        "^full$|full_(fine_?)?tun(e|ing)",
+        {"llamafactory": "finetuning_type: full", "trl": "use_peft: false"},
+    ),
+    Feature(
+        "packing",
+        "packing",
+        {
+            "axolotl": "sample_packing: true",
+            "llamafactory": "packing: true",
+            "trl": "packing: true",
+        },
+    ),
+    Feature("DoRA", "dora", {"axolotl": "peft_use_dora: true", "llamafactory": "use_dora: true"}),
+    Feature(
+        "rsLoRA", "rslora", {"axolotl": "peft_use_rslora: true", "llamafactory": "use_rslora: true"}
+    ),
+    Feature("GaLore", "galore", {"llamafactory": "use_galore: true"}),
+    Feature("NEFTune", "neftune", dict.fromkeys(TITLES, "neftune_noise_alpha: 5")),
+    Feature(
+        "Liger's kernels",
+        "liger",
+        {"llamafactory": "enable_liger_kernel: true", "trl": "use_liger_kernel: true"},
+    ),
+)
+# Keys whose value names the feature, as in `stage: dpo`.
+_CHOICES = ("method", "stage", "rl", "trainer", "type", "finetuning_type", "strategy", "loss_type")
 
 _KEYS = {
     "transformers": """
@@ -65,6 +131,21 @@ _OUR_FLAGS = {
 
 def library_of(key: str) -> str | None:
     return next((library for library, keys in _KEYS.items() if key in keys.split()), None)
+
+
+def other_trainers_for(word: str, value: object = None) -> tuple[str, str] | None:
+    """If a key or a value asks for one of `FEATURES`: that we lack it, and who has it."""
+    if word in _CHOICES and isinstance(value, str) and (named := other_trainers_for(value)):
+        return named
+    for feature in FEATURES:
+        if re.search(rf"(?<![a-z])({feature.words})(?![a-z])", word.lower()):
+            *first, last = (f"{TITLES[name]} ({line})" for name, line in feature.settings.items())
+            trainers = f"{', '.join(first)} or {last}" if first else last
+            return (
+                f"gpuready's own trainer does supervised LoRA and QLoRA, without {feature.name}",
+                f"train with {trainers}, whose config `preflight --config` checks too",
+            )
+    return None
 
 
 def instead_of(key: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from gpuready.base.suggestions import closest, suggest
 from gpuready.findings import Finding, Place, failed
 from gpuready.findings.codes import CODES, is_misspelt
 from gpuready.recipe import document
-from gpuready.recipe.library_keys import instead_of, library_of
+from gpuready.recipe.library_keys import instead_of, library_of, other_trainers_for
+from gpuready.recipe.overrides import apply
 from gpuready.recipe.recognise import OURS, NotTraining, OtherConfig, program, recognise
 from gpuready.recipe.schema import Env, Recipe
 from gpuready.recipe.wording import expectation, section_of, sections_with_key
@@ -27,7 +28,7 @@ class Loaded:
     path: Path
     recipe: Recipe | None  # None whenever there are problems
     problems: tuple[Finding, ...]
-    lines: dict[str, int]
+    lines: dict[str, Place]  # of each key that is set: its line, or its --set
     env: Env  # its valid keys, so that a mistake elsewhere cannot change which Python is judged
 
     def place(self, key: str) -> list[Place]:
@@ -44,7 +45,9 @@ class Loaded:
         return self.recipe
 
 
-def load(path: Path, trainer: str | None = None) -> Loaded | OtherConfig:
+def load(
+    path: Path, trainer: str | None = None, overrides: Sequence[str] = ()
+) -> Loaded | OtherConfig:
     """A file that is no training config at all is a recipe with that one problem."""
     kind: str | NotTraining | None = program(path)
     if kind is None:
@@ -57,6 +60,7 @@ def load(path: Path, trainer: str | None = None) -> Loaded | OtherConfig:
     if isinstance(kind, NotTraining):
         detail = f"{short_path(path)} {kind.what}"
         return _refused(path, failed("config.not-training", detail, kind.fix, [Place.of(path)]))
+    content = apply(content, overrides)
     return _load(path, content) if kind == OURS else OtherConfig(kind, content)
 
 
@@ -73,28 +77,30 @@ def _load(path: Path, content: document.Document) -> Loaded:
     return Loaded(path, None if problems else recipe, tuple(problems), reader.lines, env)
 
 
-def _place(path: Path, lines: dict[str, int], key: str) -> list[Place]:
-    return [Place.of(path, lines.get(key) or lines.get(key.partition(".")[0]))]
+def _place(path: Path, lines: dict[str, Place], key: str) -> list[Place]:
+    section = lines.get(key.partition(".")[0])
+    return [lines.get(key) or (section if section and section.line else Place.of(path))]
 
 
 class _Reader:
     def __init__(self, path: Path, content: document.Document):
         self.path = path
         self.problems: list[Finding] = []
-        self.lines: dict[str, int] = {}
+        self.lines: dict[str, Place] = {}
         self.values: dict[str, Any] = {}
         self._document = content
 
     def read(self) -> Recipe | None:
         for problem in self._document.problems:
-            self._report(problem.kind, "", problem.detail, problem.fix, problem.line)
+            place = Place.of(self.path, problem.line)
+            self._report(problem.kind, "", problem.detail, problem.fix, place)
         recipe: Recipe | None = self._section(self._document.value, Recipe, ())
         for key, detail, fix in _conflicts(self.values):
             self._report("bad-value", key, detail, fix)
         return recipe
 
-    def _report(self, code: str, key: str, detail: str, fix: str, line: int | None = None) -> None:
-        where = [Place.of(self.path, line)] if line else _place(self.path, self.lines, key)
+    def _report(self, code: str, key: str, detail: str, fix: str, at: Place | None = None) -> None:
+        where = [at] if at else _place(self.path, self.lines, key)
         self.problems.append(failed(f"config.{code}", detail, fix, where))
 
     def _section(self, written: Any, kind: type[msgspec.Struct], path: document.KeyPath) -> Any:
@@ -108,13 +114,14 @@ class _Reader:
         values: dict[str, Any] = {}
         misspelt = set()
         for key, value in (written or {}).items():
-            dotted, line = document.dotted((*path, key)), self._document.lines[(*path, key)]
+            dotted = document.dotted((*path, key))
+            place = self._document.place(self.path, *path, key)
             if key in fields:
-                self.lines[dotted] = line
+                self.lines[dotted] = place
                 values[key] = self._value(value, fields[key], (*path, key))
             else:
                 misspelt.add(closest(key, fields))
-                self._report("unknown-key", dotted, *_unknown(dotted, key, fields), line)
+                self._report("unknown-key", dotted, *_unknown(dotted, key, value, fields), place)
         for field in fields.values():
             if field.required and field.name not in values and field.name not in misspelt:
                 dotted = document.dotted((*path, field.name))
@@ -144,14 +151,19 @@ class _Reader:
             self.values[key] = converted
         except msgspec.ValidationError:
             shown = "empty" if value is None else f"{value!r:.60}"
-            self._report("bad-value", key, f"{key} is {shown}", expectation(info, value))
+            detail, fix = f"{key} is {shown}", expectation(info, value)
+            if isinstance(value, str) and (other := other_trainers_for(value)):
+                detail, fix = f"{detail}, and {other[0]}", f"{fix}; or {other[1]}"
+            self._report("bad-value", key, detail, fix)
         return self.values.get(key)
 
 
-def _unknown(dotted: str, key: str, known: dict[str, Any]) -> tuple[str, str]:
+def _unknown(dotted: str, key: str, value: Any, known: dict[str, Any]) -> tuple[str, str]:
     """The detail and the remedy."""
     if homes := sections_with_key(key):
         return f"unknown key {dotted}", f"move it under {homes[0]}"
+    if other := other_trainers_for(key, value):
+        return f"{dotted} is not a key of a recipe: {other[0]}", f"remove it, or {other[1]}"
     if library := library_of(key):
         return f"{dotted} is a setting of {library} that a recipe does not support", instead_of(key)
     return f"unknown key {dotted}", suggest(key, known)

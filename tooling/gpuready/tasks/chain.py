@@ -28,13 +28,14 @@ def run_all(
     json: bool = False,
     trainer: str | None = None,
     method: str | None = None,
+    set: list[str] | None = None,
 ) -> int:
     """Set up, prepare the data, run the preflight, build the engine and run its regressions."""
     from gpuready.project import Project
     from gpuready.workflow.chain import Chain
 
     device = choice("device", device, ("auto", "cuda", "cpu"))
-    project = Project.find(config, trainer, method)
+    project = Project.find(config, trainer, method, set)
     chain = Chain(project, device=device, python=python, force=force, train=train)
     with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
         summary = chain.run()

@@ -29,6 +29,7 @@ _SHARED_HELP = {
     "config": "The recipe, or another trainer's config (default: training/config.yaml).",
     "trainer": "Whose config it is: gpuready, axolotl, llamafactory or trl (default: recognised).",
     "method": "Where a TRL config does not say: sft, dpo, kto, orpo, grpo or reward.",
+    "set": "Change a key of the config for this command, such as lora.r=8. May be repeated.",
     "json": "Print one JSON object on stdout, and all else on stderr.",
     "python": "The interpreter that has torch (default: chosen for you, and named in the output).",
     "junit": "Also write the report to this file as JUnit XML.",
@@ -107,7 +108,7 @@ def task(
             name=name,
             help=shared | help,
             positional=list(positional),
-            iterable=list(repeatable),
+            iterable=[*repeatable, *({"set"} & signature.parameters.keys())],
             auto_shortflags=False,
         )
         made.words = words

@@ -35,6 +35,7 @@ def prepare(
     max_rejected: str | None = None,
     force: bool = False,
     json: bool = False,
+    set: list[str] | None = None,
 ) -> None:
     """Convert, de-duplicate and split source files into train.jsonl and eval.jsonl."""
     from gpuready.data import prepare as preparation
@@ -42,7 +43,7 @@ def prepare(
     from gpuready.data.sources import portable
     from gpuready.project import Project
 
-    project = Project.find(config)
+    project = Project.find(config, overrides=set)
     flags = Flags(
         sources=tuple(portable(name, Path.cwd(), project.root) for name in source or ()),
         columns=column_mapping(columns),
@@ -79,13 +80,14 @@ def inspect(
     trainer: str | None = None,
     method: str | None = None,
     python: str | None = None,
+    set: list[str] | None = None,
 ) -> None:
     """Show a row as the model will see it, with the trained tokens marked."""
     from gpuready.data.inspect import Inspection, inspect_row
     from gpuready.project import Project
     from gpuready.run.inputs import Inputs
 
-    line, project = whole_number("row", row), Project.find(config, trainer, method)
+    line, project = whole_number("row", row), Project.find(config, trainer, method, set)
     if project.other_config:
         from gpuready.checks.facts import Facts, Options
         from gpuready.run.rows import inspect as for_trainer

@@ -7,7 +7,8 @@ from invoke.context import Context
 from gpuready.base.errors import UserError
 from gpuready.report.output import show_report, show_result
 from gpuready.tasks import torchrun
-from gpuready.tasks.common import choice, comma_list, task
+from gpuready.tasks.common import task
+from gpuready.tasks.preflight_flags import facts_for
 
 _DEVICE = "What the run will use: cuda (default) or cpu."
 
@@ -36,26 +37,24 @@ def preflight(
     junit: str | None = None,
     trainer: str | None = None,
     method: str | None = None,
+    set: list[str] | None = None,
     **cluster: str | None,
 ) -> int:
     """Will this run work here? Exits 0 if so, 2 if the GPU is unusable, else 1."""
-    from gpuready.catalog.cards import find_card, split_count
-    from gpuready.checks.facts import Facts, Options
-    from gpuready.project import Project
-
-    count, card = split_count(for_gpu or "")
-    options = Options(
+    facts = facts_for(
+        config=config,
         python=python,
-        device="cpu" if for_gpu else choice("device", device, ("cuda", "cpu")),
-        for_gpu=find_card(card) if for_gpu else None,
-        gpu_count=count,
-        cluster=torchrun.read_cluster(cluster),
+        device=device,
         quick=quick,
-        only=comma_list(only),
-        ignore=comma_list(ignore),
+        only=only,
+        ignore=ignore,
         strict=strict,
+        for_gpu=for_gpu,
+        trainer=trainer,
+        method=method,
+        overrides=set,
+        cluster=cluster,
     )
-    facts = Facts(Project.find(config, trainer, method), options)
     facts.start_asking()
     from gpuready.checks.preflight import run_preflight  # while the answers come
 

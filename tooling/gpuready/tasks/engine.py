@@ -161,12 +161,13 @@ def regress(
     junit: str | None = None,
     config: str | None = None,
     json: bool = False,
+    set: list[str] | None = None,
 ) -> int:
     """Build the engine and judge it: right answers, sound telemetry, and speed."""
     from gpuready.regression import session
 
     report = session.regress(
-        Project.find(config),
+        Project.find(config, overrides=set),
         backend=choice("backend", backend, ("cpu", "cuda")),
         python=python,
         model=model,

@@ -21,13 +21,14 @@ def setup(
     device: str = "auto",
     force: bool = False,
     json: bool = False,
+    set: list[str] | None = None,
 ) -> None:
     """Make a virtualenv with the training stack and the torch that suits this machine."""
     from gpuready.project import Project
     from gpuready.repair.setup import set_up
 
     device = choice("device", device, ("auto", "cuda", "cpu"))
-    result = set_up(Project.find(config), device=device, python=python, force=force)
+    result = set_up(Project.find(config, overrides=set), device=device, python=python, force=force)
     show_result(result.describe(), result.to_json(), json=json)
 
 
@@ -54,6 +55,7 @@ def fix_torch(
     for_gpu: str | None = None,
     for_driver: str | None = None,
     json: bool = False,
+    set: list[str] | None = None,
 ) -> int:
     """Repair a torch that does not suit the GPU, prove it, and go back if that fails."""
     from gpuready.project import Project
@@ -71,7 +73,9 @@ def fix_torch(
         for_gpu=for_gpu,
         for_driver=for_driver,
     )
-    outcome = (repair.undo if undo else repair.fix_torch)(Project.find(config), request)
+    outcome = (repair.undo if undo else repair.fix_torch)(
+        Project.find(config, overrides=set), request
+    )
     show_result(outcome.text, outcome.to_json(), json=json)
     return outcome.exit_code
 

@@ -30,6 +30,7 @@ def gpu_check(
     markdown: bool = False,
     junit: str | None = None,
     seconds: str | None = None,
+    set: list[str] | None = None,
 ) -> int:
     """Is this machine a lemon? Tests each GPU's results, speed and heat under load."""
     from gpuready.checks.gpu_check.report import run_gpu_check
@@ -39,7 +40,7 @@ def gpu_check(
     if load and load > _LONGEST_SOAK:
         raise UserError(f"--seconds cannot be {load}", f"use at most {_LONGEST_SOAK}, a day")
     device = choice("device", device, ("cuda", "cpu"))
-    report = run_gpu_check(Project.find(config), python, device, load)
+    report = run_gpu_check(Project.find(config, overrides=set), python, device, load)
     return show_report(report, json=json, markdown=markdown, junit=junit)
 
 

@@ -30,6 +30,7 @@ def train(
     json: bool = False,
     trainer: str | None = None,
     method: str | None = None,
+    set: list[str] | None = None,
     **cluster: str | None,
 ) -> int:
     """Fine-tune with LoRA or QLoRA, after a passing preflight."""
@@ -47,7 +48,7 @@ def train(
         cluster=torchrun.read_cluster(cluster),
         max_steps=whole_number("max-steps", max_steps) if max_steps else None,
     )
-    facts = Facts(Project.find(config, trainer, method), options)
+    facts = Facts(Project.find(config, trainer, method, set), options)
     require_our_trainer(facts)
     report = run_preflight(facts)
     if report.exit_code:
@@ -78,6 +79,7 @@ def export(
     out: str | None = None,
     json: bool = False,
     dtype: str | None = None,
+    set: list[str] | None = None,
 ) -> None:
     """Merge an adapter into its model, check the result, and write safetensors and GGUF."""
     from gpuready.engine.convert import QUANTS
@@ -85,7 +87,7 @@ def export(
     from gpuready.project import Project
     from gpuready.training import export as exporting
 
-    project = Project.find(config)
+    project = Project.find(config, overrides=set)
     result = exporting.export(
         project,
         model=model,

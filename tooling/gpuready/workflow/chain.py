@@ -208,7 +208,7 @@ class Chain:
     def _regress(self, backend: str) -> Outcome:
         if backend == "cuda" and self.device == "cpu" and self._has_gpu():
             return Outcome("skipped", "the device is cpu")
-        arguments = ["--config", str(self.project.recipe_path)]
+        arguments = ["--config", str(self.project.recipe_path), *self.project.override_flags]
         arguments += ["--python", self.python] if self.python else []
         arguments += ["--model", str(self.tuned)] if self.tuned else []
         file, session = run_nox.report_file(self.project, backend), f"{backend}_regression"

@@ -73,7 +73,7 @@ class ConfigFile:
         return next((key for key in keys if self[key] is not None), keys[0])
 
     def place(self, key: str) -> tuple[Place, ...]:
-        return (Place.of(self.path, self.document.line(*key_path(key))),)
+        return (self.document.place(self.path, *key_path(key)),)
 
     def fault(self, key: str, detail: str, fix: str) -> Finding:
         return failed("config.bad-value", detail, fix, self.place(key))
