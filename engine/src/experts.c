@@ -9,6 +9,7 @@ typedef struct {
     int expert;
     uint64_t last_use;
     Matrix ffn[FFN_PARTS];
+    size_t bytes;
 } Slot;
 
 /* A request is planned at once, as a queue that moves through three marks:
@@ -35,10 +36,26 @@ static uint64_t part_offset(const GgufTensor *stack, int expert) {
     return stack->offset + (size_t)expert * part_bytes(stack);
 }
 
-static void read_expert(const Model *model, int layer, Expert expert) {
+static Slot *layer_slots(const ExpertCache *cache, int layer) {
+    return cache->slots + layer * cache->slots_per_layer;
+}
+
+const Matrix *experts_first_slot(const ExpertCache *cache, int layer) {
+    return layer_slots(cache, layer)->ffn;
+}
+
+size_t experts_slot_stride(const ExpertCache *cache, int layer) {
+    return layer_slots(cache, layer)->bytes;
+}
+
+bool experts_are_resident(const ExpertCache *cache) {
+    return cache->slots_per_layer == cache->model->config.router.experts;
+}
+
+static void read_expert(const ExpertCache *cache, int layer, Expert expert) {
     for (int part = 0; part < FFN_PARTS; part++)
-        matrix_read(model, &expert.ffn[part],
-                    part_offset(model->layers[layer].experts[part], expert.id));
+        matrix_read(cache->model, &layer_slots(cache, layer)[expert.slot].ffn[part],
+                    part_offset(cache->model->layers[layer].experts[part], expert.id));
 }
 
 static bool can_read(const ExpertCache *cache) {
@@ -56,17 +73,13 @@ static void *read_misses(void *argument) {
         int layer = cache->layer;
         Expert expert = cache->queue[cache->loaded];
         pthread_mutex_unlock(&cache->lock);
-        read_expert(cache->model, layer, expert);
+        read_expert(cache, layer, expert);
         pthread_mutex_lock(&cache->lock);
         cache->loaded++;
         pthread_cond_signal(&cache->has_read);
     }
     pthread_mutex_unlock(&cache->lock);
     return NULL;
-}
-
-static Slot *layer_slots(const ExpertCache *cache, int layer) {
-    return cache->slots + layer * cache->slots_per_layer;
 }
 
 static Slot *slot_holding(const ExpertCache *cache, int expert) {
@@ -86,7 +99,7 @@ static Slot *least_recent(const ExpertCache *cache) {
 static void enqueue(ExpertCache *cache, Slot *slot, int expert) {
     uint64_t request_start = cache->clock - (uint64_t)cache->count;
     cache->after[cache->count] = (int)(MAX(slot->last_use, request_start) - request_start);
-    cache->queue[cache->count++] = (Expert){expert, slot->ffn};
+    cache->queue[cache->count++] = (Expert){expert, (int)(slot - layer_slots(cache, cache->layer))};
     slot->expert = expert;
     slot->last_use = ++cache->clock;
 }
@@ -135,27 +148,28 @@ int experts_next(ExpertCache *cache, const Expert **ready) {
     return count;
 }
 
-/* Rounded up, so that a matrix of any type may follow. */
-static size_t padded_bytes(const Model *model, const Matrix *matrix) {
-    return CEIL_DIV(model->backend->matrix_bytes(matrix), CACHE_LINE) * CACHE_LINE;
+static size_t expert_bytes(const Model *model, int layer) {
+    size_t bytes = 0;
+    for (int part = 0; model->layers[layer].router.rows && part < FFN_PARTS; part++) {
+        Matrix matrix = matrix_like(model->layers[layer].experts[part]);
+        bytes += model->backend->matrix_bytes(&matrix);
+    }
+    return bytes;
 }
 
 size_t experts_slot_bytes(const Model *model) {
     size_t bytes = 0;
-    for (int layer = 0; layer < model->config.layers; layer++)
-        for (int part = 0; part < FFN_PARTS; part++) {
-            Matrix matrix = matrix_like(model->layers[layer].experts[part]);
-            bytes += padded_bytes(model, &matrix);
-        }
+    for (int layer = 0; layer < model->config.layers; layer++) bytes += expert_bytes(model, layer);
     return bytes;
 }
 
 static void place_slot(const Model *model, int layer, Slot *slot, char **memory) {
+    slot->bytes = expert_bytes(model, layer);
     for (int part = 0; part < FFN_PARTS; part++) {
         Matrix *matrix = &slot->ffn[part];
         *matrix = matrix_like(model->layers[layer].experts[part]);
         matrix->data = *memory;
-        *memory += padded_bytes(model, matrix);
+        *memory += model->backend->matrix_bytes(matrix);
     }
 }
 
@@ -165,18 +179,18 @@ ExpertCache *experts_open(const Model *model, int slots_per_layer) {
     cache->model = model;
     cache->slots_per_layer = slots_per_layer;
     cache->slots = NEW(Slot, (size_t)(config->layers * slots_per_layer));
-    cache->queue = NEW(Expert, (size_t)config->experts);
-    cache->after = NEW(int, (size_t)config->experts);
+    cache->queue = NEW(Expert, (size_t)config->router.experts);
+    cache->after = NEW(int, (size_t)config->router.experts);
     /* In one piece: a GPU's driver rounds each up to its pages, which could double the budget. */
     char *memory = model->backend->reserve(model->backend,
                                            (size_t)slots_per_layer * experts_slot_bytes(model));
-    bool resident = slots_per_layer == config->experts;
+    bool resident = experts_are_resident(cache);
     for (int layer = 0; layer < config->layers; layer++)
-        for (int i = 0; i < slots_per_layer; i++) {
+        for (int i = 0; model->layers[layer].router.rows && i < slots_per_layer; i++) {
             Slot *slot = layer_slots(cache, layer) + i;
             place_slot(model, layer, slot, &memory);
             slot->expert = resident ? i : NONE;
-            if (resident) read_expert(model, layer, (Expert){i, slot->ffn});
+            if (resident) read_expert(cache, layer, (Expert){i, i});
         }
     pthread_mutex_init(&cache->lock, NULL);
     pthread_cond_init(&cache->may_read, NULL);

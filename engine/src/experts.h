@@ -8,8 +8,7 @@
 #include "model.h"
 
 typedef struct {
-    int id;
-    const Matrix *ffn; /* FFN_PARTS of them */
+    int id, slot;
 } Expert;
 
 typedef struct {
@@ -21,9 +20,14 @@ typedef struct ExpertCache ExpertCache;
 /* The memory taken by one slot in every layer. */
 size_t experts_slot_bytes(const Model *model);
 
-/* With a slot for every expert, they are all read now and nothing ever misses. */
+/* With a slot for every expert, they are all read now, expert i to slot i, and nothing misses. */
 ExpertCache *experts_open(const Model *model, int slots_per_layer);
 void experts_close(ExpertCache *cache);
+
+bool experts_are_resident(const ExpertCache *cache);
+/* FFN_PARTS matrices, and the bytes from one slot of that layer to the next. */
+const Matrix *experts_first_slot(const ExpertCache *cache, int layer);
+size_t experts_slot_stride(const ExpertCache *cache, int layer);
 
 /* Asks for distinct experts of one layer. The counts do not depend on timing. */
 void experts_request(ExpertCache *cache, int layer, const int *ids, int count,

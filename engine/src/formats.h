@@ -14,14 +14,16 @@
 
 /* Each with its id in GGUF. Tables are made from this list and switches have no default, so a new
  * type does not compile until every place has a case for it. */
-#define TENSOR_TYPES(X) X(F32, 0) X(F16, 1) X(BF16, 30) X(Q8_0, 8) X(Q4_0, 2) X(Q6_K, 14)
+#define TENSOR_TYPES(X)                                                                           \
+    X(F32, 0) X(F16, 1) X(BF16, 30) X(Q8_0, 8) X(Q4_0, 2) X(Q5_0, 6) X(Q4_K, 12) X(Q5_K, 13)      \
+    X(Q6_K, 14)
 
 #define TYPE_CONSTANT(name, id) TYPE_##name,
 #define ONE_MORE(name, id) +1
 typedef enum { TENSOR_TYPES(TYPE_CONSTANT) } TensorType;
 enum { TYPE_COUNT = TENSOR_TYPES(ONE_MORE) };
 
-enum { BLOCK = 32, SUPERBLOCK = 256 };
+enum { BLOCK = 32, SUPERBLOCK = 256, SUBBLOCKS = SUPERBLOCK / BLOCK };
 
 /* weight = scale * quant */
 typedef struct {
@@ -34,6 +36,31 @@ typedef struct {
     uint16_t scale;
     uint8_t nibbles[BLOCK / 2];
 } BlockQ4;
+
+/* weight = scale * (five bits - 16). The nibbles are as in Q4_0, and bit i of `high` tops i. */
+typedef struct {
+    uint16_t scale;
+    uint8_t high[BLOCK / 8];
+    uint8_t nibbles[BLOCK / 2];
+} BlockQ5;
+
+/* In Q4_K and Q5_K, weight = scale * subscale * quant - min * submin. Every 32 weights have a
+ * subscale and a submin of six bits each, and share 32 bytes of nibbles with their neighbours. */
+typedef struct {
+    uint16_t scale, min;
+    uint8_t packed[12];
+} ScalesK;
+
+typedef struct {
+    ScalesK scales;
+    uint8_t nibbles[SUPERBLOCK / 2];
+} BlockQ4K;
+
+typedef struct {
+    ScalesK scales;
+    uint8_t high[BLOCK]; /* bit j of byte i tops weight 32 j + i */
+    uint8_t nibbles[SUPERBLOCK / 2];
+} BlockQ5K;
 
 /* weight = scale * subscale * (six bits - 32), with one subscale for every 16 weights. */
 typedef struct {
@@ -50,7 +77,10 @@ ANYWHERE int block_length(TensorType type) {
     case TYPE_F16:
     case TYPE_BF16: return 1;
     case TYPE_Q8_0:
-    case TYPE_Q4_0: return BLOCK;
+    case TYPE_Q4_0:
+    case TYPE_Q5_0: return BLOCK;
+    case TYPE_Q4_K:
+    case TYPE_Q5_K:
     case TYPE_Q6_K: return SUPERBLOCK;
     }
     __builtin_unreachable();
@@ -65,6 +95,9 @@ ANYWHERE size_t row_bytes(TensorType type, size_t cols) {
     case TYPE_BF16: return cols * 2;
     case TYPE_Q8_0: return cols / BLOCK * sizeof(BlockQ8);
     case TYPE_Q4_0: return cols / BLOCK * sizeof(BlockQ4);
+    case TYPE_Q5_0: return cols / BLOCK * sizeof(BlockQ5);
+    case TYPE_Q4_K: return cols / SUPERBLOCK * sizeof(BlockQ4K);
+    case TYPE_Q5_K: return cols / SUPERBLOCK * sizeof(BlockQ5K);
     case TYPE_Q6_K: return cols / SUPERBLOCK * sizeof(BlockQ6);
     }
     __builtin_unreachable();
@@ -94,6 +127,20 @@ ANYWHERE int q6_bits(const BlockQ6 *block, int i) {
     return low | high << 4;
 }
 
+/* The subscale of run j, or with `of_min` its submin. */
+ANYWHERE int k_subscale(const ScalesK *scales, int j, int of_min) {
+    const uint8_t *packed = scales->packed;
+    if (j < 4) return packed[j + 4 * of_min] & 63;
+    return (packed[j + 4] >> 4 * of_min & 15) | packed[j - 4 + 4 * of_min] >> 6 << 4;
+}
+
+ANYWHERE float k_weight(const ScalesK *scales, const uint8_t *nibbles, int i, int fifth_bit) {
+    int j = i / BLOCK;
+    int quant = (nibbles[j / 2 * BLOCK + i % BLOCK] >> j % 2 * 4 & 15) | fifth_bit << 4;
+    return from_f16(scales->scale) * (float)(k_subscale(scales, j, 0) * quant) -
+           from_f16(scales->min) * (float)k_subscale(scales, j, 1);
+}
+
 /* One weight of a row: the plain definition of each format. */
 ANYWHERE float weight_at(TensorType type, const void *row, int col) {
     switch (type) {
@@ -108,6 +155,21 @@ ANYWHERE float weight_at(TensorType type, const void *row, int col) {
         const BlockQ4 *block = (const BlockQ4 *)row + col / BLOCK;
         int nibble = block->nibbles[col % 16] >> (col % BLOCK / 16 * 4) & 15;
         return from_f16(block->scale) * (float)(nibble - 8);
+    }
+    case TYPE_Q5_0: {
+        const BlockQ5 *block = (const BlockQ5 *)row + col / BLOCK;
+        int nibble = block->nibbles[col % 16] >> (col % BLOCK / 16 * 4) & 15;
+        int fifth_bit = block->high[col % BLOCK / 8] >> col % 8 & 1;
+        return from_f16(block->scale) * (float)((nibble | fifth_bit << 4) - 16);
+    }
+    case TYPE_Q4_K: {
+        const BlockQ4K *block = (const BlockQ4K *)row + col / SUPERBLOCK;
+        return k_weight(&block->scales, block->nibbles, col % SUPERBLOCK, 0);
+    }
+    case TYPE_Q5_K: {
+        const BlockQ5K *block = (const BlockQ5K *)row + col / SUPERBLOCK;
+        int i = col % SUPERBLOCK;
+        return k_weight(&block->scales, block->nibbles, i, block->high[i % BLOCK] >> i / BLOCK & 1);
     }
     case TYPE_Q6_K: {
         const BlockQ6 *block = (const BlockQ6 *)row + col / SUPERBLOCK;

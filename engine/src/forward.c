@@ -1,236 +1,251 @@
 #include "forward.h"
 
-#include <math.h>
 #include <stdlib.h>
 
-#include "routing.h"
+#include "mixture.h"
+
+/* transformers builds these norms without the config's epsilon. */
+static const float LATENT_EPSILON = 1e-6f;
 
 struct Session {
     const Model *model;
     Backend *backend;
-    ExpertCache *experts;
-    Profile *profile;
-    Attention attention; /* holds the buffers for q, k, v and its output */
-    float **caches;      /* [layer] */
-    int32_t *ids;        /* [batch] */
-    float *residual;     /* [batch][dim] */
-    float *normed;       /* [batch][dim] */
-    float *hidden;       /* [batch or pairs][hidden] */
-    float *logits;       /* [MAX_LOGIT_ROWS][vocab] */
-    float *host_logits;  /* the same, on the host */
+    int context, position, count; /* the last two are of the batch in hand */
+    int32_t *ids;                 /* [batch] */
+    float *residual;              /* [batch][dim] */
+    float *normed;                /* [batch][dim]: the input of the next block, or of the head */
+    float *output;                /* [batch][dim]: a block's, while it awaits its post-norm */
+    float *hidden;                /* [batch][hidden or shared_hidden] */
+    float *logits, *host_logits;  /* [MAX_LOGIT_ROWS][vocab] */
 
-    /* A pair is a token and one of its experts. */
-    Routing routing;
-    Product *products; /* [experts], on the host */
-    float *scores;     /* [batch][experts] */
-    int32_t *rows;     /* [pairs] */
-    float *weights;    /* [pairs] */
-    float *routed;     /* [pairs][dim]: the experts' input, then their output */
+    Attention attention;                       /* holds the buffers for q, k, v and its output */
+    const float *rotations, *window_rotations; /* see Attention */
+    float **caches;                            /* [layer] */
+
+    /* Latent attention's. */
+    float *q_down;    /* [batch][q_rank] */
+    float *q_plain;   /* [batch][heads][plain_dim] */
+    float *values;    /* [batch][heads][value_dim] */
+    Span *head_spans; /* [heads] */
+
+    Mixture *mixture;
 };
 
-void profile_start(Profile *profile) { *profile = (Profile){.charged_until = seconds_now()}; }
+static void charge(Session *s, Activity activity) { s->backend->charge(s->backend, activity); }
 
-void profile_charge(Profile *profile, Activity activity) {
-    double now = seconds_now();
-    profile->seconds[activity] += now - profile->charged_until;
-    profile->charged_until = now;
+static Product product(const Matrix *weights, const float *bias, float *out) {
+    return (Product){.weights = weights, .bias = bias, .scale = 1, .out = out};
 }
 
-static void charge(Session *s, Activity activity) {
-    s->backend->finish(s->backend);
-    profile_charge(s->profile, activity);
+static void multiply(Session *s, const float *x, const Product *products, int count) {
+    s->backend->multiply(s->backend, x, s->count, products, count);
 }
 
-static void normalise(Session *s, const float *weight, int first, int count) {
+/* Ends one block and begins the next. Only with a `post_norm` is its output still to be added. */
+static void normalise(Session *s, const float *post_norm, const float *weight) {
     const Config *config = &s->model->config;
-    s->backend->rmsnorm(s->backend, s->residual + (size_t)first * (size_t)config->dim, weight,
-                        count, config->dim, config->attention.norm_epsilon, s->normed);
+    Norm norm = {s->count, config->dim, config->attention.norm_epsilon, weight, post_norm,
+                 .addend = post_norm ? s->output : NULL, .x = s->residual, .out = s->normed};
+    s->backend->rmsnorm(s->backend, &norm);
     charge(s, TIME_OTHER);
 }
 
-static Product product(const Matrix *weights, const float *bias, int count, float *out) {
-    return (Product){.weights = weights, .bias = bias, .count = count, .scale = 1, .out = out};
-}
-
-static void add_to_residual(Session *s, const Matrix *weights, const float *bias, const float *x,
-                            int count) {
-    Product projection = product(weights, bias, count, s->residual);
+/* The last product of a block. */
+static void project(Session *s, const Matrix *weights, const float *bias, const float *x) {
+    bool post_norms = s->model->config.architecture->post_norms;
+    Product projection = product(weights, bias, post_norms ? s->output : s->residual);
     projection.scale = s->model->config.residual_scale;
-    projection.accumulate = true;
-    s->backend->multiply(s->backend, x, &projection, 1);
+    projection.accumulate = !post_norms;
+    multiply(s, x, &projection, 1);
     charge(s, TIME_DENSE_MATMUL);
 }
 
-static void attention_block(Session *s, const Layer *layer, float *cache, int count) {
-    Attention *attention = &s->attention;
-    normalise(s, layer->attention_norm, 0, count);
-    Product qkv[] = {
-        product(&layer->q, layer->q_bias, count, attention->q),
-        product(&layer->k, layer->k_bias, count, attention->k),
-        product(&layer->v, layer->v_bias, count, attention->v),
-    };
-    s->backend->multiply(s->backend, s->normed, qkv, COUNT_OF(qkv));
-    charge(s, TIME_DENSE_MATMUL);
+static bool is_every(int period, int layer) { return period && (layer + 1) % period == 0; }
 
-    attention->q_norm = layer->q_norm;
-    attention->k_norm = layer->k_norm;
-    attention->cache = cache;
-    s->backend->attend(s->backend, attention);
-    charge(s, TIME_ATTENTION);
-    add_to_residual(s, &layer->out, layer->out_bias, attention->out, count);
-}
-
-static void dense_block(Session *s, const Layer *layer, int count) {
-    Product up = product(&layer->ffn[UP], NULL, count, s->hidden);
-    up.gate = &layer->ffn[GATE];
-    s->backend->multiply(s->backend, s->normed, &up, 1);
-    add_to_residual(s, &layer->ffn[DOWN], NULL, s->hidden, count);
-}
-
-/* One matrix of each expert, on that expert's own rows. */
-static void multiply_experts(Session *s, const Expert *experts, int count, int part,
-                             const float *x, float *out) {
-    for (int i = 0; i < count; i++) {
-        const Expert *expert = &experts[i];
-        s->products[i] = product(&expert->ffn[part], NULL, s->routing.count[expert->id], out);
-        s->products[i].first = s->routing.first[expert->id];
-        if (part == UP) s->products[i].gate = &expert->ffn[GATE];
-    }
-    s->backend->multiply(s->backend, x, s->products, count);
-}
-
-/* Experts run in the order that they arrive, but each writes its own rows and mix() sums those in
- * the router's order. That is why the size of the cache cannot change a bit of the result. */
-static void routed_block(Session *s, int layer, int count) {
+static void attend(Session *s, int layer) {
     const Config *config = &s->model->config;
-    Backend *backend = s->backend;
-    Routing *routing = &s->routing;
-    int pairs = count * config->experts_used;
-
-    Product router = product(&s->model->layers[layer].router, NULL, count, s->scores);
-    backend->multiply(backend, s->normed, &router, 1);
+    Attention attention = s->attention;
     charge(s, TIME_DENSE_MATMUL);
-    backend->download(backend, routing->scores, s->scores,
-                      (size_t)(count * config->experts) * sizeof(float));
-    route(routing, config, count);
-    experts_request(s->experts, layer, routing->active, routing->active_count,
-                    &s->profile->experts);
-    backend->upload(backend, s->rows, routing->tokens, (size_t)pairs * sizeof(int32_t));
-    backend->gather(backend, s->normed, s->rows, pairs, config->dim, s->routed);
-    charge(s, TIME_OTHER);
+    attention.position = s->position;
+    attention.count = s->count;
+    attention.q_norm = s->model->layers[layer].q_norm;
+    attention.k_norm = s->model->layers[layer].k_norm;
+    attention.cache = s->caches[layer];
+    attention.rotations = s->rotations;
+    if (is_every(config->full_period, layer)) attention.shape.window = s->context;
+    else if (config->full_period) attention.rotations = s->window_rotations;
+    if (is_every(config->no_rope_period, layer)) attention.shape.rotary_dim = 0;
+    s->backend->attend(s->backend, &attention);
+    charge(s, TIME_ATTENTION);
+}
 
-    const Expert *ready;
-    for (int n; (n = experts_next(s->experts, &ready));) {
-        charge(s, TIME_DISK_WAIT);
-        multiply_experts(s, ready, n, UP, s->routed, s->hidden);
-        multiply_experts(s, ready, n, DOWN, s->hidden, s->routed);
-        charge(s, TIME_EXPERT_MATMUL); /* also finishes with the slots, which may now be reused */
-    }
-    backend->upload(backend, s->rows, routing->rows, (size_t)pairs * sizeof(int32_t));
-    backend->upload(backend, s->weights, routing->weights, (size_t)pairs * sizeof(float));
-    backend->mix(backend, s->routed, s->rows, s->weights, count, config->experts_used, config->dim,
-                 s->residual);
+static void attention_block(Session *s, int index) {
+    const Layer *layer = &s->model->layers[index];
+    Product qkv[] = {
+        product(&layer->q, layer->q_bias, s->attention.q),
+        product(&layer->k, layer->k_bias, s->attention.k),
+        product(&layer->v, layer->v_bias, s->attention.v),
+    };
+    multiply(s, s->normed, qkv, COUNT_OF(qkv));
+    attend(s, index);
+    project(s, &layer->out, layer->out_bias, s->attention.out);
+}
+
+static void normalise_latent(Session *s, float *x, const float *weight, int dim) {
+    Norm norm = {s->count, dim, LATENT_EPSILON, weight, .x = x, .out = x};
+    s->backend->rmsnorm(s->backend, &norm);
+}
+
+/* x is [count][heads][cols], and each head has a matrix of its own. */
+static void multiply_heads(Session *s, const Matrix *first, const float *x, float *out) {
+    int heads = s->attention.shape.heads;
+    Product each = product(first, NULL, out);
+    Stack stack = {s->backend->matrix_bytes(first), s->head_spans, heads,
+                   .step = heads, .rows = s->count * heads, .longest = s->count};
+    s->backend->multiply_stack(s->backend, x, &each, &stack);
+}
+
+/* No head's key or value is ever made. Its key's matrix is absorbed into the query, all heads
+ * attend to the one latent, and its value's matrix expands the result. */
+static void latent_block(Session *s, int index) {
+    const Layer *layer = &s->model->layers[index];
+    const LatentWeights *latent = &layer->latent;
+    const Attention *a = &s->attention;
+    int q_rank = latent->q_down.rows;
+    Product down[] = {product(&layer->k, NULL, a->k), product(&layer->v, NULL, a->v),
+                      product(&latent->q_down, NULL, s->q_down)};
+    multiply(s, s->normed, down, q_rank ? 3 : 2);
+    if (q_rank) normalise_latent(s, s->q_down, latent->q_norm, q_rank);
+    Product q[] = {product(&layer->q, NULL, a->q), product(&latent->q_plain, NULL, s->q_plain)};
+    multiply(s, q_rank ? s->q_down : s->normed, q, COUNT_OF(q));
+    multiply_heads(s, &latent->absorb, s->q_plain, a->q_latent);
+    normalise_latent(s, a->v, latent->v_norm, a->shape.value_dim);
+    attend(s, index);
+    multiply_heads(s, &latent->expand, a->out, s->values);
+    project(s, &layer->out, NULL, s->values);
+}
+
+static void dense_block(Session *s, const Layer *layer) {
+    Product up = product(&layer->ffn[UP], NULL, s->hidden);
+    up.gate = &layer->ffn[GATE];
+    up.activation = s->model->config.architecture->activation;
+    multiply(s, s->normed, &up, 1);
+    project(s, &layer->ffn[DOWN], NULL, s->hidden);
+}
+
+/* Shared experts run while the routed ones are read. */
+static void ffn_block(Session *s, int index) {
+    const Layer *layer = &s->model->layers[index];
+    if (layer->router.rows) mixture_route(s->mixture, index, s->normed, s->count);
+    if (layer->ffn[UP].rows) dense_block(s, layer);
+    if (layer->router.rows) mixture_add(s->mixture, index, s->normed, s->residual);
+}
+
+static void span_heads(Session *s, int count) {
+    Span spans[MAX_HEADS];
+    int heads = s->attention.shape.heads;
+    for (int head = 0; head < heads; head++) spans[head] = (Span){head, head, count};
+    s->backend->upload(s->backend, s->head_spans, spans, (size_t)heads * sizeof *spans);
 }
 
 void session_forward(Session *s, const int32_t *ids, int count, int position) {
     const Model *model = s->model;
     Backend *backend = s->backend;
-    s->attention.position = position;
-    s->attention.count = count;
+    bool latent = s->attention.shape.latent;
+    if (latent && count != s->count) span_heads(s, count);
+    s->position = position;
+    s->count = count;
     backend->upload(backend, s->ids, ids, (size_t)count * sizeof *ids);
     backend->embed(backend, &model->embeddings, s->ids, count, model->config.embedding_scale,
                    s->residual);
+    const float *post_norm = NULL;
     for (int i = 0; i < model->config.layers; i++) {
-        attention_block(s, &model->layers[i], s->caches[i], count);
-        normalise(s, model->layers[i].ffn_norm, 0, count);
-        if (s->experts) routed_block(s, i, count);
-        else dense_block(s, &model->layers[i], count);
+        const Layer *layer = &model->layers[i];
+        normalise(s, post_norm, layer->attention_norm);
+        if (latent) latent_block(s, i);
+        else attention_block(s, i);
+        normalise(s, layer->post_attention_norm, layer->ffn_norm);
+        ffn_block(s, i);
+        post_norm = layer->post_ffn_norm;
     }
+    normalise(s, post_norm, model->final_norm);
 }
 
 const float *session_logits(Session *s, int first, int count) {
-    const Model *model = s->model;
-    normalise(s, model->final_norm, first, count);
-    Product head = product(&model->head, NULL, count, s->logits);
-    head.scale = model->config.logit_scale;
-    s->backend->multiply(s->backend, s->normed, &head, 1);
-    s->backend->download(s->backend, s->host_logits, s->logits,
-                         (size_t)count * (size_t)model->config.vocab * sizeof(float));
+    const Config *config = &s->model->config;
+    Product head = product(&s->model->head, NULL, s->logits);
+    head.scale = config->logit_scale;
+    s->backend->multiply(s->backend, s->normed + (size_t)first * (size_t)config->dim, count, &head,
+                         1);
     charge(s, TIME_HEAD);
+    s->backend->download(s->backend, s->host_logits, s->logits,
+                         (size_t)count * (size_t)config->vocab * sizeof(float));
     return s->host_logits;
 }
 
-/* Four-byte cells: floats or ids. */
-static void *reserve_cells(Session *s, int rows, int cols) {
-    return s->backend->reserve(s->backend, (size_t)rows * (size_t)cols * sizeof(float));
-}
-
-/* The angle is rounded to a float as transformers rounds it: at long positions that shows. */
-static const float *make_rotations(Session *s, int context) {
-    const Config *config = &s->model->config;
-    int head_dim = config->attention.head_dim;
-    size_t cells = (size_t)context * (size_t)head_dim;
-    float *host = NEW(float, cells), *rotations = reserve_cells(s, context, head_dim);
-    for (int i = 0; i < head_dim; i += 2) {
-        float frequency = 1 / powf(config->rope_base, (float)i / (float)head_dim);
-        frequency /= s->model->rope_divisors[i / 2];
-        for (int position = 0; position < context; position++) {
-            float angle = (float)position * frequency;
-            float *pair = host + (size_t)position * (size_t)head_dim + i;
-            pair[0] = cosf(angle);
-            pair[1] = sinf(angle);
-        }
-    }
-    s->backend->upload(s->backend, rotations, host, cells * sizeof(float));
+static const float *make_rotations(Session *s, const Rope *rope) {
+    int dim = s->attention.shape.rotary_dim;
+    float *host = rope_table(rope, s->model->rope_divisors, dim, s->context);
+    float *rotations = reserve_cells(s->backend, s->context, dim);
+    s->backend->upload(s->backend, rotations, host,
+                       (size_t)s->context * (size_t)dim * sizeof(float));
     free(host);
     return rotations;
 }
 
-static void reserve_attention(Session *s, int context, int batch) {
+static void reserve_attention(Session *s, int batch) {
     const Config *config = &s->model->config;
+    Backend *backend = s->backend;
     Attention *attention = &s->attention;
     AttentionShape *shape = &attention->shape;
     *shape = config->attention;
-    shape->context = context;
-    attention->rotations = make_rotations(s, context);
-    attention->q = reserve_cells(s, batch, shape->heads * shape->head_dim);
-    attention->k = reserve_cells(s, batch, shape->kv_heads * shape->head_dim);
-    attention->v = reserve_cells(s, batch, shape->kv_heads * shape->head_dim);
-    attention->out = reserve_cells(s, batch, shape->heads * shape->head_dim);
+    shape->context = s->context;
+    s->rotations = make_rotations(s, &config->rope);
+    if (config->full_period) s->window_rotations = make_rotations(s, &config->window_rope);
+    attention->q = reserve_cells(backend, batch, shape->heads * shape->head_dim);
+    attention->k = reserve_cells(backend, batch, shape->kv_heads * shape->head_dim);
+    attention->v = reserve_cells(backend, batch, shape->kv_heads * shape->value_dim);
+    attention->out = reserve_cells(backend, batch, shape->heads * shape->value_dim);
     s->caches = NEW(float *, (size_t)config->layers);
     for (int i = 0; i < config->layers; i++)
-        s->caches[i] = s->backend->reserve(s->backend, s->backend->cache_bytes(shape));
+        s->caches[i] = backend->reserve(backend, backend->cache_bytes(shape));
+    if (!shape->latent) return;
+    attention->q_latent = reserve_cells(backend, batch, shape->heads * shape->value_dim);
+    if (config->latent.q_rank) s->q_down = reserve_cells(backend, batch, config->latent.q_rank);
+    s->q_plain = reserve_cells(backend, batch, shape->heads * config->latent.plain_dim);
+    s->values = reserve_cells(backend, batch, shape->heads * config->latent.value_dim);
+    s->head_spans = backend->reserve(backend, (size_t)shape->heads * sizeof(Span));
 }
 
-Session *session_open(const Model *model, int context, Profile *profile) {
+Session *session_open(const Model *model, int context) {
     const Config *config = &model->config;
-    int batch = MIN(context, MAX_BATCH), pairs = batch * config->experts_used;
-    int logit_rows = MIN(context, MAX_LOGIT_ROWS);
+    Backend *backend = model->backend;
+    int batch = MIN(context, MAX_BATCH), logit_rows = MIN(context, MAX_LOGIT_ROWS), hidden = 1;
+    for (int i = 0; i < config->layers; i++) hidden = MAX(hidden, model->layers[i].ffn[UP].rows);
     Session *s = NEW(Session, 1);
-    *s = (Session){.model = model, .backend = model->backend, .profile = profile};
-    reserve_attention(s, context, batch);
-    s->ids = reserve_cells(s, batch, 1);
-    s->residual = reserve_cells(s, batch, config->dim);
-    s->normed = reserve_cells(s, batch, config->dim);
-    s->hidden = reserve_cells(s, MAX(batch, pairs), config->hidden);
-    s->logits = reserve_cells(s, logit_rows, config->vocab);
+    *s = (Session){.model = model, .backend = backend, .context = context};
+    reserve_attention(s, batch);
+    s->ids = reserve_cells(backend, batch, 1);
+    s->residual = reserve_cells(backend, batch, config->dim);
+    s->normed = reserve_cells(backend, batch, config->dim);
+    if (config->architecture->post_norms) s->output = reserve_cells(backend, batch, config->dim);
+    s->hidden = reserve_cells(backend, batch, hidden);
+    s->logits = reserve_cells(backend, logit_rows, config->vocab);
     s->host_logits = NEW(float, (size_t)logit_rows * (size_t)config->vocab);
-    if (config->experts) {
-        s->routing = routing_new(config, batch);
-        s->products = NEW(Product, (size_t)config->experts);
-        s->scores = reserve_cells(s, batch, config->experts);
-        s->rows = reserve_cells(s, pairs, 1);
-        s->weights = reserve_cells(s, pairs, 1);
-        s->routed = reserve_cells(s, pairs, config->dim);
-    }
+    if (model->routed_layers) s->mixture = mixture_open(model, batch);
     return s;
 }
 
-void session_use_experts(Session *s, ExpertCache *experts) { s->experts = experts; }
+void session_use_experts(Session *s, ExpertCache *experts) {
+    mixture_use_experts(s->mixture, experts);
+}
+
+ExpertCounts session_take_counts(Session *s) {
+    return s->mixture ? mixture_take_counts(s->mixture) : (ExpertCounts){0};
+}
 
 void session_close(Session *s) {
-    routing_free(&s->routing);
-    free(s->products);
+    free(s->mixture);
     free(s->caches);
     free(s->host_logits);
     free(s);

@@ -6,29 +6,10 @@
 
 enum { MAX_BATCH = 256, MAX_LOGIT_ROWS = 32 };
 
-typedef enum {
-    TIME_DISK_WAIT,
-    TIME_EXPERT_MATMUL,
-    TIME_DENSE_MATMUL,
-    TIME_ATTENTION,
-    TIME_HEAD,
-    TIME_OTHER,
-    TIME_COUNT
-} Activity;
-
-/* Every moment from profile_start() on is charged to exactly one activity. */
-typedef struct {
-    double seconds[TIME_COUNT], charged_until;
-    ExpertCounts experts;
-} Profile;
-
-void profile_start(Profile *profile);
-void profile_charge(Profile *profile, Activity activity);
-
 typedef struct Session Session;
 
-/* The work is recorded in `profile`. A routed model then needs session_use_experts(). */
-Session *session_open(const Model *model, int context, Profile *profile);
+/* A routed model then needs session_use_experts(). */
+Session *session_open(const Model *model, int context);
 void session_use_experts(Session *session, ExpertCache *experts);
 void session_close(Session *session);
 
@@ -37,5 +18,8 @@ void session_forward(Session *session, const int32_t *ids, int count, int positi
 
 /* Host logits for at most MAX_LOGIT_ROWS tokens of the last batch, valid until the next call. */
 const float *session_logits(Session *session, int first, int count);
+
+/* Those since the last call. */
+ExpertCounts session_take_counts(Session *session);
 
 #endif

@@ -13,22 +13,23 @@ typedef struct {
     int context;
     Session *session;
     LogitsFile *logits;
-    Profile profile;
     Stage stage;
     double stage_start, *latencies;
 } Run;
 
 static void begin_stage(Run *run, const char *name) {
-    run->stage = (Stage){.name = name, .profile = &run->profile};
-    run->model->backend->launches = 0;
+    Backend *backend = run->model->backend;
+    run->stage = (Stage){.name = name, .profile = &backend->profile};
+    backend->finish(backend);
     run->stage_start = seconds_now();
-    profile_start(&run->profile);
+    backend->settle(backend);
+    backend->profile = (Profile){0};
 }
 
 static void end_stage(Run *run) {
-    profile_charge(&run->profile, TIME_OTHER);
+    run->stage.experts = session_take_counts(run->session);
+    run->model->backend->settle(run->model->backend);
     run->stage.seconds = seconds_now() - run->stage_start;
-    run->stage.launches = run->model->backend->launches;
     if (run->stage.tokens) report_stage(&run->stage);
 }
 
@@ -42,13 +43,14 @@ static const float *take_logits(Run *run, int first, int count) {
  * other modes take only those after the last, which are returned. */
 static const float *prefill(Run *run, int count) {
     bool teacher = run->options->mode == MODE_TEACHER;
+    int every = run->options->every, rows = every == 1 ? MAX_LOGIT_ROWS : 1;
     const float *logits = NULL;
     begin_stage(run, "prefill");
     for (int position = 0; position < count; position += MAX_BATCH) {
         int batch = MIN(MAX_BATCH, count - position);
         session_forward(run->session, run->input.ids + position, batch, position);
-        for (int row = 0; teacher && row < batch; row += MAX_LOGIT_ROWS)
-            take_logits(run, row, MIN(MAX_LOGIT_ROWS, batch - row));
+        for (int row = (count - 1 - position) % every; teacher && row < batch; row += every * rows)
+            take_logits(run, row, MIN(rows, batch - row));
         if (!teacher && position + batch == count) logits = take_logits(run, batch - 1, 1);
     }
     run->stage.tokens = count;
@@ -104,8 +106,8 @@ static void replay(Run *run) {
 }
 
 static int choose_expert_slots(const Model *model, const Options *options) {
-    size_t experts = (size_t)model->config.experts;
-    if (!experts) return 0;
+    size_t experts = (size_t)model->config.router.experts;
+    if (!model->routed_layers) return 0;
     if (options->expert_slots) return (int)MIN((size_t)options->expert_slots, experts);
     size_t budget = options->expert_mb ? (size_t)options->expert_mb * 1000000
                                        : model->backend->free_bytes(model->backend) / 4 * 3;
@@ -124,7 +126,8 @@ static void run_model(const Options *options) {
     Gguf *gguf = gguf_open(options->model);
     Config config = config_read(gguf);
     Run run = {.options = options};
-    run.input = tokens_read(options->ids, config.vocab, config.attention.context);
+    run.input = tokens_read(options->ids, config.vocab, config.attention.context,
+                            config.context_limit);
     int to_come = options->mode == MODE_GENERATE ? options->tokens - 1 : 0;
     run.context = MIN(run.input.count + to_come, config.attention.context);
     run.latencies = NEW(double, (size_t)run.context);
@@ -132,11 +135,11 @@ static void run_model(const Options *options) {
 
     Model *model = model_load(gguf, &config, backend);
     run.model = model;
-    run.session = session_open(model, run.context, &run.profile);
+    run.session = session_open(model, run.context);
     /* Last, because the experts can make do with what the KV cache leaves. */
     int slots = choose_expert_slots(model, options);
     ExpertCache *experts = slots ? experts_open(model, slots) : NULL;
-    session_use_experts(run.session, experts);
+    if (experts) session_use_experts(run.session, experts);
     report_start(MODE_NAMES[options->mode], model, slots, seconds_now() - start);
 
     const char *reason = "done";

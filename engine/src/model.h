@@ -6,12 +6,24 @@
 
 enum { GATE, UP, DOWN, FFN_PARTS };
 
+/* What latent attention has besides q and k, which give RoPE's part, and v, the latent itself. */
 typedef struct {
-    const float *attention_norm, *ffn_norm;
-    const float *q_bias, *k_bias, *v_bias, *out_bias, *q_norm, *k_norm; /* each may be NULL */
+    Matrix q_down;                /* [q_rank][dim], if there is a q_rank */
+    const float *q_norm, *v_norm; /* [q_rank] and [latent] */
+    Matrix q_plain;               /* [heads * plain_dim][q_rank or dim] */
+    Matrix absorb;                /* the first of [heads][latent][plain_dim] */
+    Matrix expand;                /* the first of [heads][value_dim][latent] */
+} LatentWeights;
+
+/* A vector that a model lacks is NULL, and such a matrix has no rows. */
+typedef struct {
+    const float *attention_norm, *post_attention_norm, *ffn_norm, *post_ffn_norm; /* [dim] */
+    const float *q_bias, *k_bias, *v_bias, *out_bias, *q_norm, *k_norm;
     Matrix q, k, v, out;
-    Matrix ffn[FFN_PARTS];                /* in a dense model */
-    Matrix router;                        /* in a routed one, */
+    LatentWeights latent;
+    Matrix ffn[FFN_PARTS];                /* a dense layer's, or a routed one's shared experts */
+    Matrix router;                        /* [experts][dim] */
+    const float *router_bias;             /* [experts] */
     const GgufTensor *experts[FFN_PARTS]; /* with every expert's part stacked in one tensor */
 } Layer;
 
@@ -24,10 +36,11 @@ typedef struct {
     Config config;
     Gguf *gguf;
     Backend *backend;
-    Matrix embeddings, head;
-    const float *final_norm;
+    Matrix embeddings, head; /* [vocab][dim] */
+    const float *final_norm; /* [dim] */
     float rope_divisors[MAX_HEAD_DIM / 2];
     Layer *layers;
+    int routed_layers;
     Tally dense, on_device; /* all that was loaded, and the part that the driver says is in VRAM */
 } Model;
 

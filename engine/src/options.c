@@ -38,6 +38,7 @@ const char USAGE[] =
     "  --prompt-length N   prefill this many (default 0), then decode the rest one by one\n"
     "  --repeat N          default 1\n"
     "teacher: compute the logits after every id, in batches\n"
+    "  --every N           only after the last id and every Nth before it\n"
     "\n"
     "Exits 0, 1 for bad input, or 2 when the back end asked for is unavailable.\n";
 
@@ -88,6 +89,12 @@ static bool set_replay(Options *o, const char *flag, const char *value) {
     return true;
 }
 
+static bool set_teacher(Options *o, const char *flag, const char *value) {
+    if (strcmp(flag, "--every")) return false;
+    o->every = (int)whole(flag, value, 1, MAX_COUNT);
+    return true;
+}
+
 static Mode find_mode(const char *name) {
     for (Mode mode = 0; mode < COUNT_OF(MODE_NAMES); mode++)
         if (!strcmp(name, MODE_NAMES[mode])) return mode;
@@ -95,7 +102,7 @@ static Mode find_mode(const char *name) {
 }
 
 Options options_parse(int argc, char **argv) {
-    Options o = {.ids = "-", .backend = "cpu", .tokens = 64, .top_p = 1, .repeat = 1};
+    Options o = {.ids = "-", .backend = "cpu", .tokens = 64, .top_p = 1, .repeat = 1, .every = 1};
     o.mode = find_mode(argc > 1 ? argv[1] : "");
     o.threads = MIN(available_cores(), DEFAULT_THREAD_LIMIT);
     if (o.mode == MODE_HELP || o.mode == MODE_VERSION) return o;
@@ -104,7 +111,8 @@ Options options_parse(int argc, char **argv) {
         if (!value) reject_with(SEE_HELP, "%s needs a value", flag);
         if (!set_common(&o, flag, value) &&
             !(o.mode == MODE_GENERATE && set_generate(&o, flag, value)) &&
-            !(o.mode == MODE_REPLAY && set_replay(&o, flag, value)))
+            !(o.mode == MODE_REPLAY && set_replay(&o, flag, value)) &&
+            !(o.mode == MODE_TEACHER && set_teacher(&o, flag, value)))
             reject_with(SEE_HELP, "%s is not an option of %s", flag, argv[1]);
     }
     if (!o.model) reject_with(SEE_HELP, "--model is required");
@@ -112,15 +120,14 @@ Options options_parse(int argc, char **argv) {
     return o;
 }
 
-Tokens tokens_read(const char *path, int vocab, int context) {
+Tokens tokens_read(const char *path, int vocab, int context, const char *limit) {
     FILE *file = strcmp(path, "-") ? fopen(path, "r") : stdin;
     if (!file) reject("cannot open the token ids %s: %s", path, strerror(errno));
     Tokens tokens = {0};
     char word[64], what[48];
     for (size_t room = 0; fscanf(file, "%63s", word) == 1; tokens.count++) {
         if (tokens.count == context)
-            reject_with("shorten it", "the prompt is longer than the model's context of %d tokens",
-                        context);
+            reject_with("shorten it", "the prompt is longer than %s of %d tokens", limit, context);
         if ((size_t)tokens.count == room) {
             room = room * 2 + 256;
             if (!(tokens.ids = realloc(tokens.ids, room * sizeof *tokens.ids)))

@@ -16,7 +16,7 @@ typedef struct {
     int tokens, stops[MAX_STOPS], stop_count;
     double temperature, top_p;
     uint64_t seed;
-    int prompt_length, repeat;
+    int prompt_length, repeat, every;
 } Options;
 
 Options options_parse(int argc, char **argv);
@@ -26,7 +26,8 @@ typedef struct {
     int count;
 } Tokens;
 
-/* Decimal ids between white space, from a file or "-" for stdin. Never empty. */
-Tokens tokens_read(const char *path, int vocab, int context);
+/* Decimal ids between white space, from a file or "-" for stdin. Never empty.
+ * `limit` says what sets the context. */
+Tokens tokens_read(const char *path, int vocab, int context, const char *limit);
 
 #endif

@@ -40,10 +40,11 @@ void report_start(const char *mode, const Model *model, int expert_slots, double
     print_text_field("backend", backend->name);
     print_text_field("kernels", backend->kernels);
     count("threads", (uint64_t)backend->threads);
-    print_text_field("architecture", model->config.architecture);
+    print_text_field("architecture", model->config.architecture->name);
     count("vocab", (uint64_t)model->config.vocab);
     count("layers", (uint64_t)model->config.layers);
-    count("experts", (uint64_t)model->config.experts);
+    count("routed_layers", (uint64_t)model->routed_layers);
+    count("experts", model->routed_layers ? (uint64_t)model->config.router.experts : 0);
     count("expert_slots", (uint64_t)expert_slots);
     count("expert_cache_bytes",
           expert_slots ? (size_t)expert_slots * experts_slot_bytes(model) : 0);
@@ -92,10 +93,11 @@ void report_stage(const Stage *stage) {
                profile->seconds[activity]);
     putchar('}');
     if (stage->latencies) report_latencies(stage->latencies, stage->tokens);
-    count("expert_hits", profile->experts.hits);
-    count("expert_misses", profile->experts.misses);
-    count("expert_bytes_read", profile->experts.bytes_read);
-    count("launches", stage->launches);
+    count("expert_hits", stage->experts.hits);
+    count("expert_misses", stage->experts.misses);
+    count("expert_bytes_read", stage->experts.bytes_read);
+    count("launches", profile->launches);
+    count("synchronizations", profile->synchronizations);
     end();
 }
 

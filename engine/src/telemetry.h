@@ -10,7 +10,7 @@ typedef struct {
     int tokens;
     double seconds;
     const Profile *profile;
-    uint64_t launches;
+    ExpertCounts experts;
     double *latencies; /* one for each token of a decode, else NULL; sorted by the report */
 } Stage;
 

@@ -51,7 +51,7 @@ def main():
         perplexity = [options.llama_bin / "llama-perplexity", "-f", text, "-c", CONTEXT]
         perplexity += ["--chunks", CHUNKS, "-t", options.threads, "--kl-divergence-base", base]
         run(*perplexity, "-m", open_source(Project.find(), SMOL).gguf("f16"))
-        for quant in ("Q8_0", "Q4_0"):
+        for quant in ("Q8_0", "Q4_0", "Q4_K_M"):
             file = quantized_by_llama(options.llama_bin, SMOL, quant)
             finished = run(*perplexity, "-m", file, "--kl-divergence")
             theirs = float(re.search(r"Mean +KLD: +(\S+)", finished.stdout + finished.stderr)[1])

@@ -8,7 +8,7 @@ from tabulate import tabulate
 from gpuready.engine.bench import DECODE_TOKENS, PREFILL_TOKENS, bench
 from gpuready.telemetry import llamacpp
 
-CASES = [(SMOL, "Q8_0"), (SMOL, "Q4_0"), (GRANITE, "Q4_0")]
+CASES = [(SMOL, "Q8_0"), (SMOL, "Q4_0"), (GRANITE, "Q4_0"), (SMOL, "Q4_K_M"), (GRANITE, "Q4_K_M")]
 REPEAT = 3
 
 

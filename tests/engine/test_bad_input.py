@@ -12,10 +12,13 @@ from gpuready.base import process
 from gpuready.engine.bench import random_ids
 from gpuready.engine.build import build
 from gpuready.engine.convert import convert
+from gpuready.engine.models import open_tiny
 from gpuready.engine.runner import Engine, EngineFailed
 from gpuready.engine.tiny import ROUTED, write_tiny
+from gpuready.regression.fixtures import open_suite
+from gpuready.regression.suite import SUITE
 
-FUZZ_CASES = 400
+FUZZ_CASES = 300
 SMALL = ROUTED | {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 
 
@@ -111,7 +114,7 @@ def floats(*shape):
     return np.ones(shape, np.float32)
 
 
-Q5_0 = (np.zeros((32, 22), np.uint8), gguf.GGMLQuantizationType.Q5_0)
+Q5_1 = (np.zeros((32, 24), np.uint8), gguf.GGMLQuantizationType.Q5_1)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +131,7 @@ Q5_0 = (np.zeros((32, 22), np.uint8), gguf.GGMLQuantizationType.Q5_0)
         ({"settings": {"block_count": None}}, "lacks the setting granitemoe.block_count"),
         ({"settings": {"block_count": 2}}, "lacks the tensor blk.1.attn_norm.weight"),
         ({"settings": {"embedding_length": 1 << 30}}, "settings call for 1073741824"),
-        ({"tensors": {"blk.0.attn_q.weight": Q5_0}}, "attn_q.weight has the unsupported type Q5_0"),
+        ({"tensors": {"blk.0.attn_q.weight": Q5_1}}, "attn_q.weight has the unsupported type Q5_1"),
         ({"tensors": {"blk.0.ffn_up.bias": floats(32)}}, "blk.0.ffn_up.bias is unsupported"),
         ({"tensors": {"blk.0.attn_k.weight": floats(15, 32)}}, "is 32 x 15 x 1"),
         ({"tensors": {"blk.0.ffn_up_exps.weight": floats(8, 32, 32)}}, "ffn_up in F32"),
@@ -192,7 +195,17 @@ def test_truncation_anywhere(engine, model, tmp_path):
         assert "truncated or corrupt" in refusal(engine, file), length
 
 
-def test_fuzzed_headers(engine, model, tmp_path):
+def test_every_family_runs_clean(project, engine):
+    for fixture in open_suite(project):
+        options = {"prompt_length": 34, "expert_slots": 2}
+        finished = engine.run("replay", fixture.model, fixture.ids[:40], options).finished
+        assert (finished.returncode, finished.stderr) == (0, ""), fixture.name
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+def test_fuzzed_headers(project, engine, model, tmp_path, family):
+    if family != "granitemoe":
+        model = open_tiny(project, f"tiny {family}", SUITE[family].config).gguf("q8_0")
     whole, header = model.read_bytes(), gguf.GGUFReader(model).data_offset
     extremes = [0, 1, 2, 31, 0x7F, 0xFF, 1 << 22, (1 << 31) - 1, 1 << 31, 0x7FC00000, (1 << 64) - 1]
     generator, file, codes = random.Random(0), tmp_path / "fuzzed.gguf", set()

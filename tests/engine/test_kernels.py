@@ -4,7 +4,7 @@ from gpuready.base import process
 from gpuready.engine.build import source_folder
 from gpuready.workers.client import parse_messages
 
-OPERATIONS = 10
+OPERATIONS = 15
 
 
 def check_kernels(engine, *arguments):
@@ -29,12 +29,26 @@ MISUSES = """
 #include <string>
 #include "emulator.h"
 void store(float *out) { out[threadIdx.x] = 1; }
+void load(float *at) { float4 wide = *(const float4 *)at; at[0] = wide.w; }
 void diverge(float *) { if (threadIdx.x < 7) __syncthreads(); }
 int main(int, char **argv) {
     std::string what = argv[1];
     float host[64], *device;
     cudaMalloc((void **)&device, 32 * sizeof(float));
     cudaError_t error = cudaSuccess;
+    cudaStream_t stream;
+    cudaEvent_t event;
+    cudaStreamCreateWithFlags(&stream, 0);
+    cudaEventCreate(&event);
+    cudaEventRecord(event, stream);
+    if (what == "aligned load") emulator::launch(load, 1, 32, device + 4);
+    if (what == "misaligned load") emulator::launch(load, 1, 32, device + 2);
+    if (what == "early event") error = cudaEventElapsedTime(host, event, event);
+    if (what == "upload reused") {
+        cudaMemcpyAsync(device, &(host[0] = 1), 4, cudaMemcpyHostToDevice, stream);
+        host[0] = 2;
+        error = cudaStreamSynchronize(stream);
+    }
     if (what == "host reads device") return *(volatile float *)device == 0;
     if (what == "nothing") emulator::launch(store, 1, 32, device);
     if (what == "kernel gets host") emulator::launch(store, 1, 32, +host);
@@ -75,6 +89,10 @@ def misuse(tmp_path_factory, emulated):
     ("what", "error"),
     [
         ("nothing", "cudaSuccess"),
+        ("aligned load", "cudaSuccess"),
+        ("misaligned load", "cudaErrorMisalignedAddress"),
+        ("early event", "cudaErrorNotReady"),
+        ("upload reused", "cudaErrorInvalidValue"),
         ("kernel gets host", "cudaErrorIllegalAddress"),
         ("overrun", "cudaErrorIllegalAddress"),
         ("divergence", "cudaErrorLaunchFailure"),

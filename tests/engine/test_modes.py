@@ -34,6 +34,12 @@ def test_threads_and_batching_never_change_a_bit(cpu, wide):
             assert np.array_equal(found, expected), (kernels, mode, threads)
 
 
+@pytest.mark.parametrize("every", [7, 300])
+def test_teacher_forcing_can_keep_every_nth_position(cpu, tiny, every):
+    whole, some = (logits_of(cpu, "teacher", tiny.gguf("f32"), IDS, every=n) for n in (1, every))
+    assert np.array_equal(some, whole[::-every][::-1])
+
+
 def test_a_repeat_forgets_the_one_before(cpu, tiny):
     found = logits_of(cpu, "replay", tiny.gguf("q8_0"), IDS[:40], prompt_length=9, repeat=2)
     assert len(found) == 2 * 32

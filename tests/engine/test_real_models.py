@@ -6,6 +6,7 @@ from engine.support import gpuready_json, logits_of, squared_error
 from gpuready.engine.models import open_source
 from gpuready.machine.interpreter import read_interpreter
 from gpuready.regression.fixtures import Fixture
+from gpuready.regression.references import references
 from gpuready.workers import client
 from gpuready.workers.messages.reference import REFERENCE
 
@@ -31,8 +32,8 @@ def test_32_greedy_tokens_equal_those_of_transformers(project, torch_python):
 
 @pytest.mark.parametrize("name", [SMOL, GRANITE])
 def test_logits_match_transformers(project, cpu, torch_python, name):
-    fixture = Fixture(open_source(project, name), "bf16")  # which is how both are published
-    expected = fixture.references(read_interpreter(torch_python))["bf16"]
+    fixture = Fixture(open_source(project, name), ("bf16",))  # which is how both are published
+    expected = references([fixture], read_interpreter(torch_python))[0]["bf16"]
     assert squared_error(logits_of(cpu, "teacher", fixture.model, fixture.ids), expected) < 1e-6
 
 

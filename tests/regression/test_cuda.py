@@ -19,6 +19,13 @@ from gpuready.telemetry.thresholds import Thresholds
 NEEDS_A_DEVICE = ("cuda.init", "cuda.resident", "cuda.agreement")
 
 
+@pytest.fixture(autouse=True)
+def without_the_suite(request, monkeypatch):
+    """These tests are of verdicts. One of them runs the whole session."""
+    if "runs_what_it_can" not in request.node.name:
+        monkeypatch.setattr(cuda.CudaFacts, "suite", [])
+
+
 @pytest.fixture
 def machine(monkeypatch):
     """Whatever this machine has, the engine sees no GPU, and the checks see the one described."""
@@ -38,13 +45,14 @@ def by_id(findings):
 
 
 @needs_nvcc
-def test_without_a_gpu_it_runs_what_it_can_and_is_skipped(project, machine):
+def test_without_a_gpu_it_runs_what_it_can_and_is_skipped(project, machine, monkeypatch):
     machine()
     report = regress(project, backend="cuda")
     assert (report.verdict, report.exit_code) == ("skipped", 0)
     assert [finding.status for finding in report.checks] == ["pass"] * 3 + ["skip"] * 3
     assert "emulated" in by_id(report.checks)["cuda.emulated"].detail
     assert all(word in report.summary for word in (*NEEDS_A_DEVICE, "no NVIDIA GPU"))
+    monkeypatch.setattr(cuda.CudaFacts, "suite", [])
     required = regress(project, backend="cuda", require_gpu=True)
     assert (required.verdict, required.exit_code, required.cause) == ("failed", 2, "cuda.no-gpu")
 
@@ -85,14 +93,12 @@ def test_the_checks_of_a_device_pass_a_sound_one(project, tmp_path, monkeypatch)
 
 
 def test_agreement_is_skipped_if_the_named_model_went_untested(project, tmp_path, monkeypatch):
-    monkeypatch.setattr(cuda.Fixture, "quants", ("q8_0",))
     findings, _ = device_checks(project, str(write_tiny(tmp_path, DENSE | {"hidden_act": "gelu"})))
     assert findings[-1].status == "skip"
     assert "hidden_act" in findings[-1].detail
 
 
 def test_a_model_too_large_for_the_gpu_is_no_fault_of_the_engine(project, tmp_path, monkeypatch):
-    monkeypatch.setattr(cuda.Fixture, "quants", ("q8_0",))
     monkeypatch.setenv("GPUREADY_EMULATED_MB", "16")
     folder = write_tiny(tmp_path, DENSE | {"intermediate_size": 25_600})
     findings, _ = device_checks(project, str(folder))

@@ -26,29 +26,36 @@ CPU_FAULTS = {
     "a quantization scale 3% off": Fault(
         "cpu/kernels_generic.h", "largest / 127;", "largest / 123;", *ORACLE
     ),
-    "a wrong offset in Q6_K, which no test model holds": Fault(
+    "a wrong offset in Q6_K": Fault(
         "cpu/kernels_generic.h", "<< 4) - 32);", "<< 4) - 31);", *ORACLE
     ),
     "a fault in the portable kernels alone": Fault(
         "cpu/kernels_portable.c", "(x[1] + x[3])", "(x[1] + x[1])", *ORACLE
     ),
     "a RoPE angle 1% off": Fault(
-        "forward.c", "position * frequency;", "position * frequency * 1.01f;", *ORACLE
+        "rope.c", "position * frequency;", "position * frequency * 1.01f;", *ORACLE
     ),
     "a NaN at one position": Fault(
-        "forward.c",
-        "pair[1] = sinf(angle);",
-        "pair[1] = position == 70 ? NAN : sinf(angle);",
-        *ORACLE,
+        "rope.c", "= sinf(angle)", "= (position == 70 ? NAN : sinf(angle))", *ORACLE
+    ),
+    "RoPE wrong from position 256": Fault(
+        "rope.c", "(float)position * frequency", "(float)(position % 256) * frequency", *ORACLE
+    ),
+    "the key norm with the query's weights": Fault(
+        "forward.c", "layers[layer].k_norm", "layers[layer].q_norm", *ORACLE
+    ),
+    "a dropped attention bias": Fault("forward.c", "layer->k_bias", "NULL", *ORACLE),
+    "a window one position too long": Fault(
+        "cpu/attention.c", "end - shape->window,", "end - 1 - shape->window,", *ORACLE
     ),
     "a fault in the decode alone": Fault(
-        "cpu/attention.c", "if (a->count == 1) append", "if (a->count == 0) append", *ORACLE
+        "cpu/attention.c", "if (!job->appended) append", "if (!a->count) append", *ORACLE
     ),
     "no logits": Fault("logits_file.c", "file->rows += count;", "", *ORACLE),
     "a stale expert after eviction": Fault(
         "experts.c",
-        "read_expert(cache->model, layer, expert);",
-        "if (cache->clock < 40) read_expert(cache->model, layer, expert);",
+        "read_expert(cache, layer, expert);",
+        "if (cache->clock < 40) read_expert(cache, layer, expert);",
         "engine.cache",
         "engine.cache-changes-output",
     ),
@@ -60,9 +67,9 @@ CPU_FAULTS = {
         "engine.cache-ineffective",
     ),
     "a double-counted timer": Fault(
-        "forward.c",
-        "    profile->charged_until = now;",
-        "    if (activity != TIME_HEAD) profile->charged_until = now;",
+        "cpu/backend.c",
+        "    cpu->charged_until = now;",
+        "    if (activity != TIME_HEAD) cpu->charged_until = now;",
         "engine.profile",
         "engine.bad-profile",
     ),
@@ -95,10 +102,10 @@ CPU_FAULTS = {
 FALLBACK = ("return cuda_open(device);", "return cpu_open(kernels, threads);")
 CUDA_FAULTS = {
     "no __syncthreads before a sum": Fault(
-        "cuda/kernels.cuh", "__syncthreads(); /* every warp", "/* every warp", *KERNEL
+        "cuda/device.cuh", "__syncthreads(); /* every warp", "/* every warp", *KERNEL
     ),
     "no __syncthreads after loading the query": Fault(
-        "cuda/kernels.cuh", "__syncthreads(); /* the query", "/* the query", *KERNEL
+        "cuda/attention.cuh", "__syncthreads(); /* the queries", "/* the queries", *KERNEL
     ),
     "a silent CPU fallback": Fault("backend.c", *FALLBACK, "cuda.emulated", "cuda.silent-fallback"),
     "a CPU that calls itself the device": Fault(
@@ -114,15 +121,15 @@ CUDA_FAULTS = {
     ),
     "a device that only whole models show to be wrong": Fault(
         "forward.c",
-        "head.scale = model->config.logit_scale;",
-        "head.scale = *s->backend->device ? 1 : model->config.logit_scale;",
+        "head.scale = config->logit_scale;",
+        "head.scale = *s->backend->device ? 1 : config->logit_scale;",
         "cuda.emulated",
         "cuda.disagrees",
     ),
     "scratch memory that is too small": Fault(
         "cuda/backend.cu",
-        "gpu.rounded_blocks * sizeof(RoundedBlock)",
-        "gpu.rounded_blocks * sizeof(RoundedBlock) - 4",
+        "reserve(backend, scratch.bytes)",
+        "reserve(backend, scratch.bytes - 16)",
         "cuda.emulated",
         "engine.crashed",
     ),

@@ -10,7 +10,7 @@ from gpuready.base.errors import UserError
 from gpuready.engine.tiny import DENSE, write_tiny
 from gpuready.findings.codes import CODES
 from gpuready.machine.host import Host
-from gpuready.regression import fixtures
+from gpuready.regression import fixtures, references
 from gpuready.regression.session import regress
 
 CPU_CHECKS = ["telemetry", "oracle", "determinism", "cache", "profile", "throughput", "disk-wait"]
@@ -54,7 +54,7 @@ def test_two_runs_at_once_share_one_computation_by_pytorch(project, torch_python
 
 def test_a_second_run_asks_pytorch_nothing(project, torch_python, monkeypatch):
     regress(project, backend="cpu", python=torch_python)
-    monkeypatch.delattr(fixtures.Fixture, "_compute")
+    monkeypatch.delattr(references, "_compute")
     assert regress(project, backend="cpu", python=torch_python).verdict == "passed"
 
 

@@ -52,6 +52,7 @@ def test_the_stated_share_of_disk_time_comes_before_the_computed():
 def test_two_runs_agree_where_they_make_the_same_mistake():
     a, b = (parse_run(*samples.teacher(wrong)) for wrong in ({1: 7, 2: 7, 3: 7}, {1: 7, 2: 8}))
     assert (a["tf_match"], a["tf_mismatches"]) == ((7, 10), {1: 7, 2: 7, 3: 7})
+    assert "tf_mismatches" in a["parsed"]
     assert tf_agreement(a, b, [1] * 10) == (0.8, [2, 3])
 
 

@@ -55,18 +55,23 @@ static size_t matrix_bytes(const Matrix *matrix) {
     return (size_t)CEIL_DIV(matrix->rows, PANEL) * panel_bytes(matrix->type, matrix->cols);
 }
 
+static void *panel_of(const Matrix *matrix, int row) {
+    return (char *)matrix->data + (size_t)(row / PANEL) * panel_bytes(matrix->type, matrix->cols);
+}
+
 static void fill(Backend *backend, const Matrix *matrix, int first, int count, const void *host) {
     size_t stride = row_bytes(matrix->type, (size_t)matrix->cols);
     (void)backend;
     for (int i = 0; i < count; i += PANEL)
-        pack_panel(matrix, (first + i) / PANEL, (const char *)host + (size_t)i * stride,
-                   MIN(PANEL, count - i));
+        pack_panel(matrix->type, matrix->cols, panel_of(matrix, first + i),
+                   (const char *)host + (size_t)i * stride, MIN(PANEL, count - i));
 }
 
 /* The arguments of whichever operation below is running, one output row a task. */
 typedef struct {
     const Kernels *kernels;
     const Matrix *table;
+    const Norm *norm;
     const float *x, *weights;
     const int32_t *rows;
     int dim, ways;
@@ -86,7 +91,8 @@ static void embed_row(const void *argument, int row, int thread) {
     const RowJob *job = argument;
     float *out = job->out + row_start(job, row);
     (void)thread;
-    unpack_row(job->table, job->rows[row], out);
+    int id = job->rows[row];
+    unpack_row(job->table->type, job->dim, panel_of(job->table, id), id % PANEL, out);
     for (int i = 0; i < job->dim; i++) out[i] *= job->factor;
 }
 
@@ -98,15 +104,19 @@ static void embed(Backend *backend, const Matrix *table, const int32_t *ids, int
 
 static void rmsnorm_row(const void *argument, int row, int thread) {
     const RowJob *job = argument;
+    const Norm *norm = job->norm;
+    float *x = norm->x + row_start(job, row), *out = norm->out + row_start(job, row);
     (void)thread;
-    job->kernels->rmsnorm(job->x + row_start(job, row), job->weights, job->dim, job->factor,
-                          job->out + row_start(job, row));
+    if (norm->addend) {
+        job->kernels->rmsnorm(norm->addend + row_start(job, row), norm->addend_weight, norm->dim,
+                              norm->epsilon, out);
+        job->kernels->add_scaled(x, out, 1, norm->dim);
+    }
+    job->kernels->rmsnorm(x, norm->weight, norm->dim, norm->epsilon, out);
 }
 
-static void rmsnorm(Backend *backend, const float *x, const float *weight, int count, int dim,
-                    float epsilon, float *out) {
-    RowJob job = {.x = x, .weights = weight, .dim = dim, .factor = epsilon, .out = out};
-    for_rows(backend, rmsnorm_row, job, count);
+static void rmsnorm(Backend *backend, const Norm *norm) {
+    for_rows(backend, rmsnorm_row, (RowJob){.norm = norm, .dim = norm->dim}, norm->count);
 }
 
 static void gather_row(const void *argument, int row, int thread) {
@@ -134,6 +144,15 @@ static void mix(Backend *backend, const float *x, const int32_t *rows, const flo
     RowJob job = {.x = x, .rows = rows, .weights = weights, .ways = ways, .dim = dim, .out = out};
     for_rows(backend, mix_row, job, count);
 }
+
+static void charge(Backend *backend, Activity activity) {
+    Cpu *cpu = (Cpu *)backend;
+    double now = seconds_now();
+    backend->profile.seconds[activity] += now - cpu->charged_until;
+    cpu->charged_until = now;
+}
+
+static void settle(Backend *backend) { charge(backend, TIME_OTHER); }
 
 static void finish(Backend *backend) { (void)backend; }
 
@@ -173,9 +192,13 @@ Backend *cpu_open(const char *kernels, int threads) {
         .embed = embed,
         .rmsnorm = rmsnorm,
         .multiply = cpu_multiply,
+        .multiply_stack = cpu_multiply_stack,
         .attend = cpu_attend,
+        .route = cpu_route,
         .gather = gather,
         .mix = mix,
+        .charge = charge,
+        .settle = settle,
         .finish = finish,
         .close = close_cpu,
     };

@@ -13,6 +13,7 @@ typedef struct {
     Arena arena;
     void *scratch;
     size_t scratch_bytes;
+    double charged_until;
 } Cpu;
 
 /* Memory for the length of one operation. */
@@ -21,7 +22,10 @@ void *cpu_scratch(Cpu *cpu, size_t bytes);
 /* A parallel loop, unless its `work` (roughly, in multiply-adds) would not pay for the hand-off. */
 void cpu_for(Cpu *cpu, Task *task, const void *job, int count, size_t work);
 
-void cpu_multiply(Backend *backend, const float *x, const Product *products, int count);
+void cpu_multiply(Backend *backend, const float *x, int rows, const Product *products, int count);
+void cpu_multiply_stack(Backend *backend, const float *x, const Product *product,
+                        const Stack *stack);
+void cpu_route(Backend *backend, const Routing *routing);
 void cpu_attend(Backend *backend, const Attention *attention);
 size_t cpu_cache_bytes(const AttentionShape *shape);
 

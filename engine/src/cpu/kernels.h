@@ -2,13 +2,14 @@
 #ifndef GPUREADY_KERNELS_H
 #define GPUREADY_KERNELS_H
 
-#include "panels.h"
+#include "../panels.h"
 
 /* 32 activations rounded to bytes, for integer dot products with one type of weight. */
 typedef struct {
     int8_t quants[BLOCK];
     float scale;
-    /* What to add because the weights are taken as unsigned. Q6_K has one for each half. */
+    /* What to add because the weights are taken as unsigned, or in Q4_K and Q5_K what each unit of
+     * their minimum adds. Q6_K has one for each half. */
     float offsets[2];
 } Activations;
 
@@ -22,8 +23,8 @@ typedef struct {
     PanelProduct *product[TYPE_COUNT];
     void (*quantize)(const float *x, int cols, TensorType weights, Activations *out);
     void (*rmsnorm)(const float *x, const float *weight, int dim, float epsilon, float *out);
-    /* x *= silu(gate), for a multiple of PANEL values */
-    void (*gate)(float *x, const float *gate, int count);
+    /* x *= activation(gate), for a multiple of PANEL values */
+    void (*gate)(float *x, const float *gate, int count, Activation activation);
     /* x = exp(scale * (x - max)), and returns the sum. Overwrites PANEL values past the end. */
     float (*exponentiate)(float *x, int count, float scale);
     /* out += scale * x */

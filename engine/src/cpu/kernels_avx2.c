@@ -6,7 +6,7 @@
 
 #define KERNELS KERNELS_AVX2
 #define KERNELS_NAME "avx2"
-enum { TILE = 3, BYTE_ZERO_POINT = 0 };
+enum { TILE = 3, BYTE_ZERO_POINT = 0, NARROW_SUMS = 1 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load_f16(const uint16_t *p) { return _mm256_cvtph_ps(_mm_loadu_si128((void *)p)); }

@@ -2,8 +2,10 @@
  *
  *   dot_bytes(sums, w, x)     adds to each lane the dot product of its four signed weights, each
  *                             raised by BYTE_ZERO_POINT, with four signed activations
- *   dot_nibbles(sums, w, x)   the same for weights from 0 to 15, in a form of the set's choosing
- *   finish_nibbles(sums)      turns that form into 32-bit sums, once a block
+ *   dot_nibbles(sums, w, x)   the same for small unsigned weights, in a form of the set's choosing
+ *   finish_nibbles(sums)      turns that form into 32-bit sums. It holds eight groups of weights
+ *                             below 16, or four of weights below 32.
+ *   NARROW_SUMS               is 0 if that form has no such limit
  *   TILE                      how many inputs' sums fit in the registers, two vectors each
  *
  * Each output sees the same operations in the same order whatever the tile, so batching and
@@ -46,19 +48,52 @@ INLINE Words nibbles_of(const uint8_t *groups, int half) {
     return (Words)load_ints(groups) >> 4 * half & 0x0f0f0f0f;
 }
 
-INLINE void block_q4(Totals totals, const PanelQ4 *block, int row, const Activations **x,
-                     int count) {
+/* The sums of one block of four-bit weights, or of five-bit ones with `high`. */
+INLINE void dot_unsigned(Sums sums, const Nibbles nibbles, const FifthBits high, bool five_bits,
+                         int row, const Activations **x, int count) {
+    Sums open = {0};
+    UNROLLED for (int g = 0; g < 8; g++) {
+        Words weights[WIDE];
+        EACH_VECTOR {
+            weights[v] = nibbles_of(nibbles[g % 4][row + v * LANES], g / 4);
+            if (!five_bits) continue;
+            Words bits = (Words)load_ints(high[row + v * LANES]);
+            weights[v] |= (g < 4 ? bits << (4 - g) : bits >> (g - 4)) & 0x10101010;
+        }
+        EACH_INPUT EACH_VECTOR {
+            open[t][v] =
+                dot_nibbles(open[t][v], (Ints)weights[v], splat_group(x[t]->quants + g * GROUP));
+            if (g != 7 && !(NARROW_SUMS && five_bits && g == 3)) continue;
+            sums[t][v] += finish_nibbles(open[t][v]);
+            open[t][v] = (Ints){0};
+        }
+    }
+}
+
+INLINE void block_q4(Totals totals, const PanelQ4 *block, const FifthBits high, bool five_bits,
+                     int row, const Activations **x, int count) {
     Sums sums = {0};
     Floats scales[WIDE];
-    UNROLLED for (int g = 0; g < 8; g++) {
-        Ints weights[WIDE];
-        EACH_VECTOR weights[v] = (Ints)nibbles_of(block->nibbles[g % 4][row + v * LANES], g / 4);
-        EACH_INPUT EACH_VECTOR sums[t][v] =
-            dot_nibbles(sums[t][v], weights[v], splat_group(x[t]->quants + g * GROUP));
-    }
-    EACH_INPUT EACH_VECTOR sums[t][v] = finish_nibbles(sums[t][v]);
+    dot_unsigned(sums, block->nibbles, high, five_bits, row, x, count);
     EACH_VECTOR scales[v] = load_f16(block->scales + row + v * LANES);
     add_block(totals, sums, scales, x, 0, count);
+}
+
+INLINE void block_k(Totals totals, const PanelQ4K *panel, int j, const FifthBits high,
+                    bool five_bits, int row, const Activations **x, int count) {
+    Sums sums = {0};
+    dot_unsigned(sums, panel->blocks[j].nibbles, high, five_bits, row, x, count);
+    EACH_VECTOR {
+        int at = row + v * LANES;
+        Floats scale =
+            load_f16(panel->scales + at) * to_floats(load_bytes(panel->blocks[j].subscales + at));
+        Floats min =
+            load_f16(panel->mins + at) * to_floats(load_bytes(panel->blocks[j].submins + at));
+        EACH_INPUT {
+            totals[t][v] = multiply_add(to_floats(sums[t][v]) * x[t]->scale, scale, totals[t][v]);
+            totals[t][v] = multiply_add(splat(x[t]->offsets[0]), min, totals[t][v]);
+        }
+    }
 }
 
 INLINE void block_q6(Totals totals, const PanelQ6 *block, int row, const Activations **x,
@@ -87,12 +122,19 @@ INLINE void sum_blocks(TensorType type, Totals totals, const char *panel, int ro
     size_t block_bytes = panel_bytes(type, BLOCK);
     for (int b = 0; b < cols / BLOCK; b++, panel += block_bytes) {
         const Activations *x[TILE];
+        int j = b % SUBBLOCKS;
+        const void *block = panel, *superblock = panel - (size_t)j * block_bytes;
+        const PanelQ5 *q5 = block;
+        const PanelQ5K *q5k = superblock;
         EACH_INPUT x[t] = (const Activations *)(inputs + (size_t)t * stride) + b;
         if (row == 0) prefetch_after(panel, block_bytes);
         switch (type) {
-        case TYPE_Q8_0: block_q8(totals, (const PanelQ8 *)panel, row, x, count); break;
-        case TYPE_Q4_0: block_q4(totals, (const PanelQ4 *)panel, row, x, count); break;
-        case TYPE_Q6_K: block_q6(totals, (const PanelQ6 *)panel, row, x, count); break;
+        case TYPE_Q8_0: block_q8(totals, block, row, x, count); break;
+        case TYPE_Q4_0: block_q4(totals, block, NULL, false, row, x, count); break;
+        case TYPE_Q5_0: block_q4(totals, &q5->low, q5->high, true, row, x, count); break;
+        case TYPE_Q4_K: block_k(totals, superblock, j, NULL, false, row, x, count); break;
+        case TYPE_Q5_K: block_k(totals, &q5k->low, j, q5k->high[j], true, row, x, count); break;
+        case TYPE_Q6_K: block_q6(totals, block, row, x, count); break;
         case TYPE_F32:
         case TYPE_F16:
         case TYPE_BF16: __builtin_unreachable();
@@ -113,6 +155,9 @@ INLINE void sum_columns(TensorType type, Totals totals, const char *panel, int r
             case TYPE_BF16: weights[v] = (Floats)(load_shorts(at) << 16); break;
             case TYPE_Q8_0:
             case TYPE_Q4_0:
+            case TYPE_Q5_0:
+            case TYPE_Q4_K:
+            case TYPE_Q5_K:
             case TYPE_Q6_K: __builtin_unreachable();
             }
         }
@@ -147,8 +192,24 @@ INLINE void tile(TensorType type, const void *panel, int cols, const char *input
 
 TENSOR_TYPES(DEFINE_PRODUCT)
 
+/* See Activations.offsets. */
+static float zero_point_of(TensorType type) {
+    switch (type) {
+    case TYPE_Q4_0: return 8;
+    case TYPE_Q5_0: return 16;
+    case TYPE_Q4_K:
+    case TYPE_Q5_K: return 1;
+    case TYPE_Q8_0:
+    case TYPE_Q6_K: return BYTE_ZERO_POINT;
+    case TYPE_F32:
+    case TYPE_F16:
+    case TYPE_BF16: __builtin_unreachable();
+    }
+    __builtin_unreachable();
+}
+
 static void quantize(const float *x, int cols, TensorType weights, Activations *out) {
-    float zero_point = weights == TYPE_Q4_0 ? 8 : BYTE_ZERO_POINT;
+    float zero_point = zero_point_of(weights);
     for (; cols > 0; cols -= BLOCK, x += BLOCK, out++) {
         /* Compared as integers a NaN is the largest, so it reaches the scale and is not lost. */
         Ints top = {0};
@@ -199,10 +260,11 @@ INLINE Floats exponential(Floats x) {
     return choose(x < -60, splat(0), sum * power);
 }
 
-static void gate(float *x, const float *gates, int count) {
+static void gate(float *x, const float *gates, int count, Activation activation) {
     for (int i = 0; i < count; i += LANES) {
         Floats g = load_floats(gates + i);
-        store_floats(x + i, load_floats(x + i) * g / (1 + exponential(-g)));
+        Floats logit = activation == GELU ? g * (GELU_LINEAR + GELU_CUBIC * g * g) : g;
+        store_floats(x + i, load_floats(x + i) * g / (1 + exponential(-logit)));
     }
 }
 

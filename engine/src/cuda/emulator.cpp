@@ -8,11 +8,24 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 dim3 threadIdx, blockIdx, gridDim;
+
+/* Work is done at once, but what the host would see of it is held back until it waits. */
+struct Stream {
+    std::vector<std::function<void()>> results;
+    bool spoiled; /* the source of an upload changed before it was waited for */
+};
+
+struct Event {
+    std::chrono::steady_clock::time_point time;
+    bool passed;
+};
 
 namespace {
 
@@ -69,6 +82,7 @@ struct Fiber {
     alignas(16) char stack[STACK_BYTES + 64];
 } fibers[MAX_THREADS];
 
+bool was_misaligned;
 jmp_buf scheduler;
 const std::function<void()> *kernel_body;
 
@@ -135,24 +149,27 @@ cudaError_t run_blocks(unsigned threads) {
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
         for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++)
             if (!run_block(threads)) return cudaErrorLaunchFailure;
-    return cudaSuccess;
+    return std::exchange(was_misaligned, false) ? cudaErrorMisalignedAddress : cudaSuccess;
 }
 
 /* In the order of cudaError_t. */
 const char *const ERRORS[][2] = {
     {"cudaSuccess", "no error"},
-    {"cudaErrorInvalidValue", "emulated: a copy or free is out of bounds or the wrong way round"},
+    {"cudaErrorInvalidValue", "emulated: a copy or free is out of bounds, backwards or too early"},
     {"cudaErrorInvalidConfiguration", "emulated: the grid or block has an impossible size"},
     {"cudaErrorMemoryAllocation", "emulated: out of device memory"},
     {"cudaErrorNoKernelImageForDevice", "emulated: no kernel image"},
     {"cudaErrorIllegalAddress", "emulated: a kernel got host memory or wrote out of bounds"},
-    {"cudaErrorMisalignedAddress", "emulated: a misaligned address"},
+    {"cudaErrorMisalignedAddress", "emulated: a vector load from a misaligned address"},
     {"cudaErrorLaunchFailure", "emulated: threads diverged at a barrier or shuffle"},
+    {"cudaErrorNotReady", "emulated: an event was read before it was waited for"},
 };
 
 } // namespace
 
 void __syncthreads() { yield(Stop::barrier); }
+
+void emulator::misaligned() { was_misaligned = true; }
 
 uint32_t emulator::exchange(uint32_t value, int lane_mask) {
     fibers[threadIdx.x].offered = value;
@@ -221,12 +238,44 @@ cudaError_t cudaFree(void *memory) {
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
-                            cudaStream_t) {
+                            cudaStream_t stream) {
     Access access;
     bool upload = kind == cudaMemcpyHostToDevice;
     const void *device_side = upload ? to : from, *host_side = upload ? from : to;
     if (!emulator::on_device(device_side, bytes) || emulator::on_device(host_side, 1))
         return cudaErrorInvalidValue;
-    memcpy(to, from, bytes);
+    std::vector<char> copy((const char *)from, (const char *)from + bytes);
+    if (upload) {
+        memcpy(to, from, bytes);
+        stream->results.push_back(
+            [=] { stream->spoiled |= memcmp(from, copy.data(), bytes) != 0; });
+    } else {
+        stream->results.push_back([=] { memcpy(to, copy.data(), bytes); });
+    }
     return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, int) {
+    *stream = new Stream();
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    for (const auto &deliver : std::exchange(stream->results, {})) deliver();
+    return std::exchange(stream->spoiled, false) ? cudaErrorInvalidValue : cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) { return delete stream, cudaSuccess; }
+cudaError_t cudaEventCreate(cudaEvent_t *event) { return *event = new Event(), cudaSuccess; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete event, cudaSuccess; }
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    *event = {std::chrono::steady_clock::now(), false};
+    stream->results.push_back([=] { event->passed = true; });
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
+    *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
+    return start->passed && end->passed ? cudaSuccess : cudaErrorNotReady;
 }

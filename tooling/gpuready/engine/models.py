@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from gpuready.base.console import say
 from gpuready.base.errors import UserError
 from gpuready.base.files import fingerprint, hash_file, locked
 from gpuready.engine import tiny
 from gpuready.engine.architectures import Architecture
-from gpuready.engine.convert import convert
+from gpuready.engine.convert import Packed, convert
 from gpuready.engine.vocabulary import extract_tokenizer
 from gpuready.model.files import ModelFiles, open_model
 from gpuready.model.tokenizer import Tokenizer
@@ -31,6 +33,8 @@ class Source:
     name: str
     files: ModelFiles
     architecture: Architecture
+    is_tiny: bool = False  # one that we generated
+    packed: Mapping[str, Packed] = field(default_factory=dict)
 
     @property
     def experts(self) -> int:
@@ -55,11 +59,13 @@ class Source:
         with locked(folder / "lock", f"converting {self.name}"):
             if not path.exists():
                 self.files.download()
-                if self.name != TINY:
+                if not self.is_tiny:
                     say(f"Converting {self.name} to {label}...")
                 for outdated in cached_files(folder, label, ".gguf"):
                     outdated.unlink()
-                convert(self.files.folder, path, quant, expert_quant=expert_quant)
+                convert(
+                    self.files.folder, path, quant, expert_quant=expert_quant, packed=self.packed
+                )
         return path
 
 
@@ -67,10 +73,24 @@ def open_source(project: Project, name: str) -> Source:
     """`name` is "tiny", a Hub name or a folder. Raises Unsupported before any weights download."""
     if name.endswith(".gguf"):
         raise UserError(f"{name} is a GGUF file", "name the model or folder that it came from")
-    files = open_model(project, str(_tiny_folder(project)) if name == TINY else name)
+    if name == TINY:
+        return open_tiny(project, TINY, tiny.ROUTED)
+    files = open_model(project, name)
     architecture = Architecture(files.config)
     list(architecture.parts(files.weights.shapes))
     return Source(project, name, files, architecture)
+
+
+def open_tiny(
+    project: Project, name: str, config: dict[str, Any], packing: tiny.Packing | None = None
+) -> Source:
+    writers = [hash_file(Path(__file__).with_stem(stem)) for stem in ("tiny", "tiny_shapes")]
+    folder = project.state("models", f"tiny-{fingerprint(config, packing, writers)}")
+    packed = tiny.random_blocks(config, packing or {})
+    if not (folder / "config.json").exists():
+        tiny.write_tiny(folder, config, packed)
+    files = open_model(project, str(folder))
+    return Source(project, name, files, Architecture(files.config), True, packed)
 
 
 def default_model(project: Project) -> str:
@@ -114,8 +134,3 @@ def _identify(file: Path) -> object:
     if status.st_size <= _LARGEST_HASHED:
         return hash_file(file)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _tiny_folder(project: Project) -> Path:
-    folder = project.state("models", f"tiny-{hash_file(Path(tiny.__file__))[:20]}")
-    return folder if (folder / "config.json").exists() else tiny.write_tiny(folder)

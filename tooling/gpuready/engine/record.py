@@ -24,6 +24,7 @@ class Stage(Struct, frozen=True, kw_only=True):
     expert_bytes_read: Count | None = None
     stated_hit_rate: float | None = None  # from an engine that gives no counts
     launches: Count | None = None
+    synchronizations: Count | None = None  # times that the host waited for the device
 
     @property
     def hit_rate(self) -> float | None:
@@ -44,6 +45,7 @@ class Run(Struct, frozen=True, kw_only=True):
     threads: Count | None = None
     vocab: Count | None = None
     layers: Count | None = None
+    routed_layers: Count | None = None
     experts: Count | None = None
     expert_slots: Count | None = None
     expert_cache_bytes: Count | None = None

@@ -56,10 +56,16 @@ class Engine:
 
     def kernel_sets(self) -> list[str]:
         """Those that this CPU can run, best first."""
+        return self._version("kernels")
+
+    def backends(self) -> list[str]:
+        return self._version("backends")
+
+    def _version(self, field: str) -> list[str]:
         finished = process.run([self.path, "--version"])
         if not finished.ok:
             raise EngineFailed.of(finished)
-        return list(json.loads(finished.stdout)["kernels"])
+        return list(json.loads(finished.stdout)[field])
 
     def run(
         self,

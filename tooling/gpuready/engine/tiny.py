@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 import tokenizers
+from gguf import GGMLQuantizationType as Type
 
 from gpuready.base.files import atomic_write
 from gpuready.engine.checkpoint import Floats, write_checkpoint
+from gpuready.engine.convert import Packed
+from gpuready.engine.tiny_shapes import tensor_shapes
 
 _END = "<|end|>"
 _MERGES = [("Ġ", "t"), ("h", "e"), ("Ġt", "he")]
@@ -46,49 +52,53 @@ ROUTED = DENSE | {
 }
 
 
-def write_tiny(folder: Path, config: dict[str, Any] = ROUTED) -> Path:
+Packing = Mapping[str, Type]  # by the name of a module, such as q_proj
+
+# Where a block keeps its half-precision scales, and values that give weights of variance 1.
+_SCALES = {
+    Type.Q5_0: (0, [1 / 9]),
+    Type.Q4_K: (0, [1 / 240, 7.5 / 240]),
+    Type.Q5_K: (0, [1 / 480, 15.5 / 480]),
+    Type.Q6_K: (208, [1 / 1370]),
+}
+
+
+def random_blocks(config: dict[str, Any], packing: Packing) -> dict[str, Packed]:
+    """Random bytes are valid weights of any of these types, once their scales are sane."""
+    random, packed = np.random.RandomState(1), {}
+    for name, shape in tensor_shapes(config).items():
+        if kind := packing.get(name.split(".")[-2]):
+            length, size = gguf.GGML_QUANT_SIZES[kind]
+            blocks = random.randint(0, 256, (math.prod(shape) // length, size), np.uint8)
+            start, scales = _SCALES[kind]
+            varied = random.uniform(0.5, 1.5, (len(blocks), 1)) * scales / shape[-1] ** 0.5
+            blocks[:, start : start + 2 * len(scales)] = varied.astype("<f2").view(np.uint8)
+            packed[name] = Packed(kind, blocks.reshape(shape[0], -1))
+    return packed
+
+
+def write_tiny(
+    folder: Path, config: dict[str, Any] = ROUTED, packed: Mapping[str, Packed] | None = None
+) -> Path:
+    """A vocabulary too small for every byte gets no tokenizer."""
     # NumPy promises that this older generator's stream will never change.
     random = np.random.RandomState(0)
 
     def weights(name: str, shape: tuple[int, ...]) -> Floats:
         noise = random.standard_normal(shape)
         values = 1 + noise / 5 if "norm" in name else noise / shape[-1] ** 0.5
+        if name.endswith("correction_bias"):  # or it would outweigh the router
+            values = noise / 12
         return np.asarray(values, np.float32)
 
-    tensors = {name: weights(name, shape) for name, shape in _shapes(config).items()}
+    tensors = {name: weights(name, shape) for name, shape in tensor_shapes(config).items()}
+    for name, (kind, blocks) in (packed or {}).items():
+        tensors[name] = gguf.dequantize(blocks, kind)
     write_checkpoint(folder / "model.safetensors", tensors)
-    _write_tokenizer(folder)
+    if config["vocab_size"] >= DENSE["vocab_size"]:
+        _write_tokenizer(folder)
     atomic_write(folder / "config.json", json.dumps(config, indent=2))
     return folder
-
-
-def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    kind, dim, hidden = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    head = config.get("head_dim", dim // config["num_attention_heads"])
-    q, kv = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    layer: dict[str, tuple[int, ...]] = {
-        "input_layernorm.weight": (dim,),
-        "post_attention_layernorm.weight": (dim,),
-    }
-    for name, shape in {"q": (q, dim), "k": (kv, dim), "v": (kv, dim), "o": (dim, q)}.items():
-        layer[f"self_attn.{name}_proj.weight"] = shape
-        if config.get("attention_bias") or (kind == "qwen2" and name != "o"):
-            layer[f"self_attn.{name}_proj.bias"] = shape[:1]
-        if kind == "qwen3" and name in "qk":
-            layer[f"self_attn.{name}_norm.weight"] = (head,)
-    if experts := config.get("num_local_experts"):
-        layer["block_sparse_moe.router.layer.weight"] = (experts, dim)
-        layer["block_sparse_moe.input_linear.weight"] = (experts, 2 * hidden, dim)
-        layer["block_sparse_moe.output_linear.weight"] = (experts, dim, hidden)
-    else:
-        layer["mlp.gate_proj.weight"] = layer["mlp.up_proj.weight"] = (hidden, dim)
-        layer["mlp.down_proj.weight"] = (dim, hidden)
-
-    shapes = {"model.embed_tokens.weight": (config["vocab_size"], dim), "model.norm.weight": (dim,)}
-    if not config["tie_word_embeddings"]:
-        shapes["lm_head.weight"] = (config["vocab_size"], dim)
-    layers = range(config["num_hidden_layers"])
-    return shapes | {f"model.layers.{i}.{n}": shape for i in layers for n, shape in layer.items()}
 
 
 def _write_tokenizer(folder: Path) -> None:

@@ -47,6 +47,9 @@ _SPLITTERS = {
 
 
 def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, vocab: int) -> None:
+    if not (folder / "tokenizer.json").exists():  # the file then takes token ids only
+        writer.add_tokenizer_model("none")
+        return
     tokenizer = Tokenizer(folder)
     if tokenizer.largest_id >= vocab:
         raise Unsupported(
@@ -85,6 +88,11 @@ def extract_tokenizer(model: Path, folder: Path) -> None:
         fields = gguf.GGUFReader(model).fields
     except (ValueError, LookupError, OverflowError, RecursionError) as error:
         raise Damaged(f"{model} is not a whole GGUF file: {error}", "export it again") from error
+    if gguf.Keys.Tokenizer.LIST not in fields and gguf.Keys.Tokenizer.MODEL in fields:
+        raise UserError(
+            f"{model} has no tokenizer, so it takes only token ids",
+            "put tokenizer.json in the model's folder, and convert it again",
+        )
     if _OUR_SETTINGS not in fields:
         raise UserError(
             f"{model} was not written by gpuready, so we cannot rebuild its tokenizer",

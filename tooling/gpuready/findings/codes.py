@@ -381,6 +381,10 @@ CODES = {
         "The logits are missing, not finite, or further from PyTorch's than the limits allow.",
         "Mend the format, kernels or path that the finding names.",
     ),
+    "engine.lossy-quantization": Code(
+        "The export's quantized file is over 0.1 nats (KL) from the unquantized model.",
+        "Export again in a finer format. Small models lose the most to `q4_0`.",
+    ),
     "engine.nondeterministic": Code(
         "Two runs with the same input and seed gave different tokens, logits or hit rates.",
         "Look for a race, a sum whose order depends on the threads, or an unseeded generator.",
@@ -393,7 +397,7 @@ CODES = {
         "The expert cache does not hit more often as it grows.", _BISECT
     ),
     "engine.bad-profile": Code(
-        "In every repeat, a phase is missing or negative, or the phases do not add up.",
+        "A phase is missing or negative, or the phases do not add up.",
         "Look for time that is charged twice or not at all.",
     ),
     "engine.too-slow": Code(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +32,7 @@ class Repeat(NamedTuple):
     label: str
     first: Result
     second: Result
+    model: str = ""  # if it is not the adapter's own
 
 
 class CacheRuns(NamedTuple):
@@ -39,6 +40,7 @@ class CacheRuns(NamedTuple):
 
     full: Result
     smaller: dict[int, Result]  # by slots a layer
+    others: Sequence[Repeat] = ()  # of other models, each with all and with few
 
 
 class Adapter:
@@ -47,6 +49,7 @@ class Adapter:
     engine = ""
     activities: tuple[str, ...] = ()  # that its profile must have
     routed = False  # so that it must report a hit rate
+    is_export = False  # so that the cost of its quantization is asked for
 
     def __init__(self, name: str, thresholds: Thresholds):
         self.name = name
@@ -71,6 +74,9 @@ class Adapter:
 
     def cache_runs(self) -> CacheRuns:
         raise NoData(f"{self.engine} has no expert cache")
+
+    def quantization_cost(self) -> Finding:
+        raise NoData(f"{self.engine} writes no logits")
 
     def compare_with_baseline(self) -> Finding:
         raise NoData("only our own engine is kept as a baseline")

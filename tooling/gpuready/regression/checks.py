@@ -89,28 +89,32 @@ def first_fault(comparisons: Sequence[Comparison]) -> str | None:
 )
 def determinism(adapter: Adapter) -> Finding:
     labels = []
-    for label, first, second in adapter.repeats():
+    for label, first, second, model in adapter.repeats():
         fault = difference(first, second)
         rates = [[stage.hit_rate for stage in result.run.decodes] for result in (first, second)]
-        if not fault and rates[0] != rates[1]:
+        if not fault and all(rates) and rates[0] != rates[1]:
             fault = f"the hit rates are {rates[0]} and {rates[1]}"
         if fault:
-            return failed("engine.nondeterministic", f"two {label}: {fault}", FIND_THE_CHANGE)
+            return failed(
+                "engine.nondeterministic",
+                f"{label}{model and f' of {model}'}: {fault}",
+                FIND_THE_CHANGE,
+            )
         labels.append(label)
-    return passed(f"the same output from {', and from '.join(labels)}")
+    return passed(f"the same output from {'; '.join(dict.fromkeys(labels))}")
 
 
 def difference(first: Result, second: Result) -> str | None:
     """How two runs' outputs differ, if they do. Having none counts."""
     ours, theirs = (result.run.tokens or result.run.text or () for result in (first, second))
-    if not ours or not theirs:
+    if not (ours and theirs) and (first.logits is None or not first.logits.size):
         return "nothing was generated"
     if ours != theirs:
         shared = min(len(ours), len(theirs))
         at = next((i for i in range(shared) if ours[i] != theirs[i]), shared)
         return f"the output differs from position {at} on"
     if not np.array_equal(np.asarray(first.logits), np.asarray(second.logits)):
-        return "the tokens are the same, but the logits are not"
+        return "the tokens are the same, but the logits are not" if ours else "the logits differ"
     return None
 
 
@@ -131,6 +135,11 @@ def judge_cache(runs: CacheRuns) -> Finding:
         if fault := difference(runs.full, result):
             detail = f"with {plural(slots, 'slot')} a layer in place of all, {fault}"
             return failed("engine.cache-changes-output", detail, FIND_THE_CHANGE)
+    for label, first, second, model in runs.others:
+        if fault := difference(first, second):
+            return failed(
+                "engine.cache-changes-output", f"{model} {label}: {fault}", FIND_THE_CHANGE
+            )
     full, *smaller = (
         (result.run.stage and result.run.stage.hit_rate) or 0
         for result in (runs.full, *runs.smaller.values())
@@ -151,20 +160,30 @@ def profile(adapter: Adapter) -> Finding:
         raise NoData(f"{adapter.engine} reports no profile")
     run = adapter.timed.run
     for name, stages in (("decode", run.decodes), ("prefill", run.prefills)):
-        faults = [_profile_fault(stage, adapter.activities) for stage in stages]
+        # A stall can hide time that is counted twice, but cannot cause it.
+        doubled = [stage for stage in stages if _excess(stage) > _slack(stage)]
+        faults = [_profile_fault(stage, adapter.activities) for stage in doubled or stages]
         if faults and all(faults):
             return failed("engine.bad-profile", f"in the {name}, {faults[0]}", FIND_THE_CHANGE)
     return passed(f"{len(adapter.activities)} phases add up to the time taken")
 
 
+def _slack(stage: Stage) -> float:
+    return stage.timer_step * len(stage.profile) + _PROFILE_SLACK * stage.seconds
+
+
+def _excess(stage: Stage) -> float:
+    return sum(stage.profile.values()) - stage.seconds
+
+
 def _profile_fault(stage: Stage, activities: Sequence[str]) -> str | None:
     if missing := [name for name in activities if name not in stage.profile]:
         return f"{missing[0]} is missing"
-    slack = stage.timer_step * len(stage.profile) + _PROFILE_SLACK * stage.seconds
     for name, seconds in stage.profile.items():
-        if not seconds >= -slack:
+        if not seconds >= -_slack(stage):
             return f"{name} is {seconds:.3g} s"
-    if not abs((total := sum(stage.profile.values())) - stage.seconds) <= slack:
+    if not abs(_excess(stage)) <= _slack(stage):
+        total = sum(stage.profile.values())
         return f"the phases add up to {total:.3g} s, but it took {stage.seconds:.3g} s"
     return None
 
@@ -207,6 +226,15 @@ def disk_wait(adapter: Adapter) -> Finding:
 )
 def baseline(adapter: Adapter) -> Finding:
     return adapter.compare_with_baseline()
+
+
+@engine_check(
+    "engine.quantization",
+    "The quantized export stays close to the unquantized model",
+    needs=["engine.oracle"],
+)
+def quantization(adapter: Adapter) -> Finding:
+    return adapter.quantization_cost()
 
 
 CHECKS = (telemetry, oracle, determinism, cache, profile, throughput, disk_wait, baseline)

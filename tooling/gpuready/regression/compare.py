@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from gpuready.engine.checkpoint import Floats
 
 _MOST_LISTED = 12
+_ROWS_AT_ONCE = 128  # in double precision, a large vocabulary takes a megabyte a row
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,13 @@ def limits_for(quant: str, *, tiny: bool, routed: bool) -> Limits:
     order of sums. Integer kernels also round the activations to bytes.
 
     Where a router's choice is nearly a tie, any error picks another expert, and that position is
-    then far off through no fault. The tiny model has no tie that close for floats.
+    then far off through no fault. The tiny models have no tie that close for floats.
     """
     excused = 0.05 if routed else 0
     if not quant.startswith("q"):
-        return Limits(1e-4, 1e-4, excused=excused) if routed and not tiny else Limits(1e-6, 1e-5)
+        if tiny:
+            return Limits(1e-9, 1e-8)
+        return Limits(1e-4, 1e-4, excused=excused) if routed else Limits(1e-6, 1e-5)
     return Limits(1e-3, 2e-3, excused=excused) if tiny else Limits(1e-2, 3e-2, excused=excused)
 
 
@@ -99,16 +102,19 @@ def compare(label: str, found: Floats | None, expected: Floats, limits: Limits) 
         if len(bad := np.flatnonzero(~np.isfinite(logits).all(axis=1))):
             unusable = f"the {side} hold NaN or infinity at {len(bad)} positions, from {bad[0]} on"
             return Comparison(label, limits, 0, unusable=unusable)
-    ours, theirs = found.astype(np.float64), expected.astype(np.float64)
-    if not (energy := (theirs**2).sum(axis=1).mean()):
+    energy, squared_errors, kls = 0.0, [], []
+    for start in range(0, len(found), _ROWS_AT_ONCE):
+        ours, theirs = (
+            x[start : start + _ROWS_AT_ONCE].astype(np.float64) for x in (found, expected)
+        )
+        energy += float((theirs**2).sum()) / len(found)
+        squared_errors += ((ours - theirs) ** 2).sum(axis=1).tolist()
+        kls += kl_divergence(theirs, ours).tolist()
+    if not energy:
         return Comparison(label, limits, 0, unusable="the reference logits are all zero")
+    differing = np.flatnonzero(found.argmax(axis=1) != expected.argmax(axis=1)).tolist()
     return Comparison(
-        label,
-        limits,
-        len(found),
-        np.flatnonzero(found.argmax(axis=1) != expected.argmax(axis=1)).tolist(),
-        (((ours - theirs) ** 2).sum(axis=1) / energy).tolist(),
-        kl_divergence(theirs, ours).tolist(),
+        label, limits, len(found), differing, [error / energy for error in squared_errors], kls
     )
 
 

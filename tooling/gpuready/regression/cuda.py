@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from gpuready.base.commands import short_path
 from gpuready.base.console import size
@@ -23,13 +25,19 @@ from gpuready.machine.gpu import dotted
 from gpuready.project import Project
 from gpuready.regression import baseline
 from gpuready.regression.adapter import TIMEOUT
-from gpuready.regression.checks import FIND_THE_CHANGE, engine_check, first_fault, judge_cache
+from gpuready.regression.checks import (
+    FIND_THE_CHANGE,
+    difference,
+    engine_check,
+    first_fault,
+    judge_cache,
+)
 from gpuready.regression.compare import Comparison, compare
-from gpuready.regression.fixtures import CannotJudge, Fixture, open_fixture
-from gpuready.regression.native import cache_runs, wrong_operations
+from gpuready.regression.fixtures import CannotJudge, Fixture, open_fixture, open_suite
+from gpuready.regression.native import cache_runs, decode_again, teacher_force, wrong_operations
 from gpuready.telemetry.thresholds import Thresholds
 
-_EMULATED_QUANTS = ("f32", "q4_0")  # the second holds Q8_0 too; the kernel check has every type
+_DECODED = 24  # which takes the suite's models from one chunk of positions into the next
 _USE_A_GPU = "run this on a machine with an NVIDIA GPU"
 
 
@@ -76,6 +84,10 @@ class CudaFacts:
         return open_fixture(self.project, TINY)
 
     @cached_property
+    def suite(self) -> list[Fixture]:
+        return open_suite(self.project)
+
+    @cached_property
     def probe(self) -> Result:
         return self.device.run("replay", self.tiny.model, self.tiny.ids, {"prompt_length": 16})
 
@@ -118,7 +130,7 @@ def emulated(facts: CudaFacts) -> Finding:
         return facts.missing(error)
     except CompileError as error:
         return failed("cuda.compile-failed", error.message, error.fix)
-    finding = _judge_backend(facts, built, [(facts.tiny, _EMULATED_QUANTS)])
+    finding = _judge_backend(facts, built, [facts.tiny, *facts.suite])
     return replace(finding, detail=f"emulated on the CPU: {finding.detail}")
 
 
@@ -165,12 +177,12 @@ def _judge_residency(result: Result) -> Finding:
     after=["cuda.emulated"],
 )
 def agreement(facts: CudaFacts) -> Finding:
-    work = [(facts.tiny, facts.tiny.quants)]
+    work = [facts.tiny, *facts.suite]
     if not facts.model:
         return _judge_backend(facts, facts.device_build, work)
     try:
         fixture = open_fixture(facts.project, facts.model, oracle=False)
-        return _judge_backend(facts, facts.device_build, [*work, (fixture, fixture.quants)])
+        return _judge_backend(facts, facts.device_build, [*work, fixture])
     except CannotJudge as reason:
         left_out = str(reason)
     except DeviceFull:
@@ -190,35 +202,30 @@ def speed(facts: CudaFacts) -> Finding:
     return baseline.judge(facts.device, facts.kept, facts.tiny)
 
 
-def _judge_backend(
-    facts: CudaFacts, built: Build, work: Sequence[tuple[Fixture, Sequence[str]]]
-) -> Finding:
+def _judge_backend(facts: CudaFacts, built: Build, work: Sequence[Fixture]) -> Finding:
     """Each operation alone, then whole models against the CPU's directly, then the expert cache."""
     device, cpu = (Engine(built.path, backend, TIMEOUT) for backend in (built.backend, "cpu"))
     if wrong := wrong_operations(device):
         return failed("cuda.wrong-kernel", wrong, FIND_THE_CHANGE)
-    comparisons = []
-    for fixture, quants in work:
-        made = facts.comparisons[fixture.name] = []
-        for quant in quants:
-            ours, theirs = (
-                engine.run(
-                    "teacher", fixture.source.gguf(quant), fixture.ids, logits=True
-                ).checked()
-                for engine in (device, cpu)
-            )
+    comparisons: list[Comparison] = []
+    facts.comparisons.clear()
+    for fixture in work:
+        kept = facts.comparisons.setdefault(TINY if fixture.is_tiny else fixture.name, [])
+        for quant in fixture.quants:
+            ours = teacher_force(device, fixture, quant)
             if (fault := _fallback(ours, built.backend) or _judge_residency(ours)).blocks():
                 return fault
-            assert theirs.logits is not None
-            limits = replace(
-                fixture.limits(quant), agreement=facts.thresholds.min_cpu_cuda_agreement
-            )
-            label = f"{quant} {built.backend} on {fixture.name}"
-            made.append(compare(label, ours.logits, theirs.logits, limits))
-        comparisons += made
-    if disagreement := first_fault(comparisons):
-        return failed("cuda.disagrees", disagreement, FIND_THE_CHANGE)
-    if (cache := judge_cache(cache_runs(device, facts.tiny))).blocks():
+            made = list(_against_cpu(facts, device, cpu, fixture, quant, ours))
+            kept += made
+            comparisons += made
+            if disagreement := first_fault(made):
+                return failed("cuda.disagrees", disagreement, FIND_THE_CHANGE)
+            count = min(_DECODED, len(fixture.ids) - 1)
+            repeat = decode_again(device, fixture, quant, ours, count)
+            if differs := difference(repeat.first, repeat.second):
+                detail = f"{repeat.label} of {fixture.name}: {differs}"
+                return failed("engine.nondeterministic", detail, FIND_THE_CHANGE)
+    if (cache := judge_cache(cache_runs(device, facts.tiny, facts.suite))).blocks():
         return cache
     least = min(comparisons, key=lambda comparison: comparison.agreement)
     worst = max(comparisons, key=lambda comparison: comparison.squared_error)
@@ -226,6 +233,17 @@ def _judge_backend(
         "each kernel is right alone; against the CPU at worst,"
         f" {worst.describe()}, and {least.describe_agreement()}"
     )
+
+
+def _against_cpu(
+    facts: CudaFacts, device: Engine, cpu: Engine, fixture: Fixture, quant: str, ours: Result
+) -> Iterator[Comparison]:
+    limits = replace(fixture.limits(quant), agreement=facts.thresholds.min_cpu_cuda_agreement)
+    label = f"{fixture.label(quant)} {device.backend} on {fixture.name}"
+    yield compare(label, ours.logits, np.asarray(teacher_force(cpu, fixture, quant).logits), limits)
+    if fixture.eval_rows:
+        found, expected = fixture.eval_logits(device), fixture.eval_logits(cpu)
+        yield compare(f"{label}'s eval rows", found, expected, limits)
 
 
 def run(facts: CudaFacts) -> list[Finding]:

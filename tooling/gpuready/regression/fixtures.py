@@ -1,8 +1,7 @@
-"""The models that engines are judged on, their inputs, and PyTorch's logits for those."""
+"""The models that engines are judged on, and their inputs."""
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,20 +9,18 @@ from pathlib import Path
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 
-from gpuready import workers
-from gpuready.base.console import say, size
-from gpuready.base.files import fingerprint, hash_file, locked, replacing
+from gpuready.base.console import size
 from gpuready.engine.bench import random_ids
 from gpuready.engine.checkpoint import Floats
 from gpuready.engine.convert import QUANTS
 from gpuready.engine.errors import Unsupported
-from gpuready.engine.models import TINY, Source, cached_files, default_quant, open_source
+from gpuready.engine.models import Source, default_quant, open_source, open_tiny
+from gpuready.engine.runner import Engine
 from gpuready.machine.host import read_host
-from gpuready.machine.interpreter import Interpreter
 from gpuready.project import Project
+from gpuready.regression import suite
 from gpuready.regression.compare import Limits, limits_for
-from gpuready.workers import client
-from gpuready.workers.messages.reference import REFERENCE, ReferenceJob
+from gpuready.regression.eval_rows import EvalRows, read_eval_rows
 
 # More than two of the CPU's panels of positions, and no multiple of any tile.
 _POSITIONS = 71
@@ -35,7 +32,7 @@ _TEXT = (
 )
 _ORACLE_BYTES_PER_PARAMETER = 7  # float32 weights, and a second copy of some while they load
 _SPARE_BYTES = 2 << 30
-_REFERENCE_TIMEOUT = 3600
+_EXPORT_RECORD = "export.json"
 
 
 class CannotJudge(Exception):
@@ -45,7 +42,8 @@ class CannotJudge(Exception):
 @dataclass(frozen=True)
 class Fixture:
     source: Source
-    quant: str  # the one that is timed
+    quants: tuple[str, ...]  # the first is the one that is timed
+    positions: int = _POSITIONS
 
     @property
     def name(self) -> str:
@@ -53,79 +51,83 @@ class Fixture:
 
     @property
     def is_tiny(self) -> bool:
-        return self.source.name == TINY
+        return self.source.is_tiny
 
     @property
-    def quants(self) -> tuple[str, ...]:
-        return tuple(QUANTS) if self.is_tiny else (self.quant,)
+    def is_export(self) -> bool:
+        return (self.source.files.folder / _EXPORT_RECORD).is_file()
+
+    @property
+    def quant(self) -> str:
+        return self.quants[0]
 
     @cached_property
     def model(self) -> Path:
-        return self.source.gguf(self.quant)
+        return self.file(self.quant)
+
+    def file(self, quant: str) -> Path:
+        """An export's own file is the one that its user will run."""
+        exported = _exported_file(self.source, quant)
+        return exported if self.is_export and exported.is_file() else self.source.gguf(quant)
 
     @cached_property
     def ids(self) -> list[int]:
         architecture = self.source.architecture
-        count = min(_POSITIONS, architecture.count("context_length"))
-        if self.is_tiny:
+        count = min(self.positions, architecture.context)
+        if self.is_tiny or not (self.source.files.folder / "tokenizer.json").exists():
             return random_ids(count, architecture.vocab)
         return self.source.tokenizer.encode(_TEXT, add_special_tokens=True)[:count]
 
+    @cached_property
+    def eval_rows(self) -> EvalRows | None:
+        return read_eval_rows(self.source) if self.is_export else None
+
+    def eval_logits(self, engine: Engine) -> Floats:
+        """At the positions of the eval rows that are compared."""
+        assert self.eval_rows is not None
+        options = {"every": self.eval_rows.every}
+        results = (
+            engine.run("teacher", self.model, ids, options, logits=True).checked()
+            for ids in self.eval_rows.ids
+        )
+        return np.concatenate([np.asarray(result.logits) for result in results])
+
+    def label(self, quant: str) -> str:
+        return "q4_k" if self.source.packed else quant
+
     def limits(self, quant: str) -> Limits:
-        return limits_for(quant, tiny=self.is_tiny, routed=bool(self.source.experts))
+        return limits_for(self.label(quant), tiny=self.is_tiny, routed=bool(self.source.experts))
 
-    def references(self, interpreter: Interpreter) -> dict[str, Floats]:
-        """PyTorch's logits after each of `ids`, by quantization. Computed once."""
-        packages = [
-            file.name
-            for folder in interpreter.path
-            for package in ("torch", "transformers")
-            for file in folder.glob(f"{package}-*-info")
-        ]
-        worker = hash_file(Path(workers.__file__).with_name("reference.py"))
-        key = fingerprint(self.source.identity, self.ids, packages, worker)
-        folder = self.source.project.state("references", fingerprint(self.source.name))
-        paths = {quant: folder / f"{quant}-{key}.npy" for quant in self.quants}
-        with locked(folder / "lock", f"computing PyTorch's logits for {self.name}"):
-            if missing := {quant: path for quant, path in paths.items() if not path.exists()}:
-                say(f"Computing PyTorch's logits for {self.name}...")
-                for quant in missing:
-                    for outdated in cached_files(folder, quant, ".npy"):
-                        outdated.unlink()
-                self._compute(interpreter.executable, missing)
-            return {quant: np.load(path) for quant, path in paths.items()}
 
-    def _compute(self, python: Path, paths: dict[str, Path]) -> None:
-        self.source.files.download()
-        job: ReferenceJob = {
-            "folder": self.source.files.folder,
-            "ids": self.ids,
-            "routers": list(self.source.architecture.family.routers),
-        }
-        with contextlib.ExitStack() as stack:
-            jobs: list[ReferenceJob] = [
-                {**job, "quant": quant, "out": stack.enter_context(replacing(path))}
-                for quant, path in paths.items()
-            ]
-            client.call(
-                python, REFERENCE, jobs, timeout=_REFERENCE_TIMEOUT, env=client.WITHOUT_GPU
-            ).result()
+def _exported_file(source: Source, quant: str) -> Path:
+    return source.files.folder / f"model-{quant}.gguf"
+
+
+def open_suite(project: Project) -> list[Fixture]:
+    return [
+        Fixture(open_tiny(project, f"tiny {name}", config, packing), quants, suite.POSITIONS)
+        for name, (config, quants, packing) in suite.SUITE.items()
+    ]
 
 
 def open_fixture(project: Project, name: str, *, oracle: bool = True) -> Fixture:
     """With no `oracle` to run, only the engine's own copy of the weights must fit in memory."""
-    quant = "q8_0" if name == TINY else default_quant(project)
-    block, block_bytes = GGML_QUANT_SIZES[QUANTS[quant]]
-    each = _ORACLE_BYTES_PER_PARAMETER if oracle else block_bytes / block
     try:
         source = open_source(project, name)
+        if source.is_tiny:
+            return Fixture(source, tuple(dict.fromkeys(("q8_0", *QUANTS))))
+        exported = [quant for quant in QUANTS if _exported_file(source, quant).is_file()]
+        fixture = Fixture(source, (default_quant(project),))
+        if fixture.is_export and exported and fixture.quant not in exported:
+            fixture = Fixture(source, (exported[0],))
+        block, block_bytes = GGML_QUANT_SIZES[QUANTS[fixture.quant]]
+        each = _ORACLE_BYTES_PER_PARAMETER if oracle else block_bytes / block
         needed = int(source.files.weights.parameters * each) + _SPARE_BYTES
-        if name != TINY and (memory := read_host().memory) and needed > memory:
+        if (memory := read_host().memory) and needed > memory:
             raise CannotJudge(
                 f"{name} is too large to compare here: that takes about {size(needed)} of memory,"
                 f" and this machine has {size(memory)}"
             )
-        fixture = Fixture(source, quant)
         fixture.model  # noqa: B018 (converting can also find something unsupported)
     except Unsupported as error:
         raise CannotJudge(f"{name}: {error.message}") from error

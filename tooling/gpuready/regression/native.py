@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
 
 from gpuready.base import process
 from gpuready.engine.build import KERNEL_CHECK
+from gpuready.engine.checkpoint import Floats
 from gpuready.engine.events import REPORT_ERRORS
 from gpuready.engine.runner import Engine, EngineFailed, Mode, Option, Result
 from gpuready.findings import Finding
 from gpuready.machine.interpreter import Interpreter
-from gpuready.regression import baseline
+from gpuready.regression import baseline, quantization
 from gpuready.regression.adapter import Adapter, CacheRuns, NoData, Repeat, floor_for
 from gpuready.regression.compare import Comparison, Limits, compare
-from gpuready.regression.fixtures import Fixture
+from gpuready.regression.fixtures import Fixture, open_suite
+from gpuready.regression.references import references
 from gpuready.telemetry.thresholds import Thresholds
 from gpuready.workers.client import parse_messages
 
-_PROMPT, _NEW_TOKENS = 16, 24
+_PROMPT, _NEW_TOKENS, _DECODED = 16, 24, 300
 _PATHS: dict[Mode, str] = {"teacher": "prefill", "replay": "decode"}
 
 
@@ -38,6 +45,8 @@ class Native(Adapter):
         self._experts = fixture.source.experts
         self.quant = fixture.quant
         self.routed = bool(self._experts)
+        self.is_export = fixture.is_export
+        self._prefills: dict[tuple[str, str], Result] = {}  # of the suite, by model and format
         if not fixture.is_tiny:
             self.floor = floor_for(fixture.model)
 
@@ -49,23 +58,58 @@ class Native(Adapter):
         }
         return self._ours.run("replay", self._fixture.model, self._fixture.ids, options)
 
+    @cached_property
+    def _suite(self) -> list[Fixture]:
+        """The other tiny models, which are judged along with the first."""
+        return open_suite(self._fixture.source.project) if self._fixture.is_tiny else []
+
+    @cached_property
+    def _references(self) -> list[dict[str, Floats]]:
+        return references([self._fixture, *self._suite], self._interpreter)
+
+    @cached_property
+    def _eval_logits(self) -> Floats:
+        return self._fixture.eval_logits(self._ours)
+
     def compare_with_oracle(self) -> list[Comparison]:
-        fixture = self._fixture
+        fixture, expected = self._fixture, self._references[0]
         kernel_sets = self._ours.kernel_sets()[: None if fixture.is_tiny else 1]
-        comparisons = []
-        for quant, expected in fixture.references(self._interpreter).items():
-            model = fixture.source.gguf(quant)
-            for kernels in kernel_sets:
-                for mode, path in _PATHS.items():
-                    options = {"kernels": kernels}
-                    result = self._ours.run(mode, model, fixture.ids, options, logits=True)
-                    found, label = result.checked().logits, f"{quant} {kernels} {path}"
-                    comparisons.append(compare(label, found, expected, fixture.limits(quant)))
-        # The models leave some formats and shapes out. These runs do not.
+        comparisons, count = [], len(fixture.ids)
+        for quant, kernels, mode in itertools.product(fixture.quants, kernel_sets, _PATHS):
+            result = self._ours.run(
+                mode, fixture.file(quant), fixture.ids, {"kernels": kernels}, logits=True
+            )
+            found, label = result.checked().logits, f"{quant} {kernels} {_PATHS[mode]}"
+            comparisons.append(
+                compare(label, found, expected[quant][:count], fixture.limits(quant))
+            )
+        if fixture.eval_rows:
+            label, wanted = f"{fixture.quant} on the eval rows", expected[fixture.quant][count:]
+            comparisons.append(
+                compare(label, self._eval_logits, wanted, fixture.limits(fixture.quant))
+            )
+        # Whole models leave some shapes out. These runs do not.
         for kernels in kernel_sets if fixture.is_tiny else ():
             if wrong := wrong_operations(self._ours, kernels):
                 comparisons.append(Comparison(kernels, Limits(), 0, unusable=wrong))
+        if not any(comparison.fault for comparison in comparisons):
+            comparisons += self._compare_suite(kernel_sets)
         return comparisons
+
+    def _compare_suite(self, kernel_sets: list[str]) -> Iterator[Comparison]:
+        for fixture, expected in zip(self._suite, self._references[1:], strict=True):
+            for quant, kernels in itertools.product(fixture.quants, kernel_sets):
+                result = teacher_force(self._ours, fixture, quant, kernels=kernels)
+                self._prefills.setdefault((fixture.name, quant), result)
+                label = f"{fixture.label(quant)} {kernels} prefill of {fixture.name}"
+                yield compare(label, result.logits, expected[quant], fixture.limits(quant))
+
+    def quantization_cost(self) -> Finding:
+        fixture, unquantized = self._fixture, self._references[0]["f32"]
+        if fixture.eval_rows:
+            return quantization.judge(fixture, self._eval_logits, unquantized[len(fixture.ids) :])
+        found = teacher_force(self._ours, fixture, fixture.quant).logits
+        return quantization.judge(fixture, np.asarray(found), unquantized)
 
     def repeats(self) -> Iterator[Repeat]:
         # With half of the experts cached, the hit rate has something to say.
@@ -75,12 +119,17 @@ class Native(Adapter):
         first, second = (
             generate(self._ours, self._fixture, temperature=1.5, top_p=0.98, seed=7) for _ in "ab"
         )
-        yield Repeat("sampled runs with one seed", first, second)
+        yield Repeat("two sampled runs with one seed", first, second)
+        for fixture in self._suite:
+            for quant in fixture.quants:
+                prefill = self._prefills.get((fixture.name, quant))
+                prefill = prefill or teacher_force(self._ours, fixture, quant)
+                yield decode_again(self._ours, fixture, quant, prefill, _DECODED, threads=3)
 
     def cache_runs(self) -> CacheRuns:
         if not self._experts:
             raise NoData("a dense model has no experts")
-        return cache_runs(self._ours, self._fixture)
+        return cache_runs(self._ours, self._fixture, self._suite)
 
     def compare_with_baseline(self) -> Finding:
         if not self._kept:
@@ -102,15 +151,39 @@ def wrong_operations(engine: Engine, *kernels: str) -> str | None:
     return None
 
 
+def teacher_force(engine: Engine, fixture: Fixture, quant: str, **options: Option) -> Result:
+    return engine.run("teacher", fixture.file(quant), fixture.ids, options, logits=True).checked()
+
+
+def decode_again(
+    engine: Engine, fixture: Fixture, quant: str, prefill: Result, count: int, **options: Option
+) -> Repeat:
+    """The last `count` positions of a prefill, and the same ones decoded."""
+    options["prompt_length"] = len(fixture.ids) - count
+    decode = engine.run("replay", fixture.file(quant), fixture.ids, options, logits=True).checked()
+    ending = replace(prefill, logits=np.asarray(prefill.logits)[-count - 1 :])
+    return Repeat("a prefill and a decode", ending, decode, fixture.name)
+
+
 def generate(engine: Engine, fixture: Fixture, **options: Option) -> Result:
     options |= {"tokens": _NEW_TOKENS, "stop": -1}
     prompt = fixture.ids[: min(_PROMPT, len(fixture.ids) // 2)]
     return engine.run("generate", fixture.model, prompt, options, logits=True).checked()
 
 
-def cache_runs(engine: Engine, fixture: Fixture) -> CacheRuns:
+def cache_runs(engine: Engine, fixture: Fixture, suite: Sequence[Fixture]) -> CacheRuns:
     """One slot makes a token's experts take turns in it; half of them lets some stay."""
     experts = fixture.source.experts
     sizes = sorted({1, max(experts // 2, 1)} - {experts})
     smaller = {slots: generate(engine, fixture, expert_slots=slots) for slots in sizes}
-    return CacheRuns(generate(engine, fixture, expert_slots=experts), smaller)
+    others = [
+        Repeat(
+            "with 2 slots a layer in place of all",
+            generate(engine, other),
+            generate(engine, other, expert_slots=2),
+            other.name,
+        )
+        for other in suite
+        if other.source.experts
+    ]
+    return CacheRuns(generate(engine, fixture, expert_slots=experts), smaller, others)

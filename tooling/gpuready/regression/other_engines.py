@@ -62,7 +62,7 @@ class Colibri(Adapter):
         return [Comparison("teacher forcing", self._LIMITS, total, wrong, unusable=unusable)]
 
     def repeats(self) -> Iterator[Repeat]:
-        yield Repeat("greedy runs", self._run(), self._run())
+        yield Repeat("two greedy runs", self._run(), self._run())
 
     def cache_runs(self) -> CacheRuns:
         return CacheRuns(self._run(), {self._FEW_SLOTS: self._run(self._FEW_SLOTS)})
@@ -101,7 +101,7 @@ class LlamaCpp(Adapter):
     def repeats(self) -> Iterator[Repeat]:
         if self._is_bench:
             raise NoData("llama-bench prints no tokens; llama-completion does")
-        yield Repeat("greedy runs", self.timed, self.time())
+        yield Repeat("two greedy runs", self.timed, self.time())
 
 
 ADAPTERS: dict[str, Callable[[Path, Project, str | None, Thresholds], Adapter]] = {

@@ -22,7 +22,7 @@ from gpuready.engine.runner import Engine
 from gpuready.findings import Finding, Report, skipped
 from gpuready.machine.target import choose_target
 from gpuready.project import Project
-from gpuready.regression import baseline, checks, cuda, history
+from gpuready.regression import baseline, checks, cuda, history, suite
 from gpuready.regression.adapter import TIMEOUT, Adapter
 from gpuready.regression.compare import Comparison
 from gpuready.regression.fixtures import CannotJudge, open_fixture
@@ -43,7 +43,8 @@ class _Outcome:
     models: list[dict[str, Any]] = field(default_factory=list)
 
     def judge(self, adapter: Adapter) -> None:
-        findings = run_checks(checks.CHECKS, adapter)
+        wanted = [*checks.CHECKS, *([checks.quantization] if adapter.is_export else [])]
+        findings = run_checks(wanted, adapter)
         self.findings += [replace(f, detail=f"{adapter.name}: {f.detail}") for f in findings]
         if findings[0].status == "pass":
             self.measured(adapter.name, adapter.quant, adapter.timed.run, adapter.comparisons)
@@ -62,8 +63,7 @@ class _Outcome:
                 "kl_by_position": comparison.kls,
                 "differing": comparison.differing,
             }
-            for comparison in comparisons
-            if not comparison.unusable
+            for comparison in _worth_keeping(comparisons)
         ]
         self.models.append(
             {
@@ -73,6 +73,14 @@ class _Outcome:
                 "history": msgspec.to_builtins(entries[-_HISTORY_SHOWN:]),
             }
         )
+
+
+def _worth_keeping(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Of the many long runs of the suite, only those that failed and each format's worst."""
+    usable = [comparison for comparison in comparisons if not comparison.unusable]
+    long = sorted((c for c in usable if c.positions == suite.POSITIONS), key=lambda c: c.kl)
+    worst = {comparison.label.split()[0]: comparison for comparison in long}.values()
+    return [c for c in usable if c.positions != suite.POSITIONS or c.fault or c in worst]
 
 
 def regress(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -19,6 +20,13 @@ from gpuready.telemetry.interface import Fields, parse_run
 DEFAULT_REFERENCE = "ref_glm.json"
 
 
+class _Unstated(int):
+    """A default, told apart from the same number that a caller gives."""
+
+
+_DEFAULT_CAP = _Unstated(4)
+
+
 class _Reference(msgspec.Struct):
     prompt_ids: list[int]
     full_ids: list[int]
@@ -30,7 +38,7 @@ def run_engine(
     *,
     engine: process.Argument,
     snap: process.Argument,
-    cap: int = 4,
+    cap: int = _DEFAULT_CAP,
     ebits: int = 4,
     dbits: int = 4,
     timeout: float = 600,
@@ -39,14 +47,20 @@ def run_engine(
     added: Fields = {}
     if Path(engine).name.startswith(PROGRAM):
         variables = {**os.environ, **overlay}
-        ours = Engine(Path(engine), "cuda" if variables.get("COLI_CUDA") == "1" else "cpu", timeout)
-        result, added = _run_ours(ours, variables, os.fspath(snap), cap, ebits, dbits)
+        ours = Engine(Path(engine), timeout=timeout)
+        if variables.get("COLI_CUDA") == "1":
+            ours = replace(ours, backend="emulated" if "emulated" in ours.backends() else "cuda")
+        # As colibri does, go beyond the default as far as memory allows.
+        raised = isinstance(cap, _Unstated) and variables.get("CAP_RAISE") != "0"
+        result, added = _run_ours(
+            ours, variables, os.fspath(snap), None if raised else cap, ebits, dbits
+        )
         finished = result.finished
     else:
         command = [engine, *map(str, (cap, ebits, dbits))]
         finished = process.run(command, env={**overlay, "SNAP": os.fspath(snap)}, timeout=timeout)
     fields = parse_run(finished.stdout, finished.stderr) | added
-    fields["parsed"] |= added.keys() & {"tf_match"}
+    fields["parsed"] |= added.keys()
     return fields | {"returncode": finished.returncode}, finished
 
 
@@ -55,7 +69,7 @@ def _quant(bits: int) -> str:
 
 
 def _run_ours(
-    engine: Engine, variables: Mapping[str, str], snap: str, cap: int, ebits: int, dbits: int
+    engine: Engine, variables: Mapping[str, str], snap: str, cap: int | None, ebits: int, dbits: int
 ) -> tuple[Result, Fields]:
     project = Project.find()
     name = os.path.abspath(snap) if os.path.exists(snap) else snap

@@ -44,6 +44,7 @@ def parse_run(stdout: str, stderr: str = "") -> Fields:
         fields["config_str"] = fields.pop("config")
     if "tf_match" in found:
         fields["tf_mismatches"] = colibri.parse(stdout, stderr).mismatches
+        fields["parsed"].add("tf_mismatches")
     return fields
 
 
@@ -133,8 +134,8 @@ def _from_native(run: Run) -> tuple[Fields, Fields]:
     cuda = {
         "resident_tensors": run.resident_tensors,
         "resident_gb": (run.resident_bytes or 0) / 1e9,
-        "expert_count": (run.expert_slots or 0) * (run.layers or 0),
+        "expert_count": (run.expert_slots or 0) * (run.routed_layers or run.layers or 0),
         "expert_gb": (run.expert_cache_bytes or 0) / 1e9,
         "calls_served": uses,
     }
-    return found, cuda if run.backend == "cuda" else {}
+    return found, cuda if run.device else {}

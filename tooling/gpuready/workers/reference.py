@@ -22,32 +22,47 @@ def handle(jobs: list[ReferenceJob]) -> Iterator[list[int]]:
 
     with torch.no_grad():
         for job in jobs:
-            model = _load(str(job["folder"]), job.get("quant", "f32"), job.get("routers", []))
+            model = _load(job)
             ids = list(job["ids"])
             for _ in range(job.get("greedy", 0)):
                 ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
             if "out" in job:
+                logits = [model(torch.tensor([ids])).logits[0]]
+                for row in job.get("rows", ()):
+                    kept = torch.arange((len(row) - 1) % job["every"], len(row), job["every"])
+                    found = model(torch.tensor([row]), logits_to_keep=kept).logits[0]
+                    logits.append(found if len(found) == len(kept) else found[kept])
                 with open(job["out"], "wb") as file:
-                    numpy.save(file, model(torch.tensor([ids])).logits[0].numpy())
+                    numpy.save(file, torch.cat(logits).numpy())
             del model
             yield ids[len(job["ids"]) :]
 
 
-def _load(folder: str, quant: str, routers: list[str]) -> Any:
+def _load(job: ReferenceJob) -> Any:
     import torch
     import transformers
 
+    quant, routers = job.get("quant", "f32"), job.get("routers", [])
+    # Eager attention is the plainest, but its memory grows with the square of a long row.
+    attention = None if "rows" in job else "eager"
     # Older releases know this keyword only by its former name.
     keyword = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
     model, notes = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", output_loading_info=True, **{keyword: torch.float32}
+        str(job["folder"]),
+        attn_implementation=attention,
+        output_loading_info=True,
+        **{keyword: torch.float32},
     )
     if notes["missing_keys"]:
         raise ValueError(f"the weights lack {sorted(notes['missing_keys'])[0]}")
     for name, weight in model.named_parameters():
         if quant != "f32" and weight.ndim > 1 and not name.endswith(tuple(routers)):
             is_head = quant == "q4_0" and ".layers." not in name
-            weight.data = _rounded(weight.data, "q8_0" if is_head else quant)
+            # The converter transposes part of this one, which would change its blocks.
+            is_per_head = quant.startswith("q") and name.endswith("kv_b_proj.weight")
+            weight.data = _rounded(
+                weight.data, "q8_0" if is_head else "f16" if is_per_head else quant
+            )
     return model.eval()
 
 

@@ -17,6 +17,9 @@ class ReferenceJob(_Prompt, total=False):
     quant: str
     routers: list[str]  # how the names of parameters end that are never rounded
     out: str | Path  # where the logits are saved
+    # More prompts. Their logits follow, at every nth position counted back from the last.
+    rows: list[list[int]]
+    every: int
     greedy: int  # how many tokens to add
 
 
