@@ -14,10 +14,10 @@ TRAINING = {
 WITHOUT_PROOFS = """
 import sys
 from gpuready import cli
-from gpuready.checks import preflight
+from gpuready.checks import config_checks, preflight
 slow = ("torch.import", "gpu.kernel", "stack.works", "run.rehearsal", "run.memory")
-for name in ("MACHINE_CHECKS", "RECIPE_CHECKS"):
-    setattr(preflight, name, tuple(c for c in getattr(preflight, name) if c.id not in slow))
+for module, name in ((preflight, "MACHINE_CHECKS"), (config_checks, "RECIPE_CHECKS")):
+    setattr(module, name, tuple(c for c in getattr(module, name) if c.id not in slow))
 cli.main()
 """
 

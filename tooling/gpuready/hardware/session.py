@@ -111,6 +111,8 @@ def _report(
         ("not checked", skips),
     ):
         summary += f"; {words}: {', '.join(dict.fromkeys(ids))}" if ids else ""
+    if not any(output.json.get("estimate") for output in workspace.outputs.values()):
+        summary += "; the time of a step was not predicted"
     machine = [gpu.name for gpu in workspace.gpus] or [system.processor_name()]
     commands = {
         name: {"exit_code": output.finished.returncode, "output": output.json}

@@ -1,0 +1,44 @@
+"""The checks that need no config, in the order that their causes are fixed."""
+
+from __future__ import annotations
+
+from gpuready.checks import (
+    driver,
+    gpu,
+    health,
+    host,
+    libraries,
+    proof,
+    python,
+    stack,
+    torch,
+    triton,
+    variables,
+)
+from gpuready.checks.facts import Facts
+from gpuready.checks.framework import Check
+
+MACHINE_CHECKS: tuple[Check[Facts], ...] = (
+    python.version,
+    gpu.present,
+    driver.status,
+    gpu.visible,
+    health.health,
+    gpu.free,
+    torch.installed,
+    variables.allocator_settings,
+    torch.build,
+    torch.arch,
+    libraries.files,
+    libraries.libraries,
+    torch.companions,
+    torch.nccl,
+    proof.imports,
+    proof.kernel,
+    stack.installed,
+    stack.versions,
+    stack.bitsandbytes,
+    triton.compiler,
+    proof.stack_works,
+    host.shared_memory,
+)
