@@ -247,6 +247,7 @@ LLAMAFACTORY = {
 ONLY = {"assistant_only_loss": True}
 FILE = {"path": "json", "data_files": "train.jsonl"}
 FOLDER = {"datasets": ABSENT, "dataset_name": "set", "eval_strategy": "epoch"}
+CSV = {"datasets": [{"path": "csv", "data_files": "t.csv"}]}
 ULTRACHAT = [row | {"prompt": "a"} for row in CHAT]
 TRL = {
     "chat": Case(put(WITH_SYSTEM, 5, [said("assistant", "a"), *turns("b", "c", "d")])),
@@ -269,6 +270,12 @@ TRL = {
     "text, bos twice": Case(put(TEXT, 2, {"text": SPECIAL[0] + "a"}), {"data.double-bos": WARN}, adds_bos=True, line=2),
     "text, no column": Case(ALPACA, {BAD: FAIL}, stops=True),
     "text, null": Case(put(TEXT, 3, {"text": None}), {BAD: FAIL}, line=3, stops=True),
+    "an empty file": Case([], {"data.missing": FAIL}, stops=True),
+    "no line is JSON": Case(["a", "b"], {"data.syntax": FAIL}, stops=True),
+    "csv": Case([], {}, CSV, files={"t.csv": ["prompt,completion", "a,1", "b,two"]}),
+    "csv, a column of numbers": Case([], {BAD: FAIL}, CSV, files={"t.csv": ["prompt,completion", "a,1", "b,2"]}, stops=True),
+    "csv, a word for null": Case([], {BAD: FAIL}, CSV, files={"t.csv": ["prompt,completion", "a,one", "b,N/A"]}, stops=True),
+    "csv, with tabs": Case([], {BAD: FAIL}, {"datasets": [{"path": "csv", "data_files": "t.tsv"}]}, files={"t.tsv": ["id\ttext", "1\tred"]}, stops=True),
     "packed": Case(LONG_TEXT, {CUT: WARN}, {"packing": True}),
     "packed, split": Case(LONG_TEXT, {}, {"packing": True, "packing_strategy": "bfd_split"}),
     "packed, wrapped": Case(LONG_TEXT, {}, {"packing": True, "packing_strategy": "wrapped"}),

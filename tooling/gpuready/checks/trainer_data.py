@@ -102,14 +102,7 @@ def template(facts: Facts) -> Iterable[Finding]:
 @check("data.files", title="Every dataset can be had, and has rows", needs=["config.data"])
 def files(facts: Facts) -> Iterable[Finding]:
     scans = facts.rows.scans
-    findings = _stopped(scans, "data.missing")
-    for scan in scans:
-        name, is_open = scan.source.name, scan.unchecked or scan.stopped
-        if not (scan.rows or is_open or scan.source.share is not None):
-            findings.append(
-                failed("data.missing", f"{name.value} has no rows", "give it rows", name.where)
-            )
-    if findings:
+    if findings := _stopped(scans, "data.missing"):
         return findings
     for scan in scans:
         if scan.unchecked and not scan.reader:

@@ -15,11 +15,13 @@ import msgspec
 
 from gpuready.base.console import size
 from gpuready.data import datasets
+from gpuready.data.read_table import read_raw_table
 from gpuready.data.readers import read_raw_records, read_records, suffix_of
 from gpuready.data.record import BadFile, Record, Row
 from gpuready.findings import Place
 from gpuready.model import hub
 from gpuready.project import Project
+from gpuready.run.rows.csv_types import typed
 from gpuready.run.rows.faults import Fault, Unchecked
 from gpuready.run.rows.fields import column, kind_of, listed, wrong_kind
 from gpuready.run.rows.sources import DataSource
@@ -69,6 +71,10 @@ class Reader:
 
     @functools.cached_property
     def first_row(self) -> Row | None:
+        """None if not one is readable."""
+        if next(self.rows(), None) is None:
+            name = self.source.name
+            raise Fault("data.missing", f"{name.value} has no rows", "give it rows", name.where)
         return next((row.value for row in self.rows() if not row.fault), None)
 
     def rows(self, most: int | None = None) -> Iterator[RawRow]:
@@ -133,12 +139,20 @@ class Reader:
             if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
                 raise BadFile(path, None, "it is in UTF-16", "save it as UTF-8")
         builder, named = self._location.builder, _BUILDERS.get(suffix_of(path))
+        if named == "csv" and builder in (None, named):
+            # The csv builder splits at commas whatever the file is called.
+            return typed(
+                read_raw_table(path, ",")
+                if builder and path.suffix == ".tsv"
+                else read_raw_records(path)
+            )
         if builder in (None, named):
             return read_raw_records(path)
         if builder == "json" and named in (None, "text"):
             return read_records(path)
         if builder == "json" or named in ("parquet", "arrow"):
             fix = f"set {self.source.keys.get('builder', self.source.name.key)} to {named}"
+            fix = "save it as CSV or JSON lines" if path.suffix == ".tsv" else fix
             reason = f"{self.dataset.label(path)} would be parsed as {builder}"
             raise Fault("data.syntax", reason, fix, self.source.name.where)
         raise Unchecked(f"it is parsed as {builder}, which its name does not suggest")
