@@ -275,6 +275,7 @@ class TestUntrainedEndToken:
         ("words", "remedy"),
         [
             ("model.eos_token to <|endoftext|>", {"model": {"eos_token": "<|endoftext|>"}}),
+            ("lm_head to lora.modules_to_save", {"lora": {"modules_to_save": ["lm_head"]}}),
             ("add lm_head", {"lora": {"target_modules": ["q_proj", "lm_head"]}}),
         ],
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
@@ -10,6 +12,7 @@ from gpuready.base.console import plural
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.findings import Finding, Place, failed, not_applicable, passed, skipped, warned
+from gpuready.model.layers import saved_whole, targeted
 
 if TYPE_CHECKING:
     from gpuready.data.lengths import Lengths
@@ -289,14 +292,19 @@ def _untrained_end_tokens(facts: Facts) -> Iterator[Finding]:
     chosen = bool(section.chat_template or section.eos_token)
     if model.bytes_to_download and not chosen:
         return
+    lora, shapes = facts.recipe.lora, model.weights.shapes
+    trained = {
+        t.removesuffix(".weight") for n in lora.modules_to_save for t in saved_whole(n, shapes)
+    }
+    with contextlib.suppress(re.error):  # which the check of the targets reports
+        trained.update(*targeted(lora.target_modules, shapes).values())
     for token in sorted(facts.scans.train.summary.end_tokens):
         text = tokenizer.decode([token])
         if model.bytes_to_download and facts.options.quick:
             yield skipped(f"--quick uses no network, so the embedding of {text} was not read")
             continue
-        targets = facts.recipe.lora.target_modules
-        if layer := frozen_untrained_layer(model, tokenizer, token, targets, only_zero=not chosen):
-            fix = f"add {layer} to lora.target_modules, or use the model's instruct variant"
+        if layer := frozen_untrained_layer(model, tokenizer, token, trained, only_zero=not chosen):
+            fix = f"add {layer} to lora.modules_to_save, or use the model's instruct variant"
             if (own := tokenizer.own_eos_token) and own != text:
                 fix = f"set model.eos_token to {own} with model.chat_template chatml; or {fix}"
             yield failed(

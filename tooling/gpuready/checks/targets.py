@@ -10,7 +10,14 @@ from gpuready.base.suggestions import closest, suggest
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
-from gpuready.model.layers import ALL_LINEAR, Shapes, adaptable, targeted
+from gpuready.model.layers import (
+    ALL_LINEAR,
+    Shapes,
+    adaptable,
+    is_quantized_on_loading,
+    saved_whole,
+    targeted,
+)
 from gpuready.run.memory import trained_parameters
 from gpuready.run.plan import Lora
 
@@ -37,9 +44,28 @@ def match(facts: Facts) -> Iterable[Finding]:
         return [skipped("a multimodal model's layers get other names on loading")]
     layers = len({name for matched in found.values() for name in matched})
     trained = trained_parameters(facts.plan, shapes)
-    return list(_unmatched(facts, lora, found, shapes)) or [
+    return [*_unmatched(facts, lora, found, shapes), *_unsaveable(facts, lora, shapes)] or [
         passed(f"{plural(layers, 'layer')}, {trained / 1e6:.2f}M trained parameters")
     ]
+
+
+def _unsaveable(facts: Facts, lora: Lora, shapes: Shapes) -> Iterator[Finding]:
+    """peft passes over a name that matches nothing, and cannot train a quantized layer whole."""
+    if facts.trainer or not (setting := lora.modules_to_save):
+        return
+    for name in setting.value:
+        tensors = saved_whole(name, shapes)
+        quantized = [t for t in tensors if t in shapes and is_quantized_on_loading(t, shapes[t])]
+        if not tensors:
+            known = {t.split(".")[-2] for t in shapes if "." in t} | {"lm_head"}
+            detail = f"{name}, in {setting.key}, matches no module, so it would not be trained"
+            yield failed(
+                "model.unknown-target", detail, suggest(name, sorted(known)), setting.where
+            )
+        elif quantized and (bits := facts.plan.quantization.bits).value:
+            detail = f"{name}, in {setting.key}, is loaded in 4 bits, and cannot be trained whole"
+            fix = f"take it out of that list, or set {bits.key} to false"
+            yield failed("config.bad-value", detail, fix, setting.where)
 
 
 def _unmatched(

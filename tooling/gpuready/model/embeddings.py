@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 from numpy.typing import NDArray
 
 from gpuready.model.files import ModelFiles
-from gpuready.model.layers import Targets, embedding_shape, targeted
+from gpuready.model.layers import embedding_shape
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.model.weights import Tensor
 
@@ -22,9 +24,14 @@ Rows = NDArray[np.float32]
 
 
 def frozen_untrained_layer(
-    model: ModelFiles, tokenizer: Tokenizer, token: int, targets: Targets, *, only_zero: bool
+    model: ModelFiles,
+    tokenizer: Tokenizer,
+    token: int,
+    trained: Collection[str],
+    *,
+    only_zero: bool,
 ) -> str | None:
-    """The layer, if LoRA leaves it alone, in which the token's row is as it was initialised."""
+    """The layer, not among those trained, in which the token's row is as it was initialised."""
     shapes = model.weights.shapes
     if model.weights.pickled or (shape := embedding_shape(shapes)) is None or token >= shape[0]:
         return None
@@ -35,9 +42,8 @@ def frozen_untrained_layer(
     }
     if not any(name.endswith(_OUTPUT_LAYERS) for name in matrices):  # tied to the embedding
         matrices = dict(zip(["lm_head"], matrices.values(), strict=False))
-    adapted = {name for found in targeted(targets, shapes).values() for name in found}
     for name, matrix in sorted(matrices.items(), key=lambda m: not m[0].endswith(_OUTPUT_LAYERS)):
-        if name in adapted:
+        if name in trained:
             continue
         ordinary = _rows(model, matrix, shape[0] // 8, _ORDINARY_ROWS)
         (row,) = _rows(model, matrix, token, 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 Shapes = Mapping[str, tuple[int, ...]]
 Targets = str | tuple[str, ...]
@@ -41,9 +41,7 @@ def matches(target: str, layers: Shapes, *, is_pattern: bool) -> list[str]:
         return [name for name in layers if not name.endswith((*_EMBEDDINGS, "lm_head", "wpe"))]
     if not is_pattern:
         return [name for name in layers if name == target or name.endswith(f".{target}")]
-    # Some checkpoints leave out the prefix that the loaded model has.
-    whole = any(name.startswith(_PREFIXES) for name in layers)
-    prefixes = ("",) if whole else ("", *_PREFIXES)
+    prefixes = _prefixes(layers)
     return [name for name in layers if any(re.fullmatch(target, p + name) for p in prefixes)]
 
 
@@ -53,6 +51,18 @@ def targeted(targets: Targets, shapes: Shapes) -> dict[str, list[str]]:
     is_pattern = isinstance(targets, str)
     names = [targets] if isinstance(targets, str) else targets
     return {target: matches(target, layers, is_pattern=is_pattern) for target in names}
+
+
+def saved_whole(name: str, shapes: Shapes) -> list[str]:
+    """The tensors of the modules, of any kind, that one of `modules_to_save` names."""
+    tensors = dict.fromkeys([*shapes, *(["lm_head.weight"] if embedding_shape(shapes) else [])])
+    prefixes = _prefixes(shapes)
+    return [t for t in tensors if any(f".{name}." in f".{prefix}{t}" for prefix in prefixes)]
+
+
+def _prefixes(names: Iterable[str]) -> tuple[str, ...]:
+    """Some checkpoints leave out the prefix that the loaded model has."""
+    return ("",) if any(name.startswith(_PREFIXES) for name in names) else ("", *_PREFIXES)
 
 
 def adapter_parameters(targets: Targets, rank: int, shapes: Shapes) -> int:

@@ -101,7 +101,7 @@ _KEYS = {
     "peft": """
         alpha_pattern ensure_weight_tying exclude_modules fan_in_fan_out inference_mode
         init_lora_weights layer_replication layers_pattern layers_to_transform loftq_config
-        lora_alpha lora_bias lora_dropout modules_to_save peft_type rank_pattern target_parameters
+        lora_alpha lora_bias lora_dropout peft_type rank_pattern target_parameters
         trainable_token_indices use_dora use_qalora use_rslora
     """,
 }
@@ -114,6 +114,7 @@ _OUR_NAMES = {
     "load_in_8bit": "quantization.load_in_4bit",
     "lora_alpha": "lora.alpha",
     "lora_dropout": "lora.dropout",
+    "lora_modules_to_save": "lora.modules_to_save",
     "lora_r": "lora.r",
     "lora_target_modules": "lora.target_modules",
     "lora_task_type": "lora.task_type",

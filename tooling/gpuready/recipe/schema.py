@@ -53,6 +53,7 @@ class Lora(Section, frozen=True):
     bias: Literal["none", "all", "lora_only"] = "none"
     task_type: Literal["CAUSAL_LM"] = "CAUSAL_LM"
     target_modules: Text | Annotated[tuple[Text, ...], Meta(min_length=1)] = "all-linear"
+    modules_to_save: tuple[Text, ...] = ()
 
 
 class Training(Section, frozen=True):

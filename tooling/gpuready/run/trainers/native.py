@@ -50,6 +50,7 @@ def read(
             dropout=setting("lora.dropout", lora.dropout),
             bias=lora.bias,
             targets=setting("lora.target_modules", lora.target_modules),
+            modules_to_save=setting("lora.modules_to_save", lora.modules_to_save),
         ),
         quantization=Quantization(
             bits=setting("quantization.load_in_4bit", 4 if quantization.load_in_4bit else None),
