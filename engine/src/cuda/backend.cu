@@ -244,12 +244,15 @@ Inputs *rounding_room(Backend *backend, size_t cells) {
     return (Inputs *)at_least(backend, cuda(backend).rounded, cells / BLOCK * sizeof(Inputs));
 }
 
+/* One for each item, as far as a block goes. */
+int threads_for(int items) { return MIN(CEIL_DIV(items, WARP) * WARP, THREADS); }
+
 /* For a kernel that writes out[rows][cols], and whose last argument is where to round that. */
 template <typename Kernel, typename... Arguments>
 void launch_rounding(Backend *backend, Kernel kernel, dim3 grid, const float *out, size_t rows,
                      int cols, Arguments... arguments) {
     Inputs *rounded = cols % BLOCK ? nullptr : rounding_room(backend, rows * cols);
-    launch(backend, kernel, grid, THREADS, arguments..., rounded);
+    launch(backend, kernel, grid, threads_for(cols), arguments..., rounded);
     cuda(backend).rounded_from = rounded ? out : nullptr;
     cuda(backend).rounded_cells = rows * cols;
 }
@@ -278,7 +281,7 @@ void gather(Backend *backend, const float *x, const int32_t *rows, int count, in
 
 void mix(Backend *backend, const float *x, const int32_t *rows, const float *weights, int count,
          int ways, int dim, float *out) {
-    launch(backend, mix_rows, count, THREADS, x, rows, weights, ways, dim, out);
+    launch(backend, mix_rows, count, threads_for(dim), x, rows, weights, ways, dim, out);
 }
 
 void multiply_all(Backend *backend, const float *x, const Product *products, int count,
@@ -324,8 +327,8 @@ void attend(Backend *backend, const Attention *a) {
 }
 
 void route(Backend *backend, const Routing *routing) {
-    launch(backend, choose_experts, routing->count, THREADS, *routing);
-    launch(backend, sort_pairs, 1, THREADS, *routing);
+    launch(backend, choose_experts, routing->count, threads_for(routing->shape.experts), *routing);
+    launch(backend, sort_pairs, 1, threads_for(routing->shape.experts), *routing);
 }
 
 void close_cuda(Backend *backend) {

@@ -1,5 +1,5 @@
 /* What every kernel shares. Each sum has a fixed order, with no atomics and no contraction, so
- * results repeat bit for bit. Blocks are one-dimensional, and THREADS wide unless they say. */
+ * results repeat bit for bit. Blocks are one-dimensional, and at most THREADS wide. */
 #ifndef GPUREADY_DEVICE_CUH
 #define GPUREADY_DEVICE_CUH
 
@@ -64,7 +64,7 @@ static __device__ float sum_across_block(float value) {
     if (threadIdx.x % WARP == 0) partial[threadIdx.x / WARP] = value;
     __syncthreads(); /* every warp has written its part */
     value = partial[0];
-    for (int i = 1; i < WARPS; i++) value += partial[i];
+    for (unsigned i = 1; i < blockDim.x / WARP; i++) value += partial[i];
     __syncthreads(); /* and has read them all, before the next call writes again */
     return value;
 }
@@ -100,7 +100,7 @@ static __device__ void round_block(const float *x, Inputs *out) {
 static __device__ void round_written(const float *x, size_t first, int count, Inputs *out) {
     if (!out) return;
     __syncthreads(); /* the floats are all there */
-    for (int i = threadIdx.x * BLOCK; i < count; i += THREADS * BLOCK)
+    for (int i = threadIdx.x * BLOCK; i < count; i += blockDim.x * BLOCK)
         round_block(x + first + i, out + (first + i) / BLOCK);
 }
 

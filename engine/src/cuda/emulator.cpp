@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-dim3 threadIdx, blockIdx, gridDim;
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 /* Work is done at once, but what the host would see of it is held back until it waits. */
 struct Stream {
@@ -73,8 +73,20 @@ constexpr size_t STACK_BYTES = 64 << 10;
 
 enum class Stop { shuffle, barrier, exit, mixed };
 
+/* Switching is most of the emulator's time, and the compiler's own jumps are the faster. */
+#ifdef __x86_64__
+using Jump = void *[5];
+#define SAVE(jump) __builtin_setjmp(jump)
+/* Through a pointer, so that the caller assumes nothing of what runs before it is resumed. */
+void (*volatile RESUME)(void **) = [](void **jump) { __builtin_longjmp(jump, 1); };
+#else
+using Jump = jmp_buf;
+#define SAVE(jump) _setjmp(jump)
+#define RESUME(jump) _longjmp(jump, 1)
+#endif
+
 struct Fiber {
-    jmp_buf resume;
+    Jump resume;
     bool started;
     Stop stop;
     uint32_t offered, published;
@@ -83,14 +95,14 @@ struct Fiber {
 } fibers[MAX_THREADS];
 
 bool was_misaligned;
-jmp_buf scheduler;
+Jump scheduler;
 const std::function<void()> *kernel_body;
 
 /* swapcontext() makes a system call at every switch, so it is used only to start a fiber. */
 __attribute__((noinline)) void yield(Stop stop) {
     Fiber &fiber = fibers[threadIdx.x];
     fiber.stop = stop;
-    if (!_setjmp(fiber.resume)) _longjmp(scheduler, 1);
+    if (!SAVE(fiber.resume)) RESUME(scheduler);
 }
 
 void fiber_main() {
@@ -108,10 +120,10 @@ __attribute__((noinline)) void start(Fiber &fiber) {
 }
 
 __attribute__((noinline)) void run_thread() {
-    if (_setjmp(scheduler)) return;
+    if (SAVE(scheduler)) return;
     Fiber &fiber = fibers[threadIdx.x];
-    if (fiber.started) _longjmp(fiber.resume, 1);
-    start(fiber);
+    if (fiber.started) RESUME(fiber.resume);
+    else start(fiber);
 }
 
 Stop run_warp(unsigned first) {
@@ -180,6 +192,7 @@ uint32_t emulator::exchange(uint32_t value, int lane_mask) {
 void emulator::run_grid(dim3 grid, unsigned threads, bool arguments_valid,
                         const std::function<void()> &body) {
     gridDim = grid;
+    blockDim = threads;
     kernel_body = &body;
     last_error = arguments_valid ? run_blocks(threads) : cudaErrorIllegalAddress;
 }

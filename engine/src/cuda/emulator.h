@@ -24,7 +24,7 @@ struct dim3 {
     unsigned x, y;
     dim3(unsigned width = 1, unsigned height = 1) : x(width), y(height) {}
 };
-extern dim3 threadIdx, blockIdx, gridDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t {
     cudaSuccess,
@@ -123,6 +123,9 @@ template <typename T> T __shfl_xor_sync(unsigned, T value, int lane_mask) {
     return emulator::same_bits<T>(
         emulator::exchange(emulator::same_bits<uint32_t>(value), lane_mask));
 }
+
+/* The product is exact, so this is fused but for a rare second rounding, and needs no call. */
+#define fmaf(a, b, c) ((float)((double)(a) * (double)(b) + (double)(c)))
 
 inline int __float_as_int(float value) { return emulator::same_bits<int>(value); }
 inline float __int_as_float(int bits) { return emulator::same_bits<float>(bits); }

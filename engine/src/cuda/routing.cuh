@@ -4,7 +4,8 @@
 
 #include "device.cuh"
 
-#define EACH_EXPERT for (int expert = threadIdx.x; expert < r.shape.experts; expert += THREADS)
+#define EACH_EXPERT                                                                               \
+    for (int expert = threadIdx.x; expert < r.shape.experts; expert += blockDim.x)
 
 /* A block for each token. */
 static __global__ void choose_experts(Routing r) {
@@ -13,7 +14,7 @@ static __global__ void choose_experts(Routing r) {
     EACH_EXPERT keys[expert] = expert_key(&r, token, expert);
     __syncthreads(); /* every key is there */
     if (groups > 1) {
-        for (int group = threadIdx.x; group < groups; group += THREADS)
+        for (int group = threadIdx.x; group < groups; group += blockDim.x)
             group_keys[group] = group_key(keys + group * size, size);
         __syncthreads(); /* and every group's */
         EACH_EXPERT {

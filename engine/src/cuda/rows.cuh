@@ -25,7 +25,7 @@ static __global__ void embed_rows(TensorType type, const char *table, size_t pan
 
 static __device__ float inverse_rms(const float *x, int dim, float epsilon) {
     float squares = 0;
-    for (int i = threadIdx.x; i < dim; i += THREADS) squares = fmaf(x[i], x[i], squares);
+    for (int i = threadIdx.x; i < dim; i += blockDim.x) squares = fmaf(x[i], x[i], squares);
     return 1 / sqrtf(sum_across_block(squares) / dim + epsilon);
 }
 
@@ -34,11 +34,11 @@ static __global__ void rmsnorm_rows(Norm norm, Inputs *rounded) {
     float *x = norm.x + start;
     if (norm.addend) {
         float scale = inverse_rms(norm.addend + start, norm.dim, norm.epsilon);
-        for (int i = threadIdx.x; i < norm.dim; i += THREADS)
+        for (int i = threadIdx.x; i < norm.dim; i += blockDim.x)
             x[i] += norm.addend[start + i] * scale * norm.addend_weight[i];
     }
     float scale = inverse_rms(x, norm.dim, norm.epsilon);
-    for (int i = threadIdx.x; i < norm.dim; i += THREADS)
+    for (int i = threadIdx.x; i < norm.dim; i += blockDim.x)
         norm.out[start + i] = x[i] * scale * norm.weight[i];
     round_written(norm.out, start, norm.dim, rounded);
 }
@@ -46,7 +46,7 @@ static __global__ void rmsnorm_rows(Norm norm, Inputs *rounded) {
 static __global__ void gather_rows(const float *x, const int32_t *rows, int dim, float *out,
                                    Inputs *rounded) {
     size_t start = (size_t)blockIdx.x * dim;
-    for (int i = threadIdx.x; i < dim; i += THREADS)
+    for (int i = threadIdx.x; i < dim; i += blockDim.x)
         out[start + i] = x[(size_t)rows[blockIdx.x] * dim + i];
     round_written(out, start, dim, rounded);
 }
@@ -54,7 +54,7 @@ static __global__ void gather_rows(const float *x, const int32_t *rows, int dim,
 static __global__ void mix_rows(const float *x, const int32_t *rows, const float *weights, int ways,
                                 int dim, float *out) {
     int first = blockIdx.x * ways;
-    for (int i = threadIdx.x; i < dim; i += THREADS) {
+    for (int i = threadIdx.x; i < dim; i += blockDim.x) {
         float sum = out[(size_t)blockIdx.x * dim + i];
         for (int j = first; j < first + ways; j++) sum += weights[j] * x[(size_t)rows[j] * dim + i];
         out[(size_t)blockIdx.x * dim + i] = sum;

@@ -37,7 +37,7 @@ from gpuready.regression.fixtures import CannotJudge, Fixture, open_fixture, ope
 from gpuready.regression.native import cache_runs, decode_again, teacher_force, wrong_operations
 from gpuready.telemetry.thresholds import Thresholds
 
-_DECODED = 24  # which takes the suite's models from one chunk of positions into the next
+_DECODED = range(250, 282)  # from one of attention's chunks into the next, if there are that many
 _USE_A_GPU = "run this on a machine with an NVIDIA GPU"
 
 
@@ -220,8 +220,9 @@ def _judge_backend(facts: CudaFacts, built: Build, work: Sequence[Fixture]) -> F
             comparisons += made
             if disagreement := first_fault(made):
                 return failed("cuda.disagrees", disagreement, FIND_THE_CHANGE)
-            count = min(_DECODED, len(fixture.ids) - 1)
-            repeat = decode_again(device, fixture, quant, ours, count)
+            count = len(fixture.ids)
+            span = _DECODED if count >= _DECODED.stop else range(max(count - 8, 1), count)
+            repeat = decode_again(device, fixture, quant, ours, span)
             if differs := difference(repeat.first, repeat.second):
                 detail = f"{repeat.label} of {fixture.name}: {differs}"
                 return failed("engine.nondeterministic", detail, FIND_THE_CHANGE)

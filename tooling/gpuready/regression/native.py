@@ -21,10 +21,12 @@ from gpuready.regression.adapter import Adapter, CacheRuns, NoData, Repeat, floo
 from gpuready.regression.compare import Comparison, Limits, compare
 from gpuready.regression.fixtures import Fixture, open_suite
 from gpuready.regression.references import references
+from gpuready.regression.suite import POSITIONS
 from gpuready.telemetry.thresholds import Thresholds
 from gpuready.workers.client import parse_messages
 
-_PROMPT, _NEW_TOKENS, _DECODED = 16, 24, 300
+_PROMPT, _NEW_TOKENS = 16, 24
+_DECODED = range(200, POSITIONS)
 _PATHS: dict[Mode, str] = {"teacher": "prefill", "replay": "decode"}
 
 
@@ -156,13 +158,14 @@ def teacher_force(engine: Engine, fixture: Fixture, quant: str, **options: Optio
 
 
 def decode_again(
-    engine: Engine, fixture: Fixture, quant: str, prefill: Result, count: int, **options: Option
+    engine: Engine, fixture: Fixture, quant: str, prefill: Result, span: range, **options: Option
 ) -> Repeat:
-    """The last `count` positions of a prefill, and the same ones decoded."""
-    options["prompt_length"] = len(fixture.ids) - count
-    decode = engine.run("replay", fixture.file(quant), fixture.ids, options, logits=True).checked()
-    ending = replace(prefill, logits=np.asarray(prefill.logits)[-count - 1 :])
-    return Repeat("a prefill and a decode", ending, decode, fixture.name)
+    """Some positions of a prefill, and the same ones decoded."""
+    options["prompt_length"] = span.start
+    ids = fixture.ids[: span.stop]
+    decode = engine.run("replay", fixture.file(quant), ids, options, logits=True).checked()
+    same = replace(prefill, logits=np.asarray(prefill.logits)[span.start - 1 : span.stop])
+    return Repeat("a prefill and a decode", same, decode, fixture.name)
 
 
 def generate(engine: Engine, fixture: Fixture, **options: Option) -> Result:
