@@ -66,7 +66,7 @@ def test_the_machine_code_has_wide_loads_and_no_spills(tmp_path, target):
     for name in ("multiply_vector", "multiply_tiles"):
         (code,) = (kernel for kernel in kernels if name in kernel.partition("\n")[0])
         # With a step of each type's quad: 8 + 4 + 4 for floats, and 8 + 4 + 5 + 4 + 5 + 6.
-        assert code.count("LDG.E.128") >= 48
-        assert not re.search(r"LDG\.E\.[US](8|16)", code)
+        assert code.count("LDG.E.128.CONSTANT") >= 48
+        assert not re.search(r"LDG?\.E\.[US](8|16)", code)
         assert "IDP.4A" in code
         assert "HADD2.F32" in code  # the hardware's conversion from half precision

@@ -15,9 +15,7 @@
 constexpr int WARP = 32, THREADS = 256, WARPS = THREADS / WARP;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
-/* Four values in one load, which for uint4 and float4 is of 128 bits. */
-template <typename Vector, typename T> __device__ void load4(T *to, const void *from) {
-    Vector vector = *(const Vector *)from;
+template <typename T, typename Vector> __device__ void spread(T *to, Vector vector) {
     to[0] = vector.x;
     to[1] = vector.y;
     to[2] = vector.z;
@@ -80,7 +78,7 @@ struct alignas(16) Inputs {
 
 static __device__ void round_block(const float *x, Inputs *out) {
     float values[BLOCK];
-    UNROLLED for (int i = 0; i < BLOCK; i += 4) load4<float4>(values + i, x + i);
+    UNROLLED for (int i = 0; i < BLOCK; i += 4) spread(values + i, *(const float4 *)(x + i));
     /* Compared as integers a NaN is the largest, so it reaches the scale and is not lost. */
     int top = 0, sum = 0;
     UNROLLED for (int i = 0; i < BLOCK; i++) top = MAX(top, __float_as_int(values[i]) & INT32_MAX);

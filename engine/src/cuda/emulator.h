@@ -127,6 +127,8 @@ template <typename T> T __shfl_xor_sync(unsigned, T value, int lane_mask) {
 /* The product is exact, so this is fused but for a rare second rounding, and needs no call. */
 #define fmaf(a, b, c) ((float)((double)(a) * (double)(b) + (double)(c)))
 
+template <typename T> T __ldg(const T *address) { return *address; }
+
 inline int __float_as_int(float value) { return emulator::same_bits<int>(value); }
 inline float __int_as_float(int bits) { return emulator::same_bits<float>(bits); }
 inline int __float2int_rn(float value) { return isnan(value) ? 0 : (int)lrintf(value); }

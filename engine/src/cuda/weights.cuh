@@ -43,6 +43,11 @@ ANYWHERE size_t piece_offset(size_t piece, int row) {
     return (piece * PANEL + row % QUAD * QUADS + row / QUAD) * PIECE_BYTES;
 }
 
+/* Four values in one load, through the read-only cache. For uint4 that is 128 bits. */
+template <typename Vector, typename T> __device__ void load4(T *to, const void *from) {
+    spread(to, __ldg((const Vector *)from));
+}
+
 template <TensorType type>
 __device__ void load_floats(Weights &w, const char *panel, int step, int row) {
     EACH_ROW {
