@@ -33,7 +33,9 @@ def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
         "build": "passed",
         "cpu_regression": "passed",
         "cuda_regression": "skipped",
+        "evaluate": "passed",
     }
+    assert first.json["steps"][-1]["detail"].startswith("On 2 rows, no difference")
     judged = json.loads((small_project.root / ".gpuready/regression/cpu.json").read_text())
     assert any("export" in check["detail"] for check in judged["checks"])
 

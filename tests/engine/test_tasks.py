@@ -4,7 +4,9 @@ import pytest
 import tokenizers
 
 from engine.support import gpuready, gpuready_json
-from gpuready.engine.generate import TextStream
+from gpuready.base.errors import UserError
+from gpuready.engine.generate import TextStream, encode_prompt
+from gpuready.model.tokenizer import Tokenizer
 
 GENERATE = ("generate", "--model", "tiny", "--tokens", "12", "--prompt")
 
@@ -17,6 +19,21 @@ def test_generate_uses_the_chat_template_unless_raw(project, tiny):
     assert tiny.tokenizer.decode(raw["prompt_ids"]) == "$(hi) 'there'"
     assert len(raw["ids"]) == 12
     assert raw["text"] == tiny.tokenizer.decode(raw["ids"])
+
+
+def test_a_system_message_comes_first(project, tiny):
+    ids = gpuready_json(project, *GENERATE, "hi", "--system", "Be brief.")["prompt_ids"]
+    assert tiny.tokenizer.decode(ids) == "system: Be brief.<|end|>user: hi<|end|>assistant: "
+
+
+@pytest.mark.parametrize(
+    "template",
+    ["{{ messages[-1].content }}", "{{ raise_exception('no') if messages[1:] else 'hi' }}"],
+)
+def test_a_system_message_is_never_silently_dropped(small_project, template):
+    small_project.edit("tokenizer_config.json", chat_template=template)
+    with pytest.raises(UserError, match="system"):
+        encode_prompt(Tokenizer(small_project.model), "hi", raw=False, system="hi")
 
 
 def test_a_gguf_file_answers_as_its_folder_does(project, tiny):
@@ -64,6 +81,8 @@ def test_bench_times_128_and_64_tokens(project):
         ([*GENERATE, "hi", "--quant", "q3"], "q8_0, q4_0"),
         ([*GENERATE, "caf\udce9"], "not valid UTF-8"),
         ([*GENERATE, "hi " * 400], "longer than the model's context"),
+        ([*GENERATE, "hi", "--raw", "--system", "a"], "leave out --raw or --system"),
+        ([*GENERATE, "hi", "--adapter", "."], "holds no adapter"),
         (["bench", "--model", "absent.gguf"], "there is no file"),
         (["bench", "--model", "./absent"], "neither a folder"),
         (["bench", "--model", "tiny", "--backend", "tpu"], "cpu, cuda, emulated"),

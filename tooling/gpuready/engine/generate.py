@@ -9,11 +9,14 @@ from gpuready.base.errors import UserError
 from gpuready.engine.record import Run
 from gpuready.engine.runner import Engine, Option
 from gpuready.model.errors import NoTemplate
+from gpuready.model.template import ChatTemplate, TemplateError
 from gpuready.model.tokenizer import Tokenizer
 
 
-def encode_prompt(tokenizer: Tokenizer, prompt: str, *, raw: bool) -> list[int]:
-    if any("\ud800" <= character <= "\udfff" for character in prompt):
+def encode_prompt(
+    tokenizer: Tokenizer, prompt: str, *, raw: bool, system: str | None = None
+) -> list[int]:
+    if any("\ud800" <= character <= "\udfff" for character in prompt + (system or "")):
         raise UserError("the prompt is not valid UTF-8", "convert it, as with `iconv -t UTF-8`")
     if raw:
         ids = tokenizer.encode(prompt, add_special_tokens=True)
@@ -23,10 +26,26 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str, *, raw: bool) -> list[int]:
         except NoTemplate as error:
             raise UserError("this model has no chat template", "add --raw") from error
         turn = [{"role": "user", "content": prompt}]
-        ids = tokenizer.encode(template.render(turn, add_generation_prompt=True))
+        text = template.render(turn, add_generation_prompt=True)
+        ids = tokenizer.encode(text if system is None else _with_system(template, system, turn))
     if not ids:
         raise UserError("the tokenizer makes nothing of this prompt", "give some other text")
     return ids
+
+
+def _with_system(template: ChatTemplate, system: str, turn: list[dict[str, str]]) -> str:
+    def render(content: str) -> str:
+        messages = [{"role": "system", "content": content}, *turn]
+        return template.render(messages, add_generation_prompt=True)
+
+    fix = "put that text at the start of --prompt"
+    try:
+        text, other = render(system), render(f"{system}.")
+    except TemplateError as error:
+        raise UserError(f"with --system, {error.message}", fix) from error
+    if text == other:
+        raise UserError("this model's chat template leaves out a system message", fix)
+    return text
 
 
 class TextStream:

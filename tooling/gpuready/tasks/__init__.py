@@ -13,6 +13,7 @@ from gpuready.tasks import (
     diagnose,
     engine,
     environment,
+    evaluate,
     gpu_check,
     logs,
     scaffold,
@@ -26,7 +27,8 @@ def collection(module: Mapping[str, object] | None = None) -> Collection:
     declared = module.get("ns", module.get("namespace"))
     own = [value for value in module.values() if isinstance(value, Task)]
     tasks = declared if isinstance(declared, Collection) else Collection(*own)
-    for group in (scaffold, chain, environment, data, diagnose, gpu_check, tuning, logs, engine):
+    before_training = (scaffold, chain, environment, data, diagnose, gpu_check)
+    for group in (*before_training, tuning, evaluate, logs, engine):
         for task in group.TASKS:
             if tasks.transform(task.name) not in {*tasks.tasks, *tasks.collections}:
                 tasks.add_task(task)

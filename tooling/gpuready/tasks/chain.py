@@ -15,7 +15,7 @@ from gpuready.tasks.common import choice, task
     name="all",
     device="auto (default: a GPU if the machine has one), cuda or cpu.",
     python="Adopt this environment, as `setup --python` does.",
-    train="Also train and export, and run the regressions on the tuned model.",
+    train="Also train and export, run the regressions on the tuned model, and evaluate it.",
     force="Set up, prepare and build again, even if nothing has changed.",
 )
 def run_all(

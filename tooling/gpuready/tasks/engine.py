@@ -57,6 +57,8 @@ def build(
     tokens="The most tokens to generate (default: 128).",
     temperature="0 (the default) always takes the likeliest token.",
     top_p="Sample among the likeliest tokens that hold this share (default: 1).",
+    system="A system message, to come before the prompt.",
+    adapter="Answer with this adapter, merged into its base model once and then cached.",
     seed="The same seed gives the same text (default: 0).",
     **_RUNNING,
 )
@@ -75,6 +77,9 @@ def generate(
     expert_mb: str | None = None,
     config: str | None = None,
     json: bool = False,
+    system: str | None = None,
+    adapter: str | None = None,
+    python: str | None = None,
 ) -> None:
     """Answer a prompt with our engine."""
     from gpuready.engine import generate as generator
@@ -82,8 +87,9 @@ def generate(
 
     if not prompt:
         raise UserError("the prompt is empty", "give some text with --prompt")
+    if raw and system is not None:
+        raise UserError("--raw has no place for a system message", "leave out --raw or --system")
     project = Project.find(config)
-    model = model or default_model(project)
     options: dict[str, Option] = {
         "tokens": whole_number("tokens", tokens),
         "seed": whole_number("seed", seed, minimum=0),
@@ -91,9 +97,12 @@ def generate(
         "top_p": top_p,
         **_resources(threads, expert_mb),
     }
+    if adapter:
+        model, quant = _merged(project, Path(adapter), model, quant, python), None
+    model = model or default_model(project)
     engine, file = _prepare(project, model, quant, backend)
     tokenizer = find_tokenizer(project, model)
-    ids = generator.encode_prompt(tokenizer, prompt, raw=raw)
+    ids = generator.encode_prompt(tokenizer, prompt, raw=raw, system=system)
     stream = sys.stderr if json else sys.stdout
 
     def show(text: str) -> None:
@@ -193,6 +202,18 @@ def _resources(threads: str | None, expert_mb: str | None) -> dict[str, Option]:
         "threads": whole_number("threads", threads) if threads else None,
         "expert_mb": whole_number("expert-mb", expert_mb) if expert_mb else None,
     }
+
+
+def _merged(
+    project: Project, adapter: Path, model: str | None, quant: str | None, python: str | None
+) -> str:
+    from gpuready.engine.convert import QUANTS
+    from gpuready.engine.models import default_quant
+    from gpuready.training.export_cache import merged_gguf
+
+    quant = choice("quant", quant or default_quant(project), QUANTS)
+    folder = adapter.expanduser().absolute()
+    return str(merged_gguf(project, folder, model=model, quant=quant, python=python))
 
 
 def _prepare(project: Project, model: str, quant: str | None, backend: str) -> tuple[Engine, Path]:

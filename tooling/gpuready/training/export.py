@@ -20,12 +20,13 @@ from gpuready.machine.host import read_host
 from gpuready.machine.target import choose_target
 from gpuready.model.files import ModelFiles, open_model
 from gpuready.model.tokenizer import Tokenizer
-from gpuready.model.weights import INDEX, read_json
+from gpuready.model.weights import INDEX
 from gpuready.project import Project
 from gpuready.recipe.schema import Model
-from gpuready.run.folder import RunFolder
 from gpuready.training import export_files
+from gpuready.training.adapter import Adapter
 from gpuready.training.export_folder import Destination
+from gpuready.training.export_ollama import MODELFILE, modelfile
 from gpuready.workers import client
 from gpuready.workers.messages.export import MERGE, MergeRequest
 
@@ -73,7 +74,7 @@ def export(
 ) -> Exported:
     if dtype and not adapter:
         raise UserError("--dtype is for merged weights", "add --adapter, or leave out --dtype")
-    trained_on = _base_of(adapter) if adapter else None
+    trained_on = Adapter.checked(adapter).base_model if adapter else None
     base = open_model(project, model or trained_on or project.require_recipe().model.base_model)
     home = project.resolve(project.recipe.training.output_dir if project.recipe else "outputs")
     destination = Destination.of(out or home / ("export" if adapter else "export-base"))
@@ -94,43 +95,45 @@ def export(
         else:
             _copy_weights(base, staged)
         converted = _convert(staged / gguf, quant, required=destination.gguf is not None)
+        if converted:
+            _write_modelfile(destination, staged, gguf)
         destination.publish(staged, base=base.name, adapter=adapter)
     return Exported(destination.folder, destination.path_of(gguf) if converted else None, error)
 
 
-def _base_of(adapter: Path) -> str | None:
-    if not (adapter / "adapter_config.json").exists():
-        raise UserError(
-            f"{short_path(adapter)} holds no adapter",
-            "name the folder that has adapter_config.json",
-        )
-    return read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
-
-
-def _write_settings(project: Project, base: ModelFiles, adapter: Path | None, out: Path) -> None:
+def trained_tokenizer(
+    project: Project, base: ModelFiles, adapter: Adapter | None
+) -> tuple[Tokenizer, Model]:
     """The template and end token are those of the adapter's run, whatever the recipe says now."""
-    export_files.copy_files(base, out)
-    run = RunFolder(adapter.parent) if adapter else None
-    summary = run.read("summary") if run else {}
-    identity = run.read("run").get("identity", {}) if run else {}
-    if identity:
-        section = {key.removeprefix("model."): value for key, value in identity.items()}
-    elif "recipe" in summary:
-        section = summary["recipe"]["model"]
-    elif project.recipe and project.recipe.model.base_model == base.name:
+    section = adapter.section("model") if adapter else {}
+    if not section and project.recipe and project.recipe.model.base_model == base.name:
         section = msgspec.to_builtins(project.recipe.model)
-    else:
-        section = {}
     template, end = section.get("chat_template"), section.get("eos_token")
     model = Model(base_model=base.name, chat_template=template, eos_token=end)
-    tokenizer = Tokenizer.of_recipe(project, base.folder, model)
-    if template:
+    return Tokenizer.of_recipe(project, base.folder, model), model
+
+
+def _write_settings(project: Project, base: ModelFiles, folder: Path | None, out: Path) -> None:
+    export_files.copy_files(base, out)
+    adapter = Adapter(folder) if folder else None
+    tokenizer, model = trained_tokenizer(project, base, adapter)
+    if template := model.chat_template:
         export_files.set_template(out, tokenizer.template.source)
     export_files.set_end_tokens(out, tokenizer)
+    identity = adapter.identity if adapter else {}
     if template and identity and identity.get("the tokenizer") != tokenizer.fingerprint:
         say(f"warning: {template} or the tokenizer has changed since this adapter was trained")
-    if base.commit and (commit := summary.get("model_commit")) not in (None, base.commit):
-        say(f"warning: this adapter was trained on commit {commit}, not on {base.commit}")
+    if adapter and (other := adapter.other_commit(base)):
+        say(f"warning: {other}")
+
+
+def _write_modelfile(destination: Destination, staged: Path, gguf: str) -> None:
+    """People write and edit these, so theirs stays and stops no export."""
+    source = f"../{destination.gguf.name}" if destination.gguf else f"./{gguf}"
+    if destination.is_taken(MODELFILE):
+        say(f"Note: your own {MODELFILE} is kept. For this export it needs `FROM {source}`.")
+    else:
+        (staged / MODELFILE).write_text(modelfile(source, Tokenizer(staged)), encoding="utf-8")
 
 
 def _require_space(

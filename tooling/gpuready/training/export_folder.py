@@ -102,6 +102,11 @@ class Destination:
                 place.parent.mkdir(exist_ok=True)
                 shutil.move(staged / name, place)
 
+    def is_taken(self, name: str) -> bool:
+        """By a file that the user made or edited."""
+        key, path = self._place(name)
+        return os.path.lexists(path) and not self._is_ours(key, path, self._record())
+
     def path_of(self, name: str) -> Path:
         return self._place(name)[1]
 

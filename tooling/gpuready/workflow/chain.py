@@ -26,6 +26,7 @@ from gpuready.recipe.schema import Recipe
 from gpuready.repair.setup import choose_device, set_up
 from gpuready.report.output import exit_code_of, show_report
 from gpuready.report.terminal import table
+from gpuready.training.evaluate import Limits, NoEvalRows, evaluate
 from gpuready.training.export import export
 from gpuready.training.train import train
 from gpuready.workflow import run_nox
@@ -112,6 +113,7 @@ class Chain:
             "build": self._build,
             "cpu_regression": lambda: self._regress("cpu"),
             "cuda_regression": lambda: self._regress("cuda"),
+            **({"evaluate": self._evaluate} if self.train else {}),
         }
         steps: list[Step] = []
         for number, (name, action) in enumerate(actions.items(), 1):
@@ -199,6 +201,15 @@ class Chain:
         say(result.describe())
         self.tuned, self.next_command = result.folder, result.next_command(self.project)
         return Outcome("passed", short_path(result.gguf or result.folder))
+
+    def _evaluate(self) -> Outcome:
+        try:
+            result = evaluate(self.facts, Limits())
+        except NoEvalRows as error:
+            say(f"Nothing to evaluate: {error.message}.")
+            return Outcome("skipped", error.message)
+        say(result.describe())
+        return Outcome("passed", result.summary)
 
     def _build(self) -> Outcome:
         built = build(self.project, force=self.force)

@@ -1,0 +1,53 @@
+"""The task that compares a tuned model with its base."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from invoke.context import Context
+
+from gpuready.report.output import show_result
+from gpuready.tasks.common import choice, task, whole_number
+
+
+@task(
+    adapter="The adapter or checkpoint to judge (default: the one that `train` made).",
+    device="auto (default: a GPU if the machine has one), cuda or cpu.",
+    html="Write the page here (default: evaluation.html in the output folder).",
+    rows="The most eval rows to try (default: 200).",
+    tokens="The most tokens in an answer (default: twice the longest reference, from 64 to 512).",
+)
+def evaluate(
+    _: Context,
+    config: str | None = None,
+    python: str | None = None,
+    adapter: str | None = None,
+    device: str = "auto",
+    html: str | None = None,
+    rows: str | None = None,
+    tokens: str | None = None,
+    json: bool = False,
+) -> None:
+    """Is the tuned model better? Run it and its base on the eval set, and compare them."""
+    from gpuready.checks.facts import Facts, Options
+    from gpuready.project import Project
+    from gpuready.repair.setup import choose_device
+    from gpuready.training import evaluate as evaluation
+
+    limits = evaluation.Limits(
+        whole_number("rows", rows) if rows else evaluation.DEFAULT_ROWS,
+        whole_number("tokens", tokens) if tokens else None,
+    )
+    project = Project.find(config)
+    project.require_recipe()
+    device = choose_device(project, choice("device", device, ("auto", "cuda", "cpu")))
+    result = evaluation.evaluate(
+        Facts(project, Options(python=python, device=device)),
+        limits,
+        Path(adapter).expanduser().absolute() if adapter else None,
+        Path(html).expanduser().absolute() if html else None,
+    )
+    show_result(result.describe(), result.to_json(), json=json)
+
+
+TASKS = (evaluate,)

@@ -1,0 +1,295 @@
+"""`evaluate`: is the tuned model better than its base, on rows that it has not trained on?"""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+
+from gpuready.base.commands import short_path
+from gpuready.base.console import plural, say
+from gpuready.base.errors import UserError
+from gpuready.base.files import atomic_write, discard_report
+from gpuready.base.relay import Relay
+from gpuready.checks.facts import Facts
+from gpuready.checks.preflight import MACHINE_FAMILIES, run_preflight
+from gpuready.data.guard import Case, GuardFailed, disagreements, read_examples
+from gpuready.data.outputs import Outputs
+from gpuready.data.scan import Scan, scan_file
+from gpuready.model.tokenizer import Tokenizer
+from gpuready.report import evaluation_page
+from gpuready.report.evaluation import TITLES, Attempt, Compared, Evaluation, Measure
+from gpuready.run.folder import RunFolder
+from gpuready.run.jobs import model_job
+from gpuready.run.remedies import cause_of
+from gpuready.training import evaluate_scores as scores
+from gpuready.training.adapter import Adapter
+from gpuready.training.evaluate_rows import EvalRow, choose_rows
+from gpuready.workers import client
+from gpuready.workers.messages.evaluate import EVALUATE, Evaluated, EvaluateRequest
+from gpuready.workers.token_store import TokenWriter
+
+DEFAULT_ROWS = 200
+_FEWEST_NEW_TOKENS, _MOST_NEW_TOKENS = 64, 512
+
+
+class NoEvalRows(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Limits:
+    rows: int = DEFAULT_ROWS
+    new_tokens: int | None = None  # None leaves it to the references' lengths
+
+
+def evaluate(
+    facts: Facts, limits: Limits, folder: Path | None = None, page: Path | None = None
+) -> Evaluation:
+    recipe = facts.recipe
+    run = RunFolder(facts.plan.output_dir.value)
+    if folder is None and not run.adapter.exists():
+        raise UserError(
+            f"there is no adapter in {short_path(run.path)}",
+            f"run `{facts.project.command('train')}`, or name one with --adapter",
+        )
+    adapter = Adapter.checked(folder or run.adapter)
+    notes = list(_changes_since_training(facts, adapter))
+    scan, rows = _read_rows(facts, limits.rows)
+    new_tokens, rows = _limit_answers(facts, rows, limits.new_tokens)
+    notes += _about_rows(facts, scan, rows, new_tokens)
+    cases = {case.place.line: case for case in read_examples(scan.path)} if recipe.safety else {}
+    discard_report(page := page or run.path / "evaluation.html")
+    page.parent.mkdir(parents=True, exist_ok=True)
+
+    results = _run_models(facts, adapter, rows, new_tokens)
+    base, tuned = (list(_attempts(facts.tokenizer, rows, result)) for result in results)
+    expectations = [cases.get(row.line) for row in rows]
+    notes += _ask_guard(facts, expectations, base, tuned)
+    compared = [
+        _compared(facts.tokenizer, *parts)
+        for parts in zip(rows, expectations, base, tuned, strict=True)
+    ]
+    counts = [row.trained_tokens for row in rows]
+    loss = scores.compare_losses(results[0]["losses"], results[1]["losses"], counts)
+    result = Evaluation(
+        model=facts.model.name,
+        adapter=adapter.folder,
+        data=scan.path,
+        device=facts.options.device,
+        time=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
+        available=scan.summary.kept,
+        max_new_tokens=new_tokens if any(row.prompt for row in rows) else None,
+        measures=[loss, *_rates(compared)],
+        rows=sorted(compared, key=_badness, reverse=True),
+        notes=notes,
+        page=page,
+    )
+    atomic_write(page, evaluation_page.render(result))
+    return result
+
+
+def _changes_since_training(facts: Facts, adapter: Adapter) -> Iterator[str]:
+    project, name = facts.project, facts.recipe.model.base_model
+    recorded = adapter.section("model").get("base_model")
+    trained_on = recorded or adapter.base_model or name
+    if project.resolve(trained_on).resolve() != project.resolve(name).resolve():
+        problem = f"this adapter was trained on {trained_on}, and the recipe names {name}"
+        if recorded and not project.resolve(name).is_dir():  # a folder may be a copy of it
+            raise UserError(problem, f"set model.base_model to {trained_on}")
+        yield f"{problem}."
+    elif other := adapter.other_commit(facts.model):
+        yield f"{other}."
+    if adapter.identity.get("the tokenizer") not in (None, facts.tokenizer.fingerprint):
+        raise UserError(
+            "the tokenizer or the chat template has changed since this adapter was trained",
+            "put model.chat_template and model.eos_token back as they are in"
+            f" {short_path(adapter.folder.parent / 'run.json')}, or train again",
+        )
+    four_bit = facts.recipe.quantization.load_in_4bit
+    if adapter.section("quantization").get("load_in_4bit", four_bit) != four_bit:
+        yield "quantization.load_in_4bit has changed since this adapter was trained."
+
+
+def _read_rows(facts: Facts, most: int) -> tuple[Scan, list[EvalRow]]:
+    project, recipe, tokenizer = facts.project, facts.recipe, facts.tokenizer
+    path = Outputs.of(project, recipe.data).eval
+    fix = "name a file of held-out rows as data.eval_path"
+    if recipe.data.sources:
+        fix = f"run `{project.command('prepare')}` with data.eval_split above 0"
+    if not path.is_file():
+        raise NoEvalRows(f"there is no eval set at {short_path(path)}", fix)
+    scan = scan_file(project, path, tokenizer)
+    if scan.summary.chats and tokenizer.template_problem:
+        raise tokenizer.template_problem
+    if broken := scan.summary.problems.get("data.syntax"):
+        raise UserError(
+            f"{short_path(path)}:{broken.lines[0]}: {broken.reason}",
+            broken.fix or "correct that line, or remove it",
+            code="data.syntax",
+        )
+    if not (rows := choose_rows(scan, recipe, tokenizer, most)):
+        if scan.summary.records:
+            fix = f"`{project.command('preflight', '--only', 'data')}` says what is wrong with them"
+        raise NoEvalRows(f"{short_path(path)} has no rows that can be evaluated", fix)
+    return scan, rows
+
+
+def _limit_answers(
+    facts: Facts, rows: list[EvalRow], given: int | None
+) -> tuple[int, list[EvalRow]]:
+    """A row is not asked if even its reference could not be written within the limit."""
+    longest = max(len(row.reference) for row in rows)
+    limit = given or min(max(2 * longest, _FEWEST_NEW_TOKENS), _MOST_NEW_TOKENS)
+    context = facts.model.config.get("max_position_embeddings") or float("inf")
+    return limit, [
+        row
+        if len(row.reference) <= limit and len(row.prompt) + limit <= context
+        else replace(row, prompt=[])
+        for row in rows
+    ]
+
+
+def _about_rows(facts: Facts, scan: Scan, rows: list[EvalRow], new_tokens: int) -> Iterator[str]:
+    summary = scan.summary
+    if len(rows) < summary.kept:
+        yield f"this is a random {len(rows):,} of {summary.kept:,} rows; --rows takes more."
+    if unusable := summary.records - summary.documents - summary.rendered + summary.untrained:
+        yield f"left out {plural(unusable, 'row')} that training could not use either."
+    if unasked := sum(bool(row.messages) and not row.prompt for row in rows):
+        yield (
+            f"only the loss is known for {plural(unasked, 'chat')}, whose last answer is not"
+            f" trained, is longer than --tokens {new_tokens}, or comes too late for the context."
+        )
+    if len(rows) < scores.FEWEST_ROWS:
+        yield f"fewer than {scores.FEWEST_ROWS} rows cannot show a difference."
+    if (train := Outputs.of(facts.project, facts.recipe.data).train).is_file():
+        seen = scan_file(facts.project, train, facts.tokenizer).identities()[:, 1]
+        lines, digests, _ = scan.identities().T
+        leaked = set(lines[np.isin(digests, seen)].tolist())
+        if count := sum(row.line in leaked for row in rows):
+            yield f"{count:,} of these rows are in {train.name} too, which favours the adapter."
+
+
+def _run_models(
+    facts: Facts, adapter: Adapter, rows: list[EvalRow], new_tokens: int
+) -> list[Evaluated]:
+    hardware, python = facts.plan.hardware, facts.interpreter.executable
+    facts.model.download()
+    say(
+        f"Evaluating {short_path(adapter.folder)} on {plural(len(rows), 'row')},"
+        f" on {hardware.local_device}. Loading {facts.model.name}..."
+    )
+    log_file = facts.project.state("logs") / "evaluate.log"
+    with tempfile.TemporaryDirectory(prefix="gpuready-") as store:
+        with TokenWriter(Path(store)) as writer:
+            for row in rows:
+                writer.add(row.ids, row.trained)
+        request: EvaluateRequest = {
+            "model": model_job(facts.plan, facts.model, hardware.local_device),
+            "adapter": str(adapter.folder),
+            "tokens": store,
+            "prompts": [row.prompt for row in rows if row.prompt],
+            "max_new_tokens": new_tokens,
+            "stop_ids": sorted(facts.tokenizer.stop_ids),
+        }
+        with Relay(log_file, "evaluate", short_path(adapter.folder)) as log:
+            reply = client.call_ranks(
+                [python], EVALUATE, request, env=hardware.variables, relay=log
+            )
+    if signal := reply.finished.forwarded:
+        raise UserError("the evaluation was stopped", exit_code=128 + signal)
+    if reply.problem:
+        raise _failure(facts, reply, log_file)
+    return reply.answers
+
+
+def _failure(facts: Facts, reply: client.Reply[Evaluated], log: Path) -> UserError:
+    """The machine is checked only now, so that a doubt about it stops no evaluation."""
+    problem = f"the evaluation failed: {reply.problem:.400}"
+    if not (reply.error and reply.error["code"]):
+        options = replace(facts.options, quick=True, only=(*MACHINE_FAMILIES, "stack"))
+        report = run_preflight(Facts(facts.project, options))
+        if fault := next((f for f in report.checks if f.code and f.code == report.cause), None):
+            cause = f"{problem}\nThe likely cause: {fault.detail}"
+            return UserError(cause, fault.fix, report.exit_code, code=fault.code)
+    code, fix = cause_of(reply.problem or "", reply.error, facts.plan)
+    if code == "run.out-of-memory":  # training's remedies are about its batches
+        fix = "set quantization.load_in_4bit: true, lower --tokens, or use more memory"
+    return UserError(problem, fix or f"see {short_path(log)}", code=code)
+
+
+def _text(tokenizer: Tokenizer, ids: list[int]) -> str:
+    return tokenizer.decode(ids[:-1] if ids and ids[-1] in tokenizer.stop_ids else ids)
+
+
+def _attempts(tokenizer: Tokenizer, rows: list[EvalRow], result: Evaluated) -> Iterator[Attempt]:
+    answers = iter(result["answers"])
+    for row, summed in zip(rows, result["losses"], strict=True):
+        loss = summed / row.trained_tokens
+        if not row.prompt:
+            yield Attempt(loss, None, {})
+            continue
+        text = _text(tokenizer, ids := next(answers))
+        answer, reference = map(scores.final_answer, (text, _text(tokenizer, row.reference)))
+        checks = {"exact_match": scores.matches(answer, reference)}
+        if scores.as_json(reference):
+            checks["valid_json"] = scores.as_json(answer) is not None
+        yield Attempt(loss, text, checks | {"stops": ids[-1] in tokenizer.stop_ids})
+
+
+def _ask_guard(
+    facts: Facts, expectations: list[Case | None], base: list[Attempt], tuned: list[Attempt]
+) -> list[str]:
+    """Adds its check to each answer whose row has an expected outcome, and returns any notes."""
+    asked = [
+        (attempt, case._replace(name=f"the {side} answer to {case.name}", text=text))
+        for side, attempts in (("base", base), ("tuned", tuned))
+        for case, attempt in zip(expectations, attempts, strict=True)
+        if case and attempt.answer is not None
+        for text in [scores.final_answer(attempt.answer)]
+    ]
+    if (safety := facts.recipe.safety) is None:
+        return []
+    if not asked:
+        return ["the guard was not tried: no answered row has an `expected` outcome."]
+    try:
+        wrong = set(disagreements(facts.project, facts.any_python, safety, [c for _, c in asked]))
+    except GuardFailed as error:
+        return [f"agreement was not measured: {error.message}"]
+    for attempt, case in asked:
+        attempt.checks["guard_agreement"] = case not in wrong
+    blocks = sum(not case.allow for _, case in asked) // 2
+    return [f"blocking every answer would agree on {blocks} of {len(asked) // 2} rows."]
+
+
+def _compared(
+    tokenizer: Tokenizer, row: EvalRow, case: Case | None, base: Attempt, tuned: Attempt
+) -> Compared:
+    prompt = [
+        (message["role"], message.get("content") or str(message.get("tool_calls") or ""))
+        for message in row.messages[:-1]
+    ]
+    if row.messages and not row.reference:
+        reference = row.messages[-1].get("content") or ""
+    else:
+        reference = _text(tokenizer, row.reference or list(row.ids))
+    expected = None if case is None else "allow" if case.allow else "block"
+    return Compared(row.line, prompt, reference, expected, base, tuned)
+
+
+def _rates(rows: list[Compared]) -> Iterator[Measure]:
+    for name in TITLES:
+        if judged := [row for row in rows if name in row.tuned.checks]:
+            base = [row.base.checks[name] for row in judged]
+            yield scores.compare_rates(name, base, [row.tuned.checks[name] for row in judged])
+
+
+def _badness(row: Compared) -> tuple[int, int, float]:
+    """The checks that the tuned model fails, those of them that base passed, and its loss."""
+    failed = [name for name, passed in row.tuned.checks.items() if not passed]
+    return len(failed), sum(row.base.checks[name] for name in failed), row.tuned.loss
