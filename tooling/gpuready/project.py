@@ -28,6 +28,7 @@ _METHODS = ("sft", "dpo", "kto", "orpo", "grpo", "reward")
 _READ_ANY_CONFIG = ("preflight", "inspect", "train", "all")
 TAKE_OVERRIDES = (
     *_READ_ANY_CONFIG, "setup", "fix-torch", "gpu-check", "prepare", "export", "regress",
+    "evaluate", "generate",
 )  # fmt: skip
 
 

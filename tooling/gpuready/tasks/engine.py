@@ -80,6 +80,7 @@ def generate(
     system: str | None = None,
     adapter: str | None = None,
     python: str | None = None,
+    set: list[str] | None = None,
 ) -> None:
     """Answer a prompt with our engine."""
     from gpuready.engine import generate as generator
@@ -89,7 +90,7 @@ def generate(
         raise UserError("the prompt is empty", "give some text with --prompt")
     if raw and system is not None:
         raise UserError("--raw has no place for a system message", "leave out --raw or --system")
-    project = Project.find(config)
+    project = Project.find(config, overrides=set)
     options: dict[str, Option] = {
         "tokens": whole_number("tokens", tokens),
         "seed": whole_number("seed", seed, minimum=0),

@@ -27,6 +27,7 @@ def evaluate(
     rows: str | None = None,
     tokens: str | None = None,
     json: bool = False,
+    set: list[str] | None = None,
 ) -> None:
     """Is the tuned model better? Run it and its base on the eval set, and compare them."""
     from gpuready.checks.facts import Facts, Options
@@ -38,7 +39,7 @@ def evaluate(
         whole_number("rows", rows) if rows else evaluation.DEFAULT_ROWS,
         whole_number("tokens", tokens) if tokens else None,
     )
-    project = Project.find(config)
+    project = Project.find(config, overrides=set)
     project.require_recipe()
     device = choose_device(project, choice("device", device, ("auto", "cuda", "cpu")))
     result = evaluation.evaluate(
