@@ -3,7 +3,9 @@
 import json
 import random
 import shutil
+import subprocess
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +23,35 @@ from standins.project import CHATML, WORDS, Project, chat, turns, write_lines
 ANSWER = '{"a":1}'
 MARKUP = "</pre><script>alert(1)</script>{{ 7 * 7 }}"
 ADAPTER = "outputs/run/adapter"
+# Logits in several parts, and batches that are halved as on a full GPU, on other architectures.
+IN_PARTS = """
+import sys, types, torch, transformers
+sys.modules["gpuready"] = types.ModuleType("gpuready")
+sys.modules["gpuready"].__path__ = [sys.argv[1]]
+from gpuready.workers.training import evaluate
+evaluate._LOGIT_POSITIONS, answer = 3, evaluate._answer
+def cramped(model, prompts, stop_ids):
+    if len(prompts) > 2:
+        raise torch.cuda.OutOfMemoryError
+    return answer(model, prompts, stop_ids)
+evaluate._answer = cramped
+torch.manual_seed(0)
+torch.set_grad_enabled(False)
+for family in ("gemma2", "gpt2", "granite", "mixtral"):
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=99, hidden_size=32, intermediate_size=32, num_hidden_layers=2,
+        num_attention_heads=2, num_key_value_heads=2, initializer_range=0.5, logits_scaling=3.0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.generation_config = transformers.GenerationConfig(max_new_tokens=6, pad_token_id=0)
+    ids = list(range(3, 17))
+    labels = [-100] * 4 + ids[4:8] + [-100] * 2 + ids[10:]
+    own = model(input_ids=torch.tensor([ids]), labels=torch.tensor([labels])).loss
+    assert abs(evaluate._summed_loss(model, ids, labels) / 8 / own - 1) < 1e-4, family
+    prompts = [ids[:length] for length in (2, 9, 5, 14, 7)]
+    request = {"prompts": prompts, "max_new_tokens": 6, "stop_ids": []}
+    alone = [answer(model, [prompt], [])[0] for prompt in prompts]
+    assert evaluate._answer_all(model, request) == alone, family
+"""
 
 
 def row(number, answer=ANSWER, **fields):
@@ -139,6 +170,20 @@ def test_plain_text_has_only_a_loss_and_a_long_document_is_sampled(trained, gpur
     assert max(map(len, result.out.splitlines())) <= 80
 
 
+def test_a_4_bit_base_is_evaluated_as_such(trained, trained_once, evaluate):
+    trained.set(quantization={"load_in_4bit": True})
+    result = evaluate("--tokens", "8")
+    assert 1e-4 < abs(result["base"]["loss"] - trained_once[1]["eval_loss_before"]) < 0.5
+    assert result["tuned"]["loss"] < result["base"]["loss"] - 1
+    assert "load_in_4bit has changed" in result["notes"][0]
+
+
+@pytest.mark.slow
+def test_working_in_parts_changes_no_result(torch_python):
+    package = Path(client.__file__).parent.parent
+    assert subprocess.run([torch_python, "-c", IN_PARTS, package]).returncode == 0
+
+
 def test_an_adapter_that_does_not_fit_is_not_compared_with_itself(trained, evaluate):
     file = trained.root / ADAPTER / "adapter_model.safetensors"
     file.write_bytes(file.read_bytes().replace(b".layers.", b".blocks."))
@@ -154,6 +199,7 @@ def test_an_adapter_that_does_not_fit_is_not_compared_with_itself(trained, evalu
         (lambda p: shutil.rmtree(p.root / ADAPTER), (), "or name one with --adapter"),
         (lambda p: (p.root / ADAPTER / "adapter_model.safetensors").unlink(), (), "whole adapter"),
         (lambda p: p.edit("tokenizer_config.json", chat_template=f"a{CHATML}"), (), "has changed"),
+        (lambda p: p.edit(f"../{ADAPTER}/adapter_config.json", num_virtual_tokens=8), (), "LoRA"),
         (lambda p: None, ("--adapter", "outputs/run"), ADAPTER),
         (lambda p: None, ("--html", "train.jsonl"), "is not a report"),
         (lambda p: None, ("--rows", "0"), "from 1 up"),

@@ -38,9 +38,13 @@ class Adapter:
     def files(self) -> list[Path]:
         return [path for name in (_CONFIG, *_WEIGHTS) if (path := self.folder / name).exists()]
 
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.folder / _CONFIG)
+
     @property
     def base_model(self) -> str | None:
-        return read_json(self.folder / _CONFIG).get("base_model_name_or_path")
+        return self.config.get("base_model_name_or_path")
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -58,6 +58,8 @@ def evaluate(
             f"run `{facts.project.command('train')}`, or name one with --adapter",
         )
     adapter = Adapter.checked(folder or run.adapter)
+    if adapter.config.get("num_virtual_tokens"):
+        raise UserError("this adapter is a trained prompt, and changes no layer", "name a LoRA")
     notes = list(_changes_since_training(facts, adapter))
     scan, rows = _read_rows(facts, limits.rows)
     new_tokens, rows = _limit_answers(facts, rows, limits.new_tokens)
