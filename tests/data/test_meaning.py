@@ -276,6 +276,7 @@ class TestUntrainedEndToken:
         [
             ("model.eos_token to <|endoftext|>", {"model": {"eos_token": "<|endoftext|>"}}),
             ("lm_head to lora.modules_to_save", {"lora": {"modules_to_save": ["lm_head"]}}),
+            ("to model.special_tokens", {"model": {"special_tokens": ["<|im_end|>"]}}),
             ("add lm_head", {"lora": {"target_modules": ["q_proj", "lm_head"]}}),
         ],
     )

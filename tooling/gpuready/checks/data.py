@@ -265,7 +265,7 @@ def tokens(facts: Facts) -> Iterable[Finding]:
         max(s.summary.largest_id for s in facts.scans.both),
         facts.model.config.get("vocab_size"),
     )
-    if size and largest >= size:
+    if size and largest >= max(size, max(tokenizer.trained_ids, default=0) + 1):
         detail = (
             f"the data uses token {largest} ({tokenizer.decode([largest])}), and"
             f" the embedding has {size} rows"
@@ -298,13 +298,16 @@ def _untrained_end_tokens(facts: Facts) -> Iterator[Finding]:
     }
     with contextlib.suppress(re.error):  # which the check of the targets reports
         trained.update(*targeted(lora.target_modules, shapes).values())
-    for token in sorted(facts.scans.train.summary.end_tokens):
+    for token in sorted(facts.scans.train.summary.end_tokens - {*tokenizer.trained_ids}):
         text = tokenizer.decode([token])
         if model.bytes_to_download and facts.options.quick:
             yield skipped(f"--quick uses no network, so the embedding of {text} was not read")
             continue
         if layer := frozen_untrained_layer(model, tokenizer, token, trained, only_zero=not chosen):
-            fix = f"add {layer} to lora.modules_to_save, or use the model's instruct variant"
+            fix = (
+                f"add {text} to model.special_tokens, which trains its rows; or add {layer} to"
+                " lora.modules_to_save; or use the model's instruct variant"
+            )
             if (own := tokenizer.own_eos_token) and own != text:
                 fix = f"set model.eos_token to {own} with model.chat_template chatml; or {fix}"
             yield failed(

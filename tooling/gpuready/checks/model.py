@@ -121,6 +121,12 @@ def tokenizer(facts: Facts) -> Finding:
         return failed("model.vocab-mismatch", detail, fix)
     if not stated or largest < stated:
         return passed(f"{largest + 1:,} tokens, all within the embedding")
+    if (rows := max(facts.tokenizer.trained_ids, default=0) + 1) > largest:
+        if "vocab_size_per_layer_input" in facts.model.config:
+            detail = "this model has an embedding in each layer, which cannot be given new rows"
+            fix = "in model.special_tokens, name only tokens that the tokenizer has already"
+            return failed("model.vocab-mismatch", detail, fix)
+        return passed(f"{rows:,} tokens, for which the embedding grows from {stated:,} rows")
     # Some models ship a spare added token, for images say, that harms only data which uses it.
     added = facts.tokenizer.backend.get_added_tokens_decoder()
     needed = {facts.tokenizer.id_of(role) for role in ("bos_token", "eos_token", "pad_token")}

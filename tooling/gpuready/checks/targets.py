@@ -15,6 +15,7 @@ from gpuready.model.layers import (
     Shapes,
     adaptable,
     is_quantized_on_loading,
+    is_vocabulary_layer,
     saved_whole,
     targeted,
 )
@@ -44,9 +45,11 @@ def match(facts: Facts) -> Iterable[Finding]:
         return [skipped("a multimodal model's layers get other names on loading")]
     layers = len({name for matched in found.values() for name in matched})
     trained = trained_parameters(facts.plan, shapes)
-    return [*_unmatched(facts, lora, found, shapes), *_unsaveable(facts, lora, shapes)] or [
-        passed(f"{plural(layers, 'layer')}, {trained / 1e6:.2f}M trained parameters")
-    ]
+    return [
+        *_unmatched(facts, lora, found, shapes),
+        *_unsaveable(facts, lora, shapes),
+        *_token_conflict(lora, found, shapes),
+    ] or [passed(f"{plural(layers, 'layer')}, {trained / 1e6:.2f}M trained parameters")]
 
 
 def _unsaveable(facts: Facts, lora: Lora, shapes: Shapes) -> Iterator[Finding]:
@@ -66,6 +69,27 @@ def _unsaveable(facts: Facts, lora: Lora, shapes: Shapes) -> Iterator[Finding]:
             detail = f"{name}, in {setting.key}, is loaded in 4 bits, and cannot be trained whole"
             fix = f"take it out of that list, or set {bits.key} to false"
             yield failed("config.bad-value", detail, fix, setting.where)
+
+
+def _token_conflict(lora: Lora, found: dict[str, list[str]], shapes: Shapes) -> Iterator[Finding]:
+    """peft trains single rows only of layers that it does not otherwise train."""
+    if not lora.special_tokens or not lora.modules_to_save:
+        return
+    ends = {name for name in adaptable(shapes) if is_vocabulary_layer(name)}
+    whole = ends & {
+        t.removesuffix(".weight")
+        for n in lora.modules_to_save.value
+        for t in saved_whole(n, shapes)
+    }
+    if (whole and whole != ends) or ends.intersection(n for some in found.values() for n in some):
+        names = " and ".join(sorted(name.rpartition(".")[2] for name in ends))
+        yield failed(
+            "config.bad-value",
+            f"model.special_tokens trains rows of {names}, and the adapter has one of them too",
+            f"take them out of {lora.targets.key}, and name both or neither in"
+            f" {lora.modules_to_save.key}",
+            lora.targets.where,
+        )
 
 
 def _unmatched(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shutil
 import tempfile
 import time
@@ -36,6 +35,7 @@ from gpuready.data.encode import Encoder, Example, windows
 from gpuready.data.outputs import Outputs
 from gpuready.data.readers import read_records
 from gpuready.data.record import BadFile, BadRow, Record, Row
+from gpuready.data.template_probes import any_of
 from gpuready.model.template import reasoning_of
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.project import Project
@@ -157,9 +157,9 @@ class _Scanner:
         self._encoder = None
         if tokenizer:
             self._encoder = Encoder(tokenizer, completions_only=self._completions_only)
-            self._control = re.compile(
-                "|".join(map(re.escape, tokenizer.control_tokens.values())) or "(?!)"
-            )
+            # The recipe's own special tokens are there to be typed.
+            meant = {*tokenizer.trained_ids} - tokenizer.stop_ids
+            self._control = any_of(t for n, t in tokenizer.control_tokens.items() if n not in meant)
             self._bos, self._opening = tokenizer.id_of("bos_token"), tokenizer.opening_ids
         self._renders_chats = tokenizer is not None and not tokenizer.template_problem
 

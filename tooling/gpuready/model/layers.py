@@ -18,9 +18,14 @@ def embedding_shape(shapes: Shapes) -> tuple[int, ...] | None:
     return next((shape for name, shape in shapes.items() if name.endswith(suffixes)), None)
 
 
+def is_vocabulary_layer(name: str) -> bool:
+    """The embedding or the output layer, which have a row for each token."""
+    return name.removesuffix(".weight").endswith((*_EMBEDDINGS, "lm_head"))
+
+
 def is_quantized_on_loading(name: str, shape: tuple[int, ...]) -> bool:
     """bitsandbytes takes the linear layers, and leaves the embedding and the output layer."""
-    return len(shape) > 1 and not name.removesuffix(".weight").endswith((*_EMBEDDINGS, "lm_head"))
+    return len(shape) > 1 and not is_vocabulary_layer(name)
 
 
 def adaptable(shapes: Shapes) -> dict[str, tuple[int, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,13 +28,22 @@ TEMPLATE_FILES = {
 
 class Tokenizer:
     def __init__(
-        self, folder: Path, template: Path | str | None = None, eos_token: str | None = None
+        self,
+        folder: Path,
+        template: Path | str | None = None,
+        eos_token: str | None = None,
+        special_tokens: Sequence[str] = (),
     ):
         """`template` is a Jinja file or one of NAMED_TEMPLATES, in place of the model's own."""
         self.folder = folder
         self._given_template = template
         self._settings = read_json(folder / "tokenizer_config.json")
         self.backend = _load_backend(folder / "tokenizer.json")
+        known = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        self.new_tokens = [text for text in dict.fromkeys(special_tokens) if text not in known]
+        self.backend.add_special_tokens(self.new_tokens)
+        # Of all the tokens asked for, new or not: their rows of the embedding are trained.
+        self.trained_ids: list[int] = sorted({*map(self.backend.token_to_id, special_tokens)})
         named = {**read_json(folder / "special_tokens_map.json"), **self._settings}
         # By role, as templates know them: bos_token, eos_token, pad_token and so on.
         self.special: dict[str, str] = {
@@ -55,12 +65,12 @@ class Tokenizer:
 
     @classmethod
     def of_recipe(cls, project: Project, folder: Path, model: Model | None = None) -> Tokenizer:
-        """With the chat template and the end token of that section, or the project's own."""
+        """With the chat template and the tokens of that section, or the project's own."""
         model = model or project.require_recipe().model
         name = model.chat_template
         if name and (name.lower() not in NAMED_TEMPLATES or project.resolve(name).is_file()):
-            return cls(folder, project.resolve(name), model.eos_token)
-        return cls(folder, name and name.lower(), model.eos_token)
+            return cls(folder, project.resolve(name), model.eos_token, model.special_tokens)
+        return cls(folder, name and name.lower(), model.eos_token, model.special_tokens)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         ids: list[int] = self.backend.encode(text, add_special_tokens=add_special_tokens).ids
@@ -129,7 +139,8 @@ class Tokenizer:
         """Changes whenever a conversation's tokens or labels could. Checkpoints store it."""
         vocabulary = hash_file(self.folder / "tokenizer.json")
         source = None if self.template_problem else self.template.source
-        return fingerprint(vocabulary, self.special, sorted(self.stop_ids), source)
+        added = [self.new_tokens, self.trained_ids] if self.trained_ids else []
+        return fingerprint(vocabulary, self.special, sorted(self.stop_ids), source, *added)
 
     def _given_source(self, given: Path | str) -> str:
         if isinstance(given, str):

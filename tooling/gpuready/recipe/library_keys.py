@@ -120,6 +120,7 @@ _OUR_NAMES = {
     "lora_task_type": "lora.task_type",
     "max_length": "model.max_seq_length",
     "model_name_or_path": "model.base_model",
+    "trainable_token_indices": "model.special_tokens",
     "use_bnb_nested_quant": "quantization.bnb_4bit_use_double_quant",
     **dict.fromkeys(("dtype", "torch_dtype"), "training.bf16 or training.fp16"),
 }

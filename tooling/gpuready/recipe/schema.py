@@ -37,6 +37,7 @@ class Model(Section, frozen=True):
     attn_implementation: Literal["eager", "sdpa", "flash_attention_2"] | None = None
     chat_template: Text | None = None
     eos_token: Text | None = None
+    special_tokens: tuple[Text, ...] = ()
 
 
 class Quantization(Section, frozen=True):

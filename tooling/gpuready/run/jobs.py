@@ -30,13 +30,17 @@ def model_job(plan: RunPlan, model: ModelFiles, device: str) -> ModelJob:
         }
         if quantization.bits.value
         else None,
-        "lora": _lora(plan.lora) if plan.lora else None,
+        "lora": _lora(plan.lora, model) if plan.lora else None,
         "gradient_checkpointing": plan.gradient_checkpointing.value,
     }
 
 
-def _lora(lora: plans.Lora) -> Lora:
-    targets = lora.targets.value
+def _lora(lora: plans.Lora, model: ModelFiles) -> Lora:
+    targets, token_ids = lora.targets.value, []
+    if lora.special_tokens:
+        from gpuready.model.tokenizer import Tokenizer
+
+        token_ids = Tokenizer(model.folder, special_tokens=lora.special_tokens).trained_ids
     return {
         "r": lora.rank.value,
         "alpha": lora.alpha.value,
@@ -45,6 +49,7 @@ def _lora(lora: plans.Lora) -> Lora:
         "targets": targets if isinstance(targets, str) else list(targets),
         "target_parameters": list(lora.target_parameters),
         "modules_to_save": list(lora.modules_to_save.value if lora.modules_to_save else ()),
+        "token_ids": token_ids,
     }
 
 

@@ -43,6 +43,7 @@ class Lora:
     targets: Setting[str | tuple[str, ...]]
     target_parameters: tuple[str, ...] = ()  # fused experts, which are no modules
     modules_to_save: Setting[tuple[str, ...]] | None = None  # trained whole, beside the adapter
+    special_tokens: tuple[str, ...] = ()  # added to the tokenizer, with their rows trained
 
 
 @dataclass(frozen=True, kw_only=True)

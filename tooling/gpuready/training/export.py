@@ -35,6 +35,7 @@ _TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 5e-2}
 DTYPES = tuple(_TOLERANCES)
 _STORED_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _PROBE = "def merge(base, adapter):\n    return base + adapter  # Is 1 + 1 still 2? It should be."
+_PROBED_TOKENS = 64  # of the recipe's special tokens
 _NOTICEABLE_ROUNDING = 0.25  # as a share of what the adapter changes
 
 
@@ -85,13 +86,13 @@ def export(
         )
     gguf = f"model-{quant}.gguf"
     with locked(project.state("locks") / "export", "exporting"), destination.staging() as staged:
-        _write_settings(project, base, adapter, staged)
+        tokenizer = _write_settings(project, base, adapter, staged)
         destination.require_free(staged, [*base.weights.file_sizes, INDEX, gguf])
         _require_space(base, staged, dtype, quant, merging=bool(adapter))
         base.download()
         error = None
         if adapter:
-            error = _merge(project, base, adapter, staged, python, dtype)
+            error = _merge(project, base, tokenizer, adapter, staged, python, dtype)
         else:
             _copy_weights(base, staged)
         converted = _convert(staged / gguf, quant, required=destination.gguf is not None)
@@ -109,22 +110,31 @@ def trained_tokenizer(
     if not section and project.recipe and project.recipe.model.base_model == base.name:
         section = msgspec.to_builtins(project.recipe.model)
     template, end = section.get("chat_template"), section.get("eos_token")
-    model = Model(base_model=base.name, chat_template=template, eos_token=end)
+    tokens = tuple(section.get("special_tokens") or ())
+    if adapter is None:  # the base has no rows for them
+        end, tokens = None if end in tokens else end, ()
+    model = Model(
+        base_model=base.name, chat_template=template, eos_token=end, special_tokens=tokens
+    )
     return Tokenizer.of_recipe(project, base.folder, model), model
 
 
-def _write_settings(project: Project, base: ModelFiles, folder: Path | None, out: Path) -> None:
+def _write_settings(
+    project: Project, base: ModelFiles, folder: Path | None, out: Path
+) -> Tokenizer:
     export_files.copy_files(base, out)
     adapter = Adapter(folder) if folder else None
     tokenizer, model = trained_tokenizer(project, base, adapter)
     if template := model.chat_template:
         export_files.set_template(out, tokenizer.template.source)
+    export_files.add_tokens(out, tokenizer)
     export_files.set_end_tokens(out, tokenizer)
     identity = adapter.identity if adapter else {}
     if template and identity and identity.get("the tokenizer") != tokenizer.fingerprint:
         say(f"warning: {template} or the tokenizer has changed since this adapter was trained")
     if adapter and (other := adapter.other_commit(base)):
         say(f"warning: {other}")
+    return tokenizer
 
 
 def _write_modelfile(destination: Destination, staged: Path, gguf: str) -> None:
@@ -155,6 +165,7 @@ def _require_space(
 def _merge(
     project: Project,
     base: ModelFiles,
+    tokenizer: Tokenizer,
     adapter: Path,
     out: Path,
     python: str | None,
@@ -180,7 +191,8 @@ def _merge(
         "compute_dtype": computed,
         "dtype": saved,
         "cast": dtype is not None,
-        "ids": Tokenizer(base.folder).encode(_PROBE),
+        "ids": [*tokenizer.encode(_PROBE), *tokenizer.trained_ids[:_PROBED_TOKENS]],
+        "token_ids": tokenizer.trained_ids,
         "trust_remote_code": bool(project.recipe and project.recipe.model.trust_remote_code),
     }
     target = choose_target(project, python).python

@@ -60,6 +60,22 @@ def set_template(out: Path, source: str) -> None:
         _update(out / "chat_template.json", {"chat_template": source})
 
 
+def add_tokens(out: Path, trained: Tokenizer) -> None:
+    """In each file that lists the added tokens."""
+    if not trained.new_tokens:
+        return
+    ids = {text: trained.backend.token_to_id(text) for text in trained.new_tokens}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    tokens = {number: {"content": text, **flags, "special": True} for text, number in ids.items()}
+    listed = read_json(out / "tokenizer.json").get("added_tokens", [])
+    added = [{"id": number, **token} for number, token in tokens.items()]
+    _update(out / "tokenizer.json", {"added_tokens": listed + added})
+    if decoder := read_json(out / "tokenizer_config.json").get("added_tokens_decoder"):
+        _update(out / "tokenizer_config.json", {"added_tokens_decoder": decoder | tokens})
+    if (out / "added_tokens.json").exists():
+        _update(out / "added_tokens.json", ids)
+
+
 def set_end_tokens(out: Path, trained: Tokenizer) -> None:
     """`generate` and vLLM stop at generation_config.json's tokens, llama.cpp at the tokenizer's."""
     if (end := trained.special.get("eos_token")) != trained.own_eos_token:

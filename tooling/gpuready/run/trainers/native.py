@@ -51,6 +51,7 @@ def read(
             bias=lora.bias,
             targets=setting("lora.target_modules", lora.target_modules),
             modules_to_save=setting("lora.modules_to_save", lora.modules_to_save),
+            special_tokens=model.special_tokens,
         ),
         quantization=Quantization(
             bits=setting("quantization.load_in_4bit", 4 if quantization.load_in_4bit else None),

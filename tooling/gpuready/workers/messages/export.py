@@ -16,6 +16,7 @@ class MergeRequest(TypedDict):
     dtype: str
     cast: bool  # whether `dtype` also replaces the types of the base's odd tensors
     ids: list[int]
+    token_ids: list[int]  # that the embedding must grow to hold
     trust_remote_code: bool
 
 

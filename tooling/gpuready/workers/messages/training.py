@@ -24,6 +24,7 @@ class Lora(TypedDict):
     targets: str | list[str]  # an empty list leaves the choice to peft
     target_parameters: list[str]
     modules_to_save: list[str]
+    token_ids: list[int]  # whose rows are trained; the embedding grows to hold them
 
 
 class ModelJob(TypedDict):

@@ -7,9 +7,9 @@ from typing import Any
 
 import peft
 
-from gpuready.workers.messages.training import ModelJob
+from gpuready.workers.messages.training import Lora, ModelJob
 from gpuready.workers.protocol import KnownFault
-from gpuready.workers.training.model import build, read_config
+from gpuready.workers.training.model import build, make_room_for, read_config
 
 ALL_LINEAR = "all-linear"
 # Of each adapter's two factors, the one that starts at zero.
@@ -26,13 +26,15 @@ def add_adapter(model: Any, job: ModelJob, checkpoint: str | None = None) -> Any
         return peft.get_peft_model(model, config)
     if job["lora"] is None:
         return model
+    make_room_for(model, job["lora"]["token_ids"])  # one that was built, not loaded, has none yet
     targets = job["lora"]["targets"]
     if isinstance(targets, str) or ALL_LINEAR not in targets:
         return _adapt(model, job, targets)
     if not (named := set(targets) - {ALL_LINEAR}):
         return _adapt(model, job, ALL_LINEAR)
     # peft takes all-linear only alone, so it first says on an empty model what that stands for.
-    config = _adapt(build(job, read_config(job)), job, ALL_LINEAR).active_peft_config
+    make_room_for(empty := build(job, read_config(job)), job["lora"]["token_ids"])
+    config = _adapt(empty, job, ALL_LINEAR).active_peft_config
     config.target_modules = {*config.target_modules, *named}
     config.base_model_name_or_path = None
     return peft.get_peft_model(model, config)
@@ -58,6 +60,7 @@ def _adapt(model: Any, job: ModelJob, targets: str | list[str]) -> Any:
         task_type="CAUSAL_LM",
         target_modules=targets or ([] if lora["target_parameters"] else None),
         modules_to_save=lora["modules_to_save"] or None,
+        trainable_token_indices=_token_rows(model, lora),
         exclude_modules=_outside_text_model(model),
         **(parameters if lora["target_parameters"] else {}),
     )
@@ -72,6 +75,20 @@ def _adapt(model: Any, job: ModelJob, targets: str | list[str]) -> Any:
             f"{targets} matches no layer of the text model, whose names are like {example}",
             "match such a name whole, list the layers' last names, or use all-linear",
         ) from error
+
+
+def _token_rows(model: Any, lora: Lora) -> list[int] | dict[str, list[int]] | None:
+    """peft itself follows a tie to the output layer. A layer that is trained whole needs none."""
+    if not (ids := lora["token_ids"]):
+        return None
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [
+        name for name, module in model.named_modules() if module is embedding or module is head
+    ]
+    whole = tuple(f".{name}" for name in lora["modules_to_save"])
+    if not (frozen := [name for name in names if not f".{name}".endswith(whole)]):
+        return None
+    return ids if embedding.weight is head.weight else dict.fromkeys(frozen, ids)
 
 
 def _matches_something(model: Any, config: Any) -> bool:

@@ -16,7 +16,7 @@ import transformers
 
 from gpuready.workers.messages.export import MERGE, Merged, MergeRequest
 from gpuready.workers.training import shards
-from gpuready.workers.training.model import auto_class, dtype_of
+from gpuready.workers.training.model import auto_class, dtype_of, make_room_for
 
 
 @MERGE.handler
@@ -27,6 +27,8 @@ def handle(request: MergeRequest) -> Iterator[Merged]:
     warnings.filterwarnings("error", "Found missing adapter keys")
     out, ids = Path(request["out"]), request["ids"]
     model = _load(request["base"], request)
+    make_room_for(model, request["token_ids"])
+    vocabulary = model.config.get_text_config().vocab_size if request["token_ids"] else None
     untuned = _logits(model, ids)
     tuned = peft.PeftModel.from_pretrained(
         model, request["adapter"], device_map={"": "cpu"}, torch_device="cpu"
@@ -43,7 +45,8 @@ def handle(request: MergeRequest) -> Iterator[Merged]:
     base = [Path(request["base"], name) for name in request["files"]]
     shards.arrange(saved, base, out, prefix=prefix, cast=request["cast"], untied=new_head)
     shutil.rmtree(saved)
-    _update_config(out / "config.json", request["dtype"] if request["cast"] else None, new_head)
+    dtype = request["dtype"] if request["cast"] else None
+    _update_config(out / "config.json", dtype, new_head, vocabulary)
 
     def distance(logits: Any) -> float:
         return float((logits - expected).norm() / expected.norm())
@@ -90,7 +93,7 @@ def _merge(tuned: Any) -> tuple[Any, bool]:
     return model, tied and head.weight is not embedding.weight
 
 
-def _update_config(file: Path, dtype: str | None, untied: bool) -> None:
+def _update_config(file: Path, dtype: str | None, untied: bool, vocabulary: int | None) -> None:
     """The base's own file stays as it is, unless the weights would contradict it."""
     original = file.read_bytes()
     config = json.loads(original)
@@ -98,6 +101,10 @@ def _update_config(file: Path, dtype: str | None, untied: bool) -> None:
     if untied:
         for part in filter(None, (config, config.get("text_config"))):
             part["tie_word_embeddings"] = False
+    if vocabulary:
+        text = config.get("text_config") or config
+        for part in (text, *[config] * ("vocab_size" in config)):
+            part["vocab_size"] = vocabulary
     if dtype:
         config.setdefault("torch_dtype", dtype)
         for part in (config, *(value for value in config.values() if isinstance(value, dict))):

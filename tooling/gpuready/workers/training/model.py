@@ -71,8 +71,21 @@ def load_model(job: ModelJob) -> Any:
     _require_all_weights(loading)
     if quantization:
         patches.keep_4bit_weights_trainable(model)
+    make_room_for(model, job["lora"]["token_ids"] if job["lora"] else ())
     model.name_or_path = model.config.name_or_path = job["name"]
     return model
+
+
+def make_room_for(model: Any, token_ids: Sequence[int]) -> None:
+    """New rows start at the mean of the others, so that every process makes the same ones."""
+    rows = model.get_input_embeddings().weight.shape[0]
+    if (needed := max(token_ids, default=0) + 1) <= rows:
+        return
+    model.resize_token_embeddings(needed, mean_resizing=False)
+    with torch.no_grad():
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            for parameter in layer.parameters():
+                parameter[rows:] = parameter[:rows].mean(0)
 
 
 def load_on_meta(job: ModelJob, shapes: Mapping[str, Sequence[int]]) -> Any:

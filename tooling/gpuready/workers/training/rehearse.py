@@ -85,7 +85,9 @@ def save_small_copy(
         return SmallCopy(None, largest)
     small.save_pretrained(folder)
     job["folder"] = str(folder)
-    lora = job["lora"]
+    if lora := job["lora"]:
+        vocabulary = small.config.get_text_config().vocab_size
+        lora["token_ids"] = sorted({token % vocabulary for token in lora["token_ids"]})
     if lora and adapted and re.search(r"\d", str(lora["targets"])):  # perhaps layers that it lacks
         lora["targets"] = "|".join(sorted(set(map(without_numbers, adapted))))
     return SmallCopy(getattr(small.config.get_text_config(), "num_hidden_layers", 0), largest)
