@@ -14,6 +14,7 @@ from gpuready.engine.models import find_tokenizer, open_source
 from gpuready.engine.tiny import DENSE, ROUTED, write_tiny
 from gpuready.model.errors import Damaged
 from gpuready.project import Project
+from gpuready.regression.suite import SUITE
 
 
 def change_weights(folder, change):
@@ -128,8 +129,21 @@ def test_a_sentencepiece_vocabulary_scores_tokens_by_merge_order(tmp_path):
     convert(tmp_path, tmp_path / "m.gguf", "f32")
     fields = fields_of(tmp_path / "m.gguf")
     assert fields["tokenizer.ggml.model"] == "llama"
+    assert not fields["tokenizer.ggml.add_space_prefix"]
     assert fields["tokenizer.ggml.token_type"][1] == gguf.TokenType.BYTE
     assert fields["tokenizer.ggml.scores"][5] > fields["tokenizer.ggml.scores"][4]
+
+
+def test_a_token_past_the_vocabulary_is_refused_unless_it_is_gemmas_for_images(tmp_path):
+    write_tiny(tmp_path, SUITE["gemma3_text"].config | {"vocab_size": DENSE["vocab_size"]})
+    tokenizer = tokenizers.Tokenizer.from_file(file := str(tmp_path / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<last>", "<image_soft_token>"])
+    tokenizer.save(file)
+    convert(tmp_path, tmp_path / "a.gguf", "f32")
+    tokenizer.add_special_tokens(["<mine>"])
+    tokenizer.save(file)
+    with pytest.raises(Unsupported, match="ids up to 262"):
+        convert(tmp_path, tmp_path / "b.gguf", "f32")
 
 
 def test_our_own_file_gives_its_tokenizer_back(project, tiny, tmp_path):

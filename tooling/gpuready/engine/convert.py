@@ -66,7 +66,7 @@ def convert(
     with replacing(out) as partial:
         writer = gguf.GGUFWriter(partial, architecture.name)
         tables = _add_settings(writer, architecture, quant)
-        add_tokenizer(writer, folder, architecture.vocab)
+        add_tokenizer(writer, folder, architecture.vocab, architecture.family.unused_tokens)
         plan = {}
         for part in architecture.parts(tensors):
             shape = _shape(part, tensors, architecture)

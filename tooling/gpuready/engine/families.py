@@ -26,6 +26,7 @@ class Family:
     tensors: Mapping[str, tuple[MODEL_TENSOR, ...]] = field(default_factory=dict)
     routers: tuple[str, ...] = ()  # their parameters, as transformers names them within a layer
     norm_offset: float = 0  # which transformers adds to the stored weights of its norms
+    unused_tokens: tuple[str, ...] = ()  # in its tokenizer, though past its vocabulary
     honours: tuple[str, ...] = ()  # settings that other families are refused for
 
 
@@ -94,6 +95,7 @@ FAMILIES = {
         rope_scalings={"linear": features.linear_rope},
         defaults={"head_dim": 256, "rope_theta": 1e6, "tie_word_embeddings": True},
         norm_offset=1,
+        unused_tokens=("<image_soft_token>",),
         honours=("layer_types", "hidden_act"),  # it reads hidden_activation instead
     ),
     "granite": Family(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,15 @@ _SPLITTERS = {
 }
 
 
-def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, vocab: int) -> None:
+def add_tokenizer(
+    writer: gguf.GGUFWriter, folder: Path, vocab: int, unused: Collection[str]
+) -> None:
     if not (folder / "tokenizer.json").exists():  # the file then takes token ids only
         writer.add_tokenizer_model("none")
         return
     tokenizer = Tokenizer(folder)
-    if tokenizer.largest_id >= vocab:
+    beyond = (tokenizer.backend.id_to_token(n) for n in range(vocab, tokenizer.largest_id + 1))
+    if any(token not in unused for token in beyond):
         raise Unsupported(
             f"a tokenizer with ids up to {tokenizer.largest_id} on a model of {vocab} tokens",
             "resize the model's embeddings, or use the tokenizer that it was trained with",
@@ -64,6 +68,9 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, vocab: int) -> None:
     for ours, theirs in _ROLES.items():
         if (number := tokenizer.id_of(f"{ours}_token")) is not None:
             writer.add_uint32(f"tokenizer.ggml.{theirs}_token_id", number)
+    if description["model"].get("byte_fallback"):  # Llama's puts a space first, and Gemma's none
+        first = tokenizer.backend.encode("a", add_special_tokens=False).tokens[:1]
+        writer.add_add_space_prefix("".join(first).startswith("▁"))
     opening = tokenizer.encode("", add_special_tokens=True)[:1]
     writer.add_add_bos_token(opening == [tokenizer.id_of("bos_token")])
 
