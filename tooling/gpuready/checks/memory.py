@@ -15,6 +15,7 @@ from gpuready.checks.proof import QUICK
 from gpuready.checks.rehearsal import worker_failure
 from gpuready.findings import Finding, failed, passed, skipped, skipped_for, warned
 from gpuready.model.errors import ModelError
+from gpuready.model.layers import is_quantized_on_loading
 from gpuready.run.memory import Estimate, least_on_each_gpu, smaller_runs, tensor_budget
 from gpuready.run.plan import RunPlan
 from gpuready.run.sharding import on_each_gpu
@@ -105,6 +106,11 @@ def _beyond_a_trace(plan: RunPlan, model: ModelFiles, length: int) -> str | None
     unknown += {"grpo": ["GRPO"], "other": ["this training method"]}.get(plan.method, [])
     if "quantization_config" in model.config and not saved_bits(model.config):
         unknown.append("the model's own quantization")
+    if (packed := model.weights.packed) and any(
+        name not in packed and len(shape) == 2 and is_quantized_on_loading(name, shape)
+        for name, shape in model.weights.shapes.items()
+    ):
+        unknown.append("a model that keeps only some of its layers in 4 bits")
     if unknown:
         return f"memory is not modelled for {', '.join(unknown)}"
     return None if length else f"{plan.max_seq_length.key} sets no limit, and the rows are unread"

@@ -8,7 +8,7 @@ from gpuready.checks.framework import check
 from gpuready.checks.remedies import command_for
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.target import Target
-from gpuready.model.consistency import require_trainable
+from gpuready.model.consistency import is_bnb_4bit, require_trainable
 from gpuready.model.errors import ModelError, NoFastTokenizer, NotCached
 from gpuready.model.layers import embedding_shape
 from gpuready.run.precision import overflows_fp16
@@ -30,6 +30,14 @@ def files(facts: Facts) -> Finding:
         require_trainable(model.config, model.weights.shapes, by_us=facts.trainer is None)
     except ModelError as error:
         return _finding(facts, error)
+    if (
+        not facts.trainer
+        and is_bnb_4bit(model.config)
+        and not (bits := facts.plan.quantization.bits).value
+    ):
+        detail = f"{model.name} is saved in 4 bits, so it can be trained only with QLoRA"
+        fix = f"set {bits.key} to true, or name the model that it was made from"
+        return failed("model.unavailable", detail, fix, bits.where)
     download = f", {size(model.bytes_to_download)} to download" if model.bytes_to_download else ""
     count = f"{model.weights.parameters / 1e6:,.0f}M parameters"
     if model.weights.shapes and not model.weights.pickled:

@@ -42,7 +42,8 @@ def runs(facts: Facts) -> Finding:
     from gpuready.run.jobs import training_job
 
     job, hardware = training_job(facts.plan, facts.inputs), facts.plan.hardware.first(1)
-    request: RehearsalRequest = {"job": job, "shapes": facts.model.weights.shapes}
+    weights = facts.model.weights
+    request: RehearsalRequest = {"job": job, "shapes": {} if weights.packed else weights.shapes}
     reply = call_cached(
         facts,
         REHEARSAL,

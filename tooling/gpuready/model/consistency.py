@@ -13,13 +13,19 @@ from gpuready.model.errors import Damaged, Unavailable
 from gpuready.model.layers import Shapes, embedding_shape
 
 
+def is_bnb_4bit(config: dict[str, Any]) -> bool:
+    saved = config.get("quantization_config") or {}
+    by_bitsandbytes = saved.get("quant_method", "bitsandbytes") == "bitsandbytes"
+    return by_bitsandbytes and bool(saved.get("load_in_4bit"))
+
+
 def require_trainable(config: dict[str, Any], shapes: Shapes, *, by_us: bool = True) -> None:
     """Other trainers take quantized weights, whose packed tensors say little by their shapes."""
     if not config.get("model_type"):
         raise Damaged("config.json names no model_type")
-    if quantized := config.get("quantization_config"):
-        if not by_us:
-            return
+    if config.get("quantization_config") and not by_us:
+        return
+    if (quantized := config.get("quantization_config")) and not is_bnb_4bit(config):
         method = quantized.get("quant_method", "bitsandbytes")
         raise Unavailable(
             f"the model's weights are already quantized ({method}), which gpuready cannot train",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -14,11 +15,13 @@ import msgspec
 
 from gpuready.base.commands import short_path
 from gpuready.model.errors import Damaged
+from gpuready.model.layers import embedding_shape
 from gpuready.model.pickled import read_pickled
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLED, PICKLED_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _LFS_POINTER = b"version https://git-lfs"
+_BNB_STATE = re.compile(r"\.weight\.((nested_)?(absmax|quant_map)$|quant_state\.)")
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _USUAL_HEADER = 100_000  # one read of this many bytes gets nearly any header whole
 
@@ -39,7 +42,25 @@ class Weights(msgspec.Struct, frozen=True, dict=True):
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tensor.shape for name, tensor in self.tensors.items()}
+        """A packed weight is given as the matrix that it stands for, without its scales.
+
+        The header has only its size, so one side is taken to be the model's width.
+        """
+        shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
+        if not self.packed or (embedding := embedding_shape(shapes)) is None:
+            return shapes
+        for name in self.packed:
+            tensor = self.tensors[name]
+            shapes[name] = (2 * (tensor.end - tensor.start) // embedding[1], embedding[1])
+        return {name: shape for name, shape in shapes.items() if not _BNB_STATE.search(name)}
+
+    @cached_property
+    def packed(self) -> set[str]:
+        """The weights that bitsandbytes saved in 4 bits."""
+        states = (name.partition(".quant_state.bitsandbytes__") for name in self.tensors)
+        return {
+            name for name, found, _ in states if found and name in self.tensors and not self.pickled
+        }
 
     @property
     def pickled(self) -> bool:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from gpuready.model.consistency import is_bnb_4bit
 from gpuready.model.files import ModelFiles
 from gpuready.run import plan as plans
 from gpuready.run.inputs import Inputs
@@ -15,6 +18,13 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 def model_job(plan: RunPlan, model: ModelFiles, device: str) -> ModelJob:
     """A CPU that stands in for the plan's GPUs has neither their precision nor their kernels."""
     quantization, attention, on_gpu = plan.quantization, plan.attention.value, device == "cuda"
+    if is_bnb_4bit(model.config):  # how it was quantized is settled
+        saved = model.config["quantization_config"]
+        quantization = replace(
+            quantization,
+            quant_type=saved.get("bnb_4bit_quant_type", "fp4"),
+            double_quant=bool(saved.get("bnb_4bit_use_double_quant")),
+        )
     return {
         "name": plan.base_model.value,
         "folder": str(model.folder),

@@ -49,7 +49,12 @@ def build(job: ModelJob, config: Any, device: str = "meta", **options: Any) -> A
 def load_model(job: ModelJob) -> Any:
     patches.use_fused_attention()
     config, quantization, options = read_config(job), job["quantization"], {}
-    if quantization:
+    if quantization and (saved := getattr(config, "quantization_config", None)):
+        # transformers keeps the saved settings, whose bf16 this GPU may lack.
+        config.quantization_config = saved | {
+            "bnb_4bit_compute_dtype": quantization["compute_dtype"]
+        }
+    elif quantization:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type=quantization["quant_type"],
