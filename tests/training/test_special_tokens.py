@@ -73,6 +73,7 @@ def test_their_rows_are_trained_and_exported(gpuready, project, warm_workers, ki
     flags = ["--python", warm_workers, "--json"]
     for command in (
         ["train", "--max-steps", 2, "--device", "cpu"],
+        *[["evaluate", "--device", "cpu"]] * (kind == "untied"),
         ["export", "--adapter", "outputs/run/adapter"],
     ):
         result = gpuready(*command, *flags)
