@@ -212,8 +212,8 @@ CODES = {
         "Adapt layers that the loss depends on.",
     ),
     "model.unavailable": Code(
-        "The base model does not exist, is gated, cannot be reached or is already quantized, or"
-        " this torch may not load it.",
+        "The base model does not exist, is gated, cannot be reached or is quantized other than by"
+        " bitsandbytes in 4 bits, or this torch may not load it.",
         "Name the original model, or accept its licence and run `hf auth login`.",
     ),
     "model.damaged": Code(
