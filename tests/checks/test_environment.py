@@ -263,6 +263,16 @@ class TestStack:
             in gpuready("preflight", "--json", "--python", environment.python).json["summary"]
         )
 
+    def test_a_tracker_that_the_recipe_asks_for(self, stack, small_project, monkeypatch):
+        for name in ("WANDB_MODE", "WANDB_API_KEY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("NETRC", "none")
+        small_project.set(training={"report_to": "wandb"})
+        assert stack(*stack_wheels()).raised == {"stack.missing": "fail"}
+        assert "wandb login" in stack(wheel("wandb", "0.20")).check("config.bad-value")["fix"]
+        monkeypatch.setenv("WANDB_MODE", "offline")
+        assert stack().raised == {}
+
     def test_missing(self, stack):
         result = stack(*stack_wheels()[:-1])
         assert (result.code, result.check("stack.missing")["detail"]) == (

@@ -20,6 +20,7 @@ def test_the_report_has_the_plan(preflight, small_project):
     assert preflight("data.steps").json["plan"] == {
         "trainer": "gpuready", "base_model": "model", "method": "sft", "adapter": "qlora",
         "precision": "bfloat16", "max_seq_length": 128, "batch_size": 4,
+        "gradient_checkpointing": True,
         "gradient_accumulation_steps": 3, "gpus": 1, "steps": 12, "unchecked_keys": [],
     }  # fmt: skip
 

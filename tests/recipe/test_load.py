@@ -53,8 +53,7 @@ def read(tmp_path):
         ("lora: &a\n  <<: {<<: *a}", "config.syntax", 4, "includes itself"),
         ("lora:\n  r: " + "9" * 5000, "config.bad-value", 4, "too large"),
         (f"lora:\n  r: '{'9' * 30}'", "config.bad-value", 4, "whole number"),
-        ("training:\n  eval_steps: 5", "config.unknown-key", 4, "of transformers that a recipe"),
-        ("training:\n  max_steps: 5", "config.unknown-key", 4, "give train --max-steps"),
+        ("training:\n  eval_delay: 5", "config.unknown-key", 4, "of transformers that a recipe"),
         ("lora:\n  lora_alpha: 5", "config.unknown-key", 4, "use lora.alpha"),
         ("training:\n  test_steps: 5", "config.unknown-key", 4, "use one of"),
     ],
@@ -70,8 +69,8 @@ def test_one_mistake_gives_one_finding(read, text, code, line, words):
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [("learningrate", "learning_rate"), ("Warmup-Steps", "warmup_steps"), ("sede", "seed"),
-     ("save_step", "save_steps"), ("lr_scheduler", "lr_scheduler_type"), ("eval_steps", None),
-     ("max_steps", None), ("steps", None), ("per_device_eval_batch_size", None), ("tf32", None)],
+     ("save_step", "save_steps"), ("lr_scheduler", "lr_scheduler_type"), ("eval_delay", None),
+     ("steps", None), ("per_device_eval_batch_size", None), ("tf32", None)],
 )  # fmt: skip
 def test_only_a_likely_typo_gets_a_suggestion(typed, meant):
     assert closest(typed, Training.__struct_fields__) == meant

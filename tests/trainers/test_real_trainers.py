@@ -117,7 +117,7 @@ def test_the_rehearsal_finds_what_no_rule_knows(real, trainer, changes, said):
     ],
 )
 def test_a_stale_key_is_caught(real, trainer, key, status):
-    finding = real(trainer, **{key: "no"}).preflight("config.keys").check("config.unknown-key")
+    finding = real(trainer, **{key: "auto"}).preflight("config.keys").check("config.unknown-key")
     assert (finding["status"], finding["fix"].startswith("rename it")) == (status, True)
 
 

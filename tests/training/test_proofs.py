@@ -16,7 +16,7 @@ from gpuready.training.train import train
 from gpuready.workers.token_store import TokenReader, TokenWriter
 from gpuready.workers.training.rehearse import copy_longest_rows
 from gpuready.workflow.start import judged_run
-from standins.project import turns
+from standins.project import turns, write_lines
 
 SMALL_COPY = """
 import json, sys
@@ -103,6 +103,30 @@ def test_a_run_that_changes_no_weight_is_no_success(tuning):
     assert (raised.value.code, (tuning.output / "adapter").exists()) == ("run.too-few-steps", False)
 
 
+def test_checkpointing_is_off_only_with_room_to_spare_and_no_word_in_the_recipe(tuning):
+    def checkpoints(gib):
+        card = replace(find_card("RTX 4090"), total=int(gib * 2**30))
+        return judge(memory.fits, tuning, for_gpu=card)[1].plan.gradient_checkpointing.value
+
+    assert (checkpoints(24), checkpoints(1)) == (False, True)
+    tuning.set(training={"gradient_checkpointing": True})
+    assert checkpoints(24)
+
+
+def test_the_best_adapter_is_kept(tuning):
+    write_lines(tuning.eval, [{"messages": turns("Say it.", "zz qq xx")}])  # which it unlearns
+    tuning.set(training={"max_steps": 24, "eval_steps": 4, "learning_rate": 0.03})
+    options = Options(python=str(tuning.python), device="cpu")
+    summary = train(judged_run(Facts(Project.find(tuning.recipe), options))).summary
+    during = [(loss, step) for step, loss in summary["eval_losses"] if step]
+    assert (summary["eval_loss_after"], summary["best_step"]) == min(during)
+    kept, best, last = (
+        (tuning.output / folder / "adapter_model.safetensors").read_bytes()
+        for folder in ("adapter", ".best-adapter", "checkpoint-24")
+    )
+    assert (kept == best, kept == last) == (True, False)
+
+
 def test_a_patch_whose_target_has_gone_fails_loudly(torch_python):
     script = (
         "import sys, transformers; sys.path.append(sys.argv[1]);"
@@ -135,7 +159,7 @@ def test_rows_too_long_for_a_cpu_are_cut_around_their_answer(tmp_path):
 
 
 def test_the_change_that_is_advised_makes_it_fit(tuning):
-    tuning.edit("config.json", vocab_size=150_000)
+    tuning.edit("config.json", intermediate_size=60_000)
     tuning.put(1, turns("a", "red " * 200))
     tuning.set(training={"per_device_train_batch_size": 64, "gradient_checkpointing": False})
     card = replace(find_card("RTX 4090"), total=6 << 30)
@@ -145,8 +169,8 @@ def test_the_change_that_is_advised_makes_it_fit(tuning):
         "fail",
         True,
     )
-    # The logits in bf16 and float32, at the least.
-    assert finding.figures["memory"]["logits"] >= 64 * 128 * 150_000 * 6
+    # Two layers' gate and up projections in bf16, at the least.
+    assert finding.figures["memory"]["activations"] >= 64 * 127 * 60_000 * 8
     lines = finding.fix.removeprefix("set ").partition(", which")[0].split(" and ")
     tuning.set(training=dict(line.removeprefix("training.").split(": ") for line in lines))
     finding, facts = judge(memory.fits, tuning, for_gpu=card)

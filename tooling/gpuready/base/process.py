@@ -146,6 +146,8 @@ def _forwarding(child: subprocess.Popen[str], enabled: bool) -> Iterator[list[in
         if received and number == signal.SIGINT:
             raise KeyboardInterrupt
         received.append(number)
+        with contextlib.suppress(OSError):  # not through sys.stderr, which may be mid-write
+            os.write(2, b"\nStopping: a step that has begun is finished and saved first.\n")
         child.terminate()
 
     numbers = (signal.SIGINT, signal.SIGTERM) if enabled else ()

@@ -201,6 +201,10 @@ class Facts:
 
         return native.read(self.project, self._offered, self.inputs, self.options.max_steps)
 
+    def do_without_checkpointing(self) -> None:
+        """The one choice in a plan that waits for a measurement."""
+        self.plan = self.plan.without_checkpointing()
+
     @property
     def plan_if_any(self) -> RunPlan | None:
         return self.plan if self.recipe_if_any or self.trainer else None

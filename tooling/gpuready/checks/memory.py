@@ -17,7 +17,7 @@ from gpuready.findings import Finding, failed, passed, skipped, skipped_for, war
 from gpuready.model.errors import ModelError
 from gpuready.model.layers import is_quantized_on_loading
 from gpuready.run.memory import Estimate, least_on_each_gpu, smaller_runs, tensor_budget
-from gpuready.run.plan import RunPlan
+from gpuready.run.plan import RunPlan, Setting, Sharding
 from gpuready.run.sharding import on_each_gpu
 from gpuready.workers import client
 from gpuready.workers.messages.training import MEMORY_TRACE, Trace, TraceRequest
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _TITLE = "A training step fits in memory"
 _NEAR = 0.9
+_AMPLE = 0.6  # of the free memory: a step that needs no more does without checkpointing
 _SHORTEST_USEFUL_ROW = 128
 _OFTEN_RENTED = (
     "T4", "L4", "A10G", "RTX 3090", "RTX 4090", "RTX 5090", "L40S", "RTX A6000", "A100", "H100",
@@ -34,6 +35,8 @@ _OFTEN_RENTED = (
 )  # fmt: skip
 _UNKNOWN = skipped("the free memory is unknown")
 _LARGER = "use a smaller model or more memory"
+_NO_POOLING = ", without which cards do not pool their memory"
+_FSDP = Sharding(library=Setting("fsdp", ""), stage=3)
 
 
 @check("run.memory", title=_TITLE, needs=["model.files"], after=["gpu.free", "config.gpu"])
@@ -58,12 +61,21 @@ def fits(facts: Facts) -> Finding:
     plan, length = facts.plan, _longest_row(facts)
     if obstacle := _beyond_a_trace(plan, model, length):
         return _lower_bound(plan, model, free, obstacle)
-    reply = _trace(facts, model, [(plan, length)], 0)
+    plans = [plan.without_checkpointing(), plan] if plan.chooses_checkpointing else [plan]
+    reply = _trace(
+        facts, model, [(each, length) for each in plans], _AMPLE * free * (not plan.sharding)
+    )
     if reply.error and not facts.trainer:  # another trainer may know better; its rehearsal tells
-        return worker_failure(facts, reply)
-    if obstacle := reply.problem or reply.answers[0]["obstacle"]:
+        failure = worker_failure(facts, reply)
+        if not str(failure.code).startswith("stack."):  # what training imports is rehearsed
+            return failure
+    if obstacle := reply.problem or reply.answers[-1]["obstacle"]:
         return _lower_bound(plan, model, free, f"a step cannot be traced: {obstacle}")
-    estimate = _estimate(plan, model, length, reply.answers[0])
+    trace, estimate = reply.answers[-1], _estimate(plans[0], model, length, reply.answers[0])
+    if plan.chooses_checkpointing and estimate.total <= _AMPLE * free:
+        facts.do_without_checkpointing()
+        plan, trace = facts.plan, reply.answers[0]
+    estimate = _estimate(plan, model, length, trace)
     detail = (
         f"{length:,} tokens a row need {size(estimate.total)} of {size(free)} {_where(plan)}:"
         f" {estimate.describe()}{_cards_that_fit(estimate) if plan.hardware.is_elsewhere else ''}"
@@ -72,7 +84,7 @@ def fits(facts: Facts) -> Finding:
     if estimate.total > _NEAR * free:
         report = failed if estimate.total > free else warned
         fix = _remedy(facts, model, length, free)
-        fix += _more_cards(plan, model, length, reply.answers[0], free)
+        fix += _more_cards(plan, model, length, trace, free)
         finding = report("run.out-of-memory", detail, fix)
     figures = {"total": estimate.total, "available": free, "length": length}
     return replace(finding, figures={"memory": estimate.parts | figures})
@@ -205,13 +217,20 @@ def _remedy(facts: Facts, model: ModelFiles, length: int, free: int) -> str:
 
 
 def _more_cards(plan: RunPlan, model: ModelFiles, length: int, trace: Trace, free: int) -> str:
-    """Only sharding makes use of several cards' memory."""
-    if not plan.sharding or not plan.gpus:
+    """The fewest over which the run fits when it is sharded."""
+    if not plan.gpus or not (plan.sharding or plan.edits.sharding):
         return ""
-    for count in (2**power for power in range(1, 7) if 2**power > plan.hardware.world_size):
+    sharded = replace(plan, sharding=plan.sharding or _FSDP)
+    least = max(plan.hardware.world_size + bool(plan.sharding), 2)
+    for count in sorted({least, *(2**power for power in range(7) if 2**power > least)}):
         hardware = replace(plan.hardware, gpus=plan.gpus[:1] * count, cluster=None)
-        if _estimate(replace(plan, hardware=hardware), model, length, trace).total <= _NEAR * free:
-            return f"; or use {count} of these cards"
+        if (
+            _estimate(replace(sharded, hardware=hardware), model, length, trace).total
+            <= _NEAR * free
+        ):
+            if plan.sharding:
+                return f"; or use {count} of these cards"
+            return f"; or on {count} of these cards set {plan.edits.sharding}{_NO_POOLING}"
     return ""
 
 
@@ -228,6 +247,8 @@ def _weights_too_large(plan: RunPlan, model: ModelFiles, free: int) -> Finding |
         fix = f"set {plan.edits.four_bit}, or {fix}"
     elif run := next(fitting, None):
         fix = f"set {run.edits}, or {fix}"
+    if plan.gpus and plan.edits.sharding and not plan.sharding:
+        fix += f"; or on several cards set {plan.edits.sharding}{_NO_POOLING}"
     if plan.sharding and not plan.hardware.is_counted:
         fix = f"say how many cards there are, as in --for-gpu '8x {plan.gpus[0].name}', or {fix}"
     return failed("run.out-of-memory", detail, fix, plan.base_model.where)

@@ -86,6 +86,8 @@ def worker_failure(facts: Facts, reply: client.Reply[Any]) -> Finding:
     diagnosed = reply.error and reply.error["code"]
     if code and code.startswith("torch."):
         fix = command_for(facts, "fix-torch")
+    elif code == "stack.missing":
+        fix = f"install the package that this names: `{facts.interpreter.pip_install('NAME')}`"
     elif code == "stack.incompatible":
         fix = install_tested_set(facts)
     elif fix is None:

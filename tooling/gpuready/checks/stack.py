@@ -11,13 +11,20 @@ from gpuready.base.process import Command
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
-from gpuready.checks.remedies import install_tested_set, reinstall_bitsandbytes
+from gpuready.checks.remedies import (
+    command_for,
+    install_beside_torch,
+    install_tested_set,
+    reinstall_bitsandbytes,
+)
 from gpuready.findings import Finding, failed, not_applicable, passed, warned
 from gpuready.machine import stack
 from gpuready.machine.architectures import listed, read_architectures
 from gpuready.machine.gpu import Pair, dotted
 from gpuready.machine.packages import Package
 
+_FIRST_TO_SHARD = (2, 7)  # with the FSDP2 calls that we make
+_TESTED_SHARDING = ">=2.13"
 _FIRST_TO_TRY_NEIGHBOURS = (0, 50)  # older bitsandbytes needs a binary for the exact CUDA version
 
 
@@ -32,7 +39,37 @@ def installed(facts: Facts) -> Finding:
     if missing := stack.missing(packages):
         fix = facts.project.command("setup", "--python", short_path(facts.interpreter.executable))
         return failed("stack.missing", f"not installed: {', '.join(missing)}", fix)
-    return passed(", ".join(str(packages[name]) for name in stack.STACK))
+    return _recipes_needs(facts) or passed(", ".join(str(packages[name]) for name in stack.STACK))
+
+
+def _recipes_needs(facts: Facts) -> Finding | None:
+    if (plan := facts.plan_if_any) is None or plan.hardware.is_elsewhere:
+        return None
+    if plan.sharding and facts.torch.version.release < _FIRST_TO_SHARD:
+        detail = (
+            f"sharding needs torch {dotted(_FIRST_TO_SHARD)} or later, and this is {facts.torch}"
+        )
+        repair = command_for(facts, "fix-torch", "--torch", _TESTED_SHARDING)
+        return failed("stack.incompatible", detail, repair, plan.sharding.library.where)
+    for need in (need for need in plan.needs if need.setting is not plan.attention):
+        if not any(name in facts.environment.packages for name in need.packages):
+            fix = f"run `{install_beside_torch(facts, need.packages[0])}`, or {need.way_out}"
+            detail = f"{need.name} needs {need.packages[0]}, which is not installed"
+            return failed("stack.missing", detail, fix, need.setting.where)
+        if "wandb" in need.packages and not _can_reach_wandb():
+            fix = f"run `wandb login`, set WANDB_API_KEY or WANDB_MODE=offline, or {need.way_out}"
+            return failed("config.bad-value", "wandb is not logged in", fix, need.setting.where)
+    return None
+
+
+def _can_reach_wandb() -> bool:
+    """Without a key it stops the run to ask for one."""
+    keys = Path(os.environ.get("NETRC", "~/.netrc")).expanduser()
+    return bool(
+        os.environ.get("WANDB_MODE") in ("offline", "disabled", "dryrun")
+        or any(os.environ.get(f"WANDB_{name}") for name in ("API_KEY", "IDENTITY_TOKEN_FILE"))
+        or (keys.is_file() and re.search(rb"wandb|login\s+user\b", keys.read_bytes()))
+    )
 
 
 @check(

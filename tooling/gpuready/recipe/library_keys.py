@@ -76,15 +76,15 @@ _KEYS = {
         dataloader_pin_memory dataloader_prefetch_factor ddp_backend ddp_broadcast_buffers
         ddp_bucket_cap_mb ddp_find_unused_parameters ddp_timeout deepspeed device_map disable_tqdm
         do_eval do_predict do_train dtype eval_accumulation_steps eval_delay eval_on_start
-        eval_steps eval_strategy evaluation_strategy fp16_full_eval fp16_opt_level fsdp fsdp_config
+        eval_strategy evaluation_strategy fp16_full_eval fp16_opt_level fsdp fsdp_config
         full_determinism gradient_checkpointing_kwargs greater_is_better group_by_length
         hub_model_id hub_private_repo hub_revision hub_strategy hub_token ignore_data_skip
         include_num_input_tokens_seen label_names label_smoothing_factor length_column_name
         liger_kernel_config llm_int8_skip_modules llm_int8_threshold load_best_model_at_end
         load_in_8bit local_rank log_level log_on_each_node logging_dir logging_first_step
-        logging_nan_inf_filter logging_strategy lr_scheduler_kwargs max_steps metric_for_best_model
+        logging_nan_inf_filter logging_strategy lr_scheduler_kwargs metric_for_best_model
         neftune_noise_alpha no_cuda optim_args optim_target_modules overwrite_output_dir
-        per_device_eval_batch_size prediction_loss_only push_to_hub remove_unused_columns report_to
+        per_device_eval_batch_size prediction_loss_only push_to_hub remove_unused_columns
         resume_from_checkpoint revision run_name save_on_each_node save_only_model save_safetensors
         save_strategy skip_memory_metrics tf32 torch_compile torch_compile_backend
         torch_compile_mode torch_dtype torch_empty_cache_steps train_sampling_strategy use_cache
@@ -125,7 +125,6 @@ _OUR_NAMES = {
     **dict.fromkeys(("dtype", "torch_dtype"), "training.bf16 or training.fp16"),
 }
 _OUR_FLAGS = {
-    "max_steps": "--max-steps",
     "resume_from_checkpoint": "--resume",
     **dict.fromkeys(("no_cuda", "use_cpu"), "--device cpu"),
 }

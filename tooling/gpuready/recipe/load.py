@@ -176,6 +176,12 @@ def _conflicts(values: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     if values.get("training.warmup_steps") and values.get("training.warmup_ratio"):
         detail = "training.warmup_steps and training.warmup_ratio are both set"
         yield "training.warmup_ratio", detail, "keep one of them"
+    if values.get("training.sharding") == "fsdp":
+        if values.get("training.optim", "sgd") not in ("adamw_torch", "adamw_torch_fused", "sgd"):
+            detail = f"{values['training.optim']} cannot step sharded weights"
+            yield "training.optim", detail, "set training.optim: adamw_torch"
+        for key in filter(values.get, ("lora.modules_to_save", "model.special_tokens")):
+            yield key, f"{key} does not work with training.sharding", "keep one of them"
     for code in values.get("preflight.ignore", ()):
         if is_misspelt(code):
             yield "preflight.ignore", f"{code} is not a finding code", suggest(code, CODES)

@@ -60,6 +60,7 @@ class Lora(Section, frozen=True):
 class Training(Section, frozen=True):
     output_dir: Text = "outputs/run"
     num_train_epochs: AboveZero = 3
+    max_steps: Positive | None = None
     per_device_train_batch_size: Positive = 1
     gradient_accumulation_steps: Positive = 1
     learning_rate: Annotated[float, Meta(gt=0, lt=1)] = 2e-4
@@ -70,7 +71,10 @@ class Training(Section, frozen=True):
     logging_steps: Positive = 10
     save_steps: Positive = 100
     save_total_limit: Positive = 2
-    gradient_checkpointing: bool = True
+    eval_steps: Positive | None = None
+    report_to: Literal["none", "tensorboard", "wandb"] = "none"
+    sharding: Literal["none", "fsdp"] = "none"
+    gradient_checkpointing: bool = True  # when it is not written, the memory trace may turn it off
     optim: Optimizer = "adamw_torch"
     # With neither set, the GPU decides: bf16 where it has it, else fp16.
     bf16: bool | None = None

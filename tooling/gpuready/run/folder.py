@@ -11,7 +11,7 @@ from typing import Any
 from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write
-from gpuready.workers.checkpoints import find_checkpoints
+from gpuready.workers.checkpoints import BEST, find_checkpoints
 
 RUN_VERSION = 1
 _ELSEWHERE = "move it away, or name another training.output_dir"
@@ -72,7 +72,8 @@ class RunFolder:
 
     def set_aside(self, *, keep_checkpoints: bool) -> Path | None:
         """Move what an earlier run made into a numbered folder: a GPU's hours went into it."""
-        made = [*self._results, *([] if keep_checkpoints else self.checkpoints.values())]
+        progress = [*self.checkpoints.values(), self.path / BEST]
+        made = [*self._results, *([] if keep_checkpoints else progress)]
         if not (present := [path for path in made if path.exists()]):
             return None
         names = (self.path / f"previous-{number}" for number in itertools.count(1))

@@ -69,7 +69,7 @@ def has_experts(model: ModelFiles) -> bool:
 
 def traced_step(plan: RunPlan, model: ModelFiles, length: int) -> Step:
     job = model_job(plan, model, "cuda" if plan.gpus else "cpu")
-    weights = loaded_dtype(plan, model.config)
+    weights, is_ours = loaded_dtype(plan, model.config), plan.trainer == "gpuready"
     if plan.lora is None and plan.trains_in_float32 and not plan.sharding:
         weights = "float32"
     if job["lora"] and plan.trainer == "axolotl" and has_experts(model):
@@ -86,7 +86,8 @@ def traced_step(plan: RunPlan, model: ModelFiles, length: int) -> Step:
         "accumulates": plan.gradient_accumulation_steps.value > 1 or plan.sharding is not None,
         "optimizer": plan.optimizer.value,
         "weights": weights,
-        "holds_logits": not plan.chunked_loss and plan.method != "reward",
+        "is_lean": is_ours,
+        "holds_logits": is_ours or not (plan.chunked_loss or plan.method == "reward"),
         "reference_pass": plan.has_reference,
     }
 
@@ -116,6 +117,8 @@ def training_job(plan: RunPlan, inputs: Inputs) -> TrainingJob:
             "save_steps": training.save_steps,
             "max_grad_norm": training.max_grad_norm,
             "seed": training.seed,
+            "eval_steps": training.eval_steps if scans.eval and scans.eval.summary.kept else None,
+            "report_to": training.report_to,
         },
         "warmup_ratio": training.warmup_ratio,
         "checkpoints_kept": plan.checkpoints_kept,
@@ -123,6 +126,7 @@ def training_job(plan: RunPlan, inputs: Inputs) -> TrainingJob:
         "special_tokens": {"pad_token": pad, "eos_token": tokenizer.special.get("eos_token", pad)},
         "pad_id": pad_id,
         "has_experts": has_experts(inputs.model),
+        "sharded": plan.sharding is not None,
         "tokens": {"train": str(scans.train.folder)}
         | ({"eval": str(scans.eval.folder)} if scans.eval else {}),
     }

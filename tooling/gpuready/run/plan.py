@@ -104,6 +104,7 @@ class Edits:
     sdpa: str
     lora: str | None = None  # in place of full tuning
     half_weights: str | None = None
+    sharding: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +133,8 @@ class RunPlan:
     weights_dtype: Dtype | Literal["auto"] | None = None  # as loaded; None is the precision
     trains_in_float32: bool = False  # of the model's own weights; an adapter's always are
     chunked_loss: bool = False  # the logits are never held whole
+    pads_batches: bool = True  # to their longest row
+    chooses_checkpointing: bool = False  # it is on only until a trace shows that it is not needed
     fills_rows: bool = False  # packing or padding makes each as long as the limit
     drops_last_batch: bool = False  # if it is not full
     has_reference: bool = False  # the loss compares with the model as it was
@@ -188,6 +191,23 @@ class RunPlan:
             gradient_accumulation_steps=self.gradient_accumulation_steps.to(rows // size),
         )
 
+    def describe(self) -> str:
+        """What will run, in one line."""
+        tuning = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}.get(
+            self.adapter, "tuning"
+        )
+        count = self.hardware.world_size
+        device = f"{count} x {self.gpus[0].name}" if self.gpus else "the CPU"
+        rows = self.batch_size.value * self.gradient_accumulation_steps.value * count
+        return (
+            f"{tuning} of {self.base_model.value} in {self.precision.value} on {device}"
+            f"{', sharded' if self.sharding else ''}, {rows:,} rows a step"
+        )
+
+    def without_checkpointing(self) -> RunPlan:
+        setting = self.gradient_checkpointing.to(False)
+        return replace(self, gradient_checkpointing=setting, chooses_checkpointing=False)
+
     def to_json(self, steps: int | None = None) -> dict[str, Any]:
         return {
             "trainer": self.trainer,
@@ -198,6 +218,7 @@ class RunPlan:
             "max_seq_length": self.max_seq_length.value,
             "batch_size": self.batch_size.value,
             "gradient_accumulation_steps": self.gradient_accumulation_steps.value,
+            "gradient_checkpointing": self.gradient_checkpointing.value,
             "gpus": len(self.gpus) * self.hardware.nodes,
             "steps": steps or self.schedule.max_steps.value,
             "unchecked_keys": list(self.unchecked_keys),

@@ -6,7 +6,8 @@ from gpuready.run.memory import Estimate
 from gpuready.run.plan import RunPlan, Sharding
 from gpuready.workers.messages.training import Step, Trace
 
-_UNITS_GATHERED = 2  # the one in use, and the next
+# Of 4-bit weights' bytes, those of their scales, which every GPU keeps whole.
+_SCALES = {True: 0.03, False: 0.11}
 
 
 def on_each_gpu(plan: RunPlan, step: Step, trace: Trace) -> Estimate:
@@ -47,7 +48,9 @@ def _sharded(
         shares["weights"] = shares["reference"] = 0 if sharding.offloads_weights else 1 / gpus
         # FSDP's stage 2 keeps each unit from the forward pass to the backward.
         whole = trace["parts"]["weights"] * 2 // width
-        parts["gathered"] = whole if stage == 2 else _UNITS_GATHERED * 2 * trace["largest_unit"]
+        parts["gathered"] = whole if stage == 2 else trace["gathered"]
+        if plan.quantization.bits.value == 4:
+            shares["weights"] += _SCALES[plan.quantization.double_quant] * (1 - 1 / gpus)
     if stage >= 2 and not plan.lora:
         parts["gathered"] = parts.get("gathered", 0) + 4 * trace["largest_unit"]  # its gradient
     return {name: int(amount * shares.get(name, 1)) for name, amount in parts.items()}

@@ -50,6 +50,7 @@ def train(
     )
     facts = Facts(Project.find(config, trainer, method, set), options)
     require_our_trainer(facts)
+    console.say(f"Plan: {facts.plan.describe()}.\nRunning the preflight...")
     report = run_preflight(facts)
     if report.exit_code:
         return show_report(report, json=json)

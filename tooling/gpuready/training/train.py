@@ -44,6 +44,10 @@ _FREE_TO_CHANGE = (
     "save_total_limit",
     "gradient_checkpointing",
     "num_train_epochs",
+    "max_steps",
+    "eval_steps",
+    "report_to",
+    "sharding",
 )
 _NOT_THE_RECIPES_FAULT = (
     "host.disk", "host.ram", "host.shm", "gpu.busy", "gpu.unhealthy", "run.fragmented",
@@ -68,6 +72,8 @@ class Trained:
             if before and after
             else ""
         )
+        if (best := summary.get("best_step")) and best != summary["steps"]:
+            loss += f" at step {best}, the best, whose adapter is kept"
         return (
             f"Trained {plural(summary['steps'], 'step')}{loss}.\n"
             f"The adapter is {short_path(summary['adapter'])}, beside summary.json and loss.svg.\n"
@@ -137,17 +143,14 @@ def train(run: Run, *, resume: bool = False) -> Trained:
         }
         if not cluster and hardware.driver and (count := len(hardware.driver.visible)) > 1:
             say(f"Using one GPU; --nproc-per-node {count} would use them all.")
+        say("Starting the trainer...")
         python, start = run.environment.interpreter.executable, time.monotonic()
         launcher = cluster.launcher(python) if cluster else [python]
         with Relay(_log_file(folder, rank), "train", f"from step {step}") as log:
             reply = client.call_ranks(launcher, RUN, request, env=hardware.variables, relay=log)
             result = _result(run, reply, log)
         summary = _summary(run, result) | {"seconds": round(time.monotonic() - start, 1)}
-        evaluations = (
-            (0, result["eval_loss_before"]),
-            (result["steps"], result["eval_loss_after"]),
-        )
-        points = [(step, loss) for step, loss in evaluations if loss is not None]
+        points = list({int(step): loss for step, loss in result["eval_losses"]}.items())
         atomic_write(folder.plot, loss_plot(result["losses"], points))
         folder.write("summary", summary)
     if result["finished"]:
@@ -167,8 +170,9 @@ def _log_file(folder: RunFolder, node: str) -> Path:
 def _again(run: Run) -> Command:
     if run.folder.checkpoints:
         return run.command("train", "--resume", *run.flags)
-    steps = run.plan.schedule.max_steps.value
-    return run.command("train", *run.flags, *(("--max-steps", str(steps)) if steps else ()))
+    steps = run.plan.schedule.max_steps
+    flag = (steps.key, str(steps.value)) if steps.key == "--max-steps" else ()
+    return run.command("train", *run.flags, *flag)
 
 
 def _begin(run: Run, resume: bool) -> tuple[int, int | None]:

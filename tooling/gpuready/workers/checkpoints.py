@@ -8,6 +8,7 @@ import re
 import shutil
 from pathlib import Path
 
+BEST = ".best-adapter"  # so far, until the run ends and it becomes the result
 _NAME = re.compile(r"checkpoint-([0-9]{1,18})(\.gpuready)*")
 _FILES = {
     "adapter_config.json", "adapter_model.safetensors", "trainer_state.json", "state.json",

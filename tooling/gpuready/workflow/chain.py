@@ -186,7 +186,9 @@ class Chain:
         run = judged_run(self.facts)
         earlier = run.folder.read("run")
         # A trial cut short by --max-steps is not the run that the recipe asks for.
-        same_run = not run.changed_since(earlier) and not earlier["max_steps"]
+        same_run = not run.changed_since(earlier) and (
+            earlier["max_steps"] == run.plan.schedule.max_steps.value
+        )
         result = train(run, resume=same_run and not self.force)
         say(result.describe())
         self.next_command = result.next_command

@@ -8,9 +8,9 @@ from gpuready.project import Project
 from gpuready.recipe.schema import Training
 from gpuready.run.hardware import Hardware
 from gpuready.run.inputs import Inputs
-from gpuready.run.plan import Edits, Lora, Quantization, RunPlan, Schedule, Setting
+from gpuready.run.plan import Edits, Lora, Quantization, RunPlan, Schedule, Setting, Sharding
 from gpuready.run.precision import overflows_fp16
-from gpuready.run.trainers.needs import attention_needs
+from gpuready.run.trainers.needs import attention_needs, tracker_need
 from gpuready.workers.messages.training import Dtype
 
 T = TypeVar("T")
@@ -34,10 +34,17 @@ def read(
     # Unlike the others, it uses one of this machine's GPUs unless it is told to use more.
     processes = offered.cluster.processes if offered.cluster else 1
     hardware = offered if offered.is_elsewhere else offered.first(processes)
+    sharding = None
+    if training.sharding == "fsdp":
+        sharding = Sharding(library=setting("training.sharding", "fsdp"), stage=3)
+        if len(offered.gpus) > 1 and not offered.cluster:
+            hardware = offered.spread(len(offered.gpus))
+    steps = setting("training.max_steps", training.max_steps)
     precision = _precision(training, hardware, inputs)
     compute = quantization.bnb_4bit_compute_dtype
     warmup = "warmup_ratio" if training.warmup_ratio else "warmup_steps"
     attention = setting("model.attn_implementation", model.attn_implementation)
+    tracker = setting("training.report_to", training.report_to)
     return RunPlan(
         trainer="gpuready",
         config=loaded.path,
@@ -80,7 +87,7 @@ def read(
         ),
         schedule=Schedule(
             epochs=setting("training.num_train_epochs", training.num_train_epochs),
-            max_steps=Setting(max_steps, "--max-steps", is_default=max_steps is None),
+            max_steps=Setting(max_steps, "--max-steps", is_default=False) if max_steps else steps,
             scheduler=setting("training.lr_scheduler_type", training.lr_scheduler_type),
             warmup=setting(f"training.{warmup}", getattr(training, warmup)),
         ),
@@ -88,7 +95,11 @@ def read(
         checkpoints_kept=training.save_total_limit,
         hardware=hardware,
         edits=_EDITS,
-        needs=tuple(attention_needs(attention, _EDITS.sdpa)),
+        sharding=sharding,
+        chunked_loss=True,
+        pads_batches=False,
+        chooses_checkpointing="training.gradient_checkpointing" not in loaded.lines,
+        needs=(*attention_needs(attention, _EDITS.sdpa), *tracker_need(tracker)),
     )
 
 
@@ -100,6 +111,7 @@ _EDITS = Edits(
     float16="training.bf16: false and training.fp16: true",
     float32="training.bf16: false and training.fp16: false",
     sdpa="model.attn_implementation: sdpa",
+    sharding="training.sharding: fsdp",
 )
 
 

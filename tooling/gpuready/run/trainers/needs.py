@@ -80,10 +80,12 @@ def switch_needs(file: ConfigFile, packages: Mapping[str, str]) -> Iterator[Need
 def tracker_needs(file: ConfigFile) -> Iterator[Need]:
     named = file["report_to"]
     for tracker in named if isinstance(named, list) else [named]:
-        if isinstance(tracker, str) and tracker in _TRACKERS:
-            yield Need(
-                setting=file.setting("report_to", tracker),
-                name=f"logging to {tracker}",
-                way_out="set report_to: none",
-                packages=_TRACKERS[tracker],
-            )
+        yield from tracker_need(file.setting("report_to", str(tracker)))
+
+
+def tracker_need(tracker: Setting[str]) -> Iterator[Need]:
+    if packages := _TRACKERS.get(tracker.value):
+        way_out = f"set {tracker.key}: none"
+        yield Need(
+            setting=tracker, name=f"logging to {tracker.value}", way_out=way_out, packages=packages
+        )

@@ -56,6 +56,8 @@ class Arguments(TypedDict):
     optim: str
     max_grad_norm: float
     seed: int
+    eval_steps: int | None
+    report_to: str
 
 
 class TrainingJob(TypedDict):
@@ -67,6 +69,7 @@ class TrainingJob(TypedDict):
     special_tokens: dict[str, str]
     pad_id: int
     has_experts: bool
+    sharded: bool
     tokens: dict[str, str]  # the token store of "train", and of "eval" if there is one
 
 
@@ -84,6 +87,8 @@ class RunResult(TypedDict):
     planned_steps: int
     eval_loss_before: float | None
     eval_loss_after: float | None
+    best_step: int | None  # whose adapter was kept, if evaluations during the run chose one
+    eval_losses: list[list[float]]
     losses: list[list[float]]  # step, loss
     step_seconds: float | None  # the median, without saving and evaluating
     processes: int
@@ -118,6 +123,7 @@ class Step(TypedDict):
     weights: (
         Dtype  # as they are loaded, which is the model's own precision unless it says otherwise
     )
+    is_lean: bool  # our own trainer's forward pass, where the model allows it
     holds_logits: bool  # for every position at once
     reference_pass: bool  # a second forward pass, without gradients
 
@@ -131,6 +137,7 @@ class Trace(TypedDict):
     parts: dict[str, int]  # bytes at the peak
     trained: int  # parameters
     largest_unit: int  # parameters of the largest layer or embedding, which sharding gathers whole
+    gathered: int  # bytes that sharding holds whole at once: the head, and three layers
     obstacle: str | None  # what fake tensors cannot do, although real ones can
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import peft
@@ -40,10 +41,10 @@ def add_adapter(model: Any, job: ModelJob, checkpoint: str | None = None) -> Any
     return peft.get_peft_model(model, config)
 
 
-def has_learnt(model: Any, adapter: str = "default") -> bool:
+def has_learnt(weights: Mapping[str, Any], adapter: str = "default") -> bool:
     return any(
         parameter.any()
-        for name, parameter in model.named_parameters()
+        for name, parameter in weights.items()
         if any(f"{factor}{adapter}" in name for factor in _ZERO_AT_FIRST)
     )
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate.utils import convert_to_fp32
+from peft.tuners.lora import LoraLayer
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -34,6 +35,7 @@ from gpuready.workers.messages.training import (
 from gpuready.workers.protocol import Stage, explain
 from gpuready.workers.training import patches
 from gpuready.workers.training.adapter import add_adapter
+from gpuready.workers.training.lean import find_shortcuts, take_shortcuts
 from gpuready.workers.training.model import build, dtype_of, read_config
 from gpuready.workers.training.rehearse import save_small_copy
 
@@ -118,8 +120,14 @@ def _build(step: Step) -> Any:
     config = read_config(job)
     vars(config).pop("quantization_config", None)  # the job says how it is quantized
     model = build(job, config, dtype=dtype, attn_implementation=attention)
+    if is_ours := step["is_lean"]:
+        step["is_lean"] = any(shortcuts := find_shortcuts(job))
+        take_shortcuts(model, shortcuts)
     with torch.device("meta"):
-        return add_adapter(model, job).train()
+        model = add_adapter(model, job).train()
+    if is_ours:
+        patches.save_activations(model, job)
+    return model
 
 
 def _make_fake(model: Any) -> None:
@@ -149,6 +157,17 @@ def _largest_unit(model: Any) -> int:
     return max(sum(parameter.numel() for parameter in unit.parameters()) for unit in units)
 
 
+def _gathered_bytes(model: Any) -> int:
+    """The head, the layer that runs, the next, and the buffer that the next arrives in."""
+
+    def size(module: Any) -> int:
+        return sum(weight.numel() * weight.element_size() for weight in module.parameters())
+
+    stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    largest = max((size(layer) for stack in stacks for layer in stack), default=0)
+    return size(model.get_output_embeddings()) + 3 * largest
+
+
 def predict(step: Step, model: Any) -> Trace:
     job, largest_unit = step["model"], _largest_unit(model)
     trained_part, gradient_part = (
@@ -158,8 +177,9 @@ def predict(step: Step, model: Any) -> Trace:
         _make_fake(model)
         if job["quantization"]:
             _pack(model, job["quantization"])
-            if job["precision"] != "float32":
-                patches.leave_casts_to_autocast(model)
+            for module in model.modules() if job["precision"] != "float32" else ():
+                if isinstance(module, LoraLayer):  # as peft's own 4-bit layers do
+                    patches.leave_cast_to_autocast(module)
         live = _LiveStorage(model.config.get_text_config().vocab_size)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         for parameter in trained if step["accumulates"] else ():
@@ -177,6 +197,7 @@ def predict(step: Step, model: Any) -> Trace:
         "parts": {name: parts.get(name, 0) for name in names},
         "trained": sum(parameter.numel() for parameter in trained),
         "largest_unit": largest_unit,
+        "gathered": _gathered_bytes(model),
         "obstacle": None,
     }
 
@@ -194,6 +215,8 @@ def _loss(model: Any, step: Step) -> Any:
     precision, mask = step["model"]["precision"], torch.ones_like(ids)
     mixed = precision != "float32"
     with torch.autocast("cpu", _traceable(precision) if mixed else None, enabled=mixed):
+        if step["is_lean"]:
+            return model(input_ids=ids, attention_mask=mask, labels=ids, is_full=True).loss
         if not step["holds_logits"]:
             kept = max(_TOKENS_A_CHUNK // len(ids), 1)
             chunk = model(input_ids=ids, attention_mask=mask, logits_to_keep=kept).logits
@@ -214,7 +237,13 @@ def handle(request: TraceRequest) -> Iterator[Trace | Stage]:
         except Exception as error:
             if not isinstance(error, _NEEDS_REAL_VALUES) and not _only_the_trace_fails(step):
                 raise
-            yield {"parts": {}, "trained": 0, "largest_unit": 0, "obstacle": explain(error)}
+            yield {
+                "parts": {},
+                "trained": 0,
+                "largest_unit": 0,
+                "gathered": 0,
+                "obstacle": explain(error),
+            }
             return
         yield trace
         if sum(trace["parts"].values()) <= request["budget"]:

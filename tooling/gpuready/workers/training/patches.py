@@ -6,14 +6,19 @@ nothing, silently. So each one first checks that its target is there.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
+from gpuready.workers.messages.training import ModelJob
 from gpuready.workers.protocol import KnownFault
+from gpuready.workers.training.dropout import project_with_dropout
 
 # The private methods of transformers' Trainer that ours replaces, so that nothing is pickled.
 _TRAINER_METHODS = (
@@ -41,6 +46,16 @@ def use_fused_attention() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
+def replace_attention(model: Any, function: Callable[..., Any]) -> None:
+    """`function` gets the name of the kernel that it replaces. transformers makes it no mask."""
+    config = model.config.get_text_config()
+    _require(config, "_attn_implementation", "transformers")
+    name = f"gpuready_{config._attn_implementation}"
+    replacement = functools.partial(function, config._attn_implementation)
+    transformers.AttentionInterface.register(name, replacement)
+    config._attn_implementation = name
+
+
 def keep_4bit_weights_trainable(model: Any) -> None:
     """On a CPU with AVX512-BF16, evaluating would repack them into a form that cannot train."""
     import bitsandbytes
@@ -52,14 +67,37 @@ def keep_4bit_weights_trainable(model: Any) -> None:
                 module.support_avx512bf16_for_cpu = False
 
 
-def leave_casts_to_autocast(model: Any) -> None:
-    """As peft's 4-bit LoRA layer does, for a trace that has only stand-ins for such layers."""
+def save_activations(model: Any, job: ModelJob) -> None:
+    """For a model with its adapter. No product of weights is computed more often for it."""
     from peft.tuners.lora import LoraLayer
 
-    for module in model.modules():
+    for module in list(model.modules()):
         if isinstance(module, LoraLayer):
-            _require(module, "cast_input_dtype_enabled", "peft")
-            module.cast_input_dtype_enabled = False
+            if job["precision"] != "float32":
+                leave_cast_to_autocast(module)
+            for name, down in module.lora_A.items():
+                dropout = module.lora_dropout[name]
+                if type(down) is torch.nn.Linear and isinstance(dropout, torch.nn.Dropout):
+                    module.lora_dropout[name] = torch.nn.Identity()
+                    down.forward = functools.partial(project_with_dropout, down, dropout.p)
+        elif job["gradient_checkpointing"] and type(module).__name__.endswith("RMSNorm"):
+            # Its float32 copies are much of a layer's peak, and cost little to make again.
+            module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
+
+
+def leave_cast_to_autocast(layer: Any) -> None:
+    """peft copies a layer's input into the adapter's float32, which autocast then undoes."""
+    _require(layer, "cast_input_dtype_enabled", "peft")
+    layer.cast_input_dtype_enabled = False
+
+
+def keep_out_of_ddp(model: Any) -> None:
+    """accelerate would wrap a sharded model too. It leaves alone one that it has prepared."""
+    import accelerate
+
+    if "_is_accelerate_prepared" not in inspect.getsource(accelerate.Accelerator.prepare_model):
+        _require(accelerate.Accelerator, "_is_accelerate_prepared", "accelerate")
+    model._is_accelerate_prepared = True
 
 
 def keep_adapter_in_float32(model: Any) -> None:
@@ -79,9 +117,6 @@ class TrainerHooks:
     def save_checkpoint(self) -> None:
         raise NotImplementedError
 
-    def load_adapter(self, checkpoint: str) -> None:
-        raise NotImplementedError
-
     def load_training_state(self, checkpoint: str) -> None:
         raise NotImplementedError
 
@@ -93,7 +128,7 @@ class TrainerHooks:
         self.save_checkpoint()
 
     def _load_from_checkpoint(self, checkpoint: str, *_: Any, **__: Any) -> None:
-        self.load_adapter(checkpoint)
+        """`make_trainer` has, through the CPU. peft would have every rank load it onto GPU 0."""
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint:

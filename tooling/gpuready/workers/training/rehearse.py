@@ -126,7 +126,8 @@ def _shorten(job: TrainingJob, scratch: Path) -> None:
     )
     # A warm-up as long as these two steps would try what the real run never meets.
     arguments["warmup_steps"] = int(bool(arguments["warmup_steps"] or job["warmup_ratio"]))
-    job["warmup_ratio"] = 0
+    job["warmup_ratio"], arguments["report_to"] = 0, "none"
+    arguments["eval_steps"] = arguments["eval_steps"] and 1
     arguments["save_steps"], job["checkpoints_kept"] = 1, 2
     rows = scratch / "tokens"
     copy_longest_rows(

@@ -22,7 +22,8 @@ from gpuready.workers.checkpoints import find_checkpoints
 from gpuready.workers.messages.training import RUN, RunRequest, RunResult
 from gpuready.workers.protocol import KnownFault
 from gpuready.workers.training.adapter import has_learnt
-from gpuready.workers.training.trainer import Trainer, make_arguments, make_trainer, publish
+from gpuready.workers.training.best import KeepBest
+from gpuready.workers.training.trainer import Trainer, make_arguments, make_trainer
 
 _FIRST_LOSS_SCALE = 2**16
 
@@ -33,6 +34,9 @@ class _SaveOnSignal(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, supervisor: int):
         self._supervisor = psutil.Process(supervisor)
         self._asked = self.stopped = False
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        """Until now there was nothing to save, and a signal ended the process at once."""
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_asked", True))
 
@@ -53,6 +57,8 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc]
     """A bar on a terminal, and a line for each logged loss anywhere else."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        first = "Evaluating the base model, then training" if args.eval_on_start else "Training"
+        _say(args, f"{first} to step {state.max_steps:,}...")
         self._start = time.monotonic(), state.global_step
         hidden = None if state.is_local_process_zero else True
         self._bar = tqdm(
@@ -98,6 +104,11 @@ class _StepTimes(transformers.TrainerCallback):  # type: ignore[misc]
         self.seconds.append(time.monotonic() - self._began)
 
 
+def _say(arguments: Any, text: str) -> None:
+    if arguments.local_process_index == 0:
+        print(text, file=sys.stderr, flush=True)
+
+
 def _from_every_rank(number: int, device: Any) -> list[int]:
     if not torch.distributed.is_initialized():
         return [number]
@@ -111,9 +122,7 @@ def _from_every_rank(number: int, device: Any) -> list[int]:
 
 def _require_one_adapter(trainer: Trainer) -> None:
     """Ranks whose gradients are not shared each learn from a part of the data, silently."""
-    total = sum(
-        p.detach().double().abs().sum() for p in trainer.model.parameters() if p.requires_grad
-    )
+    total = sum(weight.double().abs().sum() for weight in trainer.trained_weights().values())
     totals = _from_every_rank(int(total * 1e6), trainer.args.device)
     if max(totals) - min(totals) > 1e-6 * max(totals):
         raise RuntimeError("the processes ended with different adapters, so none was saved")
@@ -123,7 +132,7 @@ def _require_change(trainer: Trainer, rehearsal: bool) -> None:
     # In fp16, steps are skipped by design until the loss scale has fallen far enough.
     scaler = trainer.accelerator.scaler
     skipped = scaler is not None and scaler.get_scale() < _FIRST_LOSS_SCALE
-    if has_learnt(trainer.model) or (rehearsal and skipped):
+    if has_learnt(trainer.trained_weights()) or (rehearsal and skipped):
         return
     steps = trainer.state.global_step
     unchanged = f"the adapter is unchanged after step {steps}"
@@ -145,19 +154,23 @@ def train(request: RunRequest, *, rehearsal: bool = False) -> RunResult:
     arguments = make_arguments(job, request["output"], request["max_steps"])
     checkpoint = _common_checkpoint(request, arguments.device)
     times = _StepTimes()
+    _say(arguments, "Loading the model...")
     trainer = make_trainer(job, arguments, [times, stopper, _Progress()], checkpoint)
     # Inside `train`: a model that was evaluated first is never wrapped to share its gradients.
     trainer.args.eval_on_start = checkpoint is None and trainer.eval_dataset is not None
+    trainer.add_callback(best := KeepBest(trainer))
     trainer.train(resume_from_checkpoint=checkpoint)
     _require_one_adapter(trainer)
     if not stopper.stopped:
         _require_change(trainer, rehearsal)
     history = trainer.state.log_history
     before = next((entry["eval_loss"] for entry in history if "eval_loss" in entry), None)
-    after = None if stopper.stopped or before is None else trainer.evaluate()["eval_loss"]
-    if not stopper.stopped and trainer.is_local_process_zero():
-        trainer.save_adapter(partial := trainer.partial_folder())
-        publish(partial, Path(request["output"], "adapter"))
+    after = best_step = None
+    if not stopper.stopped:
+        if before is not None:
+            _say(arguments, "Evaluating the tuned model...")
+            after = trainer.evaluate()["eval_loss"]
+        best_step, after = best.publish(Path(request["output"], "adapter"), after)
     on_gpu = job["model"]["device"] == "cuda"
     result: RunResult = {
         "finished": not stopper.stopped,
@@ -165,6 +178,8 @@ def train(request: RunRequest, *, rehearsal: bool = False) -> RunResult:
         "planned_steps": trainer.state.max_steps,
         "eval_loss_before": before,
         "eval_loss_after": after,
+        "best_step": best_step,
+        "eval_losses": [[e["step"], e["eval_loss"]] for e in history if "eval_loss" in e],
         "losses": [[e["step"], e["loss"]] for e in history if "loss" in e],
         "step_seconds": statistics.median(times.seconds) if times.seconds else None,
         "processes": trainer.args.world_size,

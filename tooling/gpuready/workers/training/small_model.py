@@ -22,7 +22,9 @@ _QUANTIZED_BLOCK = 64  # a real model's width is whole blocks, which bitsandbyte
 _OTHER_TOWERS = ("vision_config", "audio_config")
 
 
-def make_small_model(job: ModelJob, *, whole_vocabulary: bool = False) -> Any | None:
+def make_small_model(
+    job: ModelJob, *, whole_vocabulary: bool = False, window: int | None = None
+) -> Any | None:
     """The smallest copy that has every kind of weight and runs, with random weights.
 
     One size can be tied to another in ways that only the model's code knows, so a copy that fails
@@ -30,12 +32,15 @@ def make_small_model(job: ModelJob, *, whole_vocabulary: bool = False) -> Any | 
     """
     real = read_config(job)
     vars(real).pop("quantization_config", None)
+    if window:  # so that short rows pass a sliding one
+        _limit(real.get_text_config(), {"sliding_window": window})
     kinds = _kinds_of_weight(build(job, copy.deepcopy(real)))
+    eager = "eager" if job["attention"] == "eager" else None
     for config in _candidates(real, whole_vocabulary):
         with contextlib.suppress(Exception):
             empty = build(job, copy.deepcopy(config))
             if _kinds_of_weight(empty) >= kinds and empty.num_parameters() <= _MOST_PARAMETERS:
-                model = build(job, config, "cpu")
+                model = build(job, config, "cpu", dtype=torch.float32, attn_implementation=eager)
                 with torch.no_grad():
                     model(input_ids=torch.arange(8)[None])
                 return model

@@ -21,15 +21,17 @@ from gpuready.workers.protocol import KnownFault
 from gpuready.workers.token_store import TokenReader
 from gpuready.workers.training import patches
 from gpuready.workers.training.adapter import add_adapter
+from gpuready.workers.training.lean import find_shortcuts, take_shortcuts
 from gpuready.workers.training.model import load_model, weights_not_finite
 from gpuready.workers.training.state import load_state, save_state
 
 
 class Trainer(patches.TrainerHooks, trl.SFTTrainer):  # type: ignore[misc]
-    checkpoints_kept = 1
+    checkpoints_kept, is_sharded = 1, False
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
-        result = self.model_loss(*args, **kwargs)
+        with self.accelerator.autocast():  # accelerate has not wrapped a sharded model in it
+            result = self.model_loss(*args, **kwargs)
         loss = result[0] if isinstance(result, tuple) else result
         # The first evaluation counts too: a large one would otherwise run to its end.
         if (self.model.training or not self.state.global_step) and not torch.isfinite(loss):
@@ -40,6 +42,8 @@ class Trainer(patches.TrainerHooks, trl.SFTTrainer):  # type: ignore[misc]
         if step := self.state.global_step:
             return KnownFault("run.diverged", f"the loss became {loss} at step {step + 1}")
         first = f"the loss of {self.model.name_or_path} is {loss} before any training"
+        if self.is_sharded:  # other ranks hold the weights that would tell
+            return KnownFault("model.damaged", first)
         if names := weights_not_finite(self.model.get_base_model()):
             more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
             name = names[0].replace(".base_layer", "")
@@ -50,44 +54,65 @@ class Trainer(patches.TrainerHooks, trl.SFTTrainer):  # type: ignore[misc]
             return KnownFault("config.unsupported-on-gpu", f"{first}: it overflows fp16")
         return KnownFault("model.damaged", f"{first}: its weights are finite, but overflow")
 
-    def save_adapter(self, folder: Path) -> None:
-        if not all(torch.isfinite(p).all() for p in self.model.parameters() if p.requires_grad):
+    def whole(self, state: Any) -> Any:
+        """With no tensor sharded. Every rank must ask."""
+        if not self.is_sharded:
+            return state
+        from gpuready.workers.training.sharding import gathered
+
+        return gathered(state)
+
+    def trained_weights(self) -> dict[str, Any]:
+        """Every rank must ask."""
+        if self.is_sharded:
+            self.model.reshard()  # an evaluation leaves the head gathered
+        weights = {n: p.detach() for n, p in self.model.named_parameters() if p.requires_grad}
+        return dict(self.whole(weights))
+
+    def save_adapter(self) -> Path | None:
+        """Every rank calls it, and each node's first gets a folder to `publish`."""
+        weights = self.trained_weights()
+        if not all(torch.isfinite(weight).all() for weight in weights.values()):
             step = self.state.global_step
             raise KnownFault("run.diverged", f"the adapter's weights became NaN at step {step}")
-        # "auto" would ask the Hub whether the vocabulary has changed.
-        self.model.save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)
-
-    def partial_folder(self) -> Path:
-        """Where this process writes what `publish` then gives its name."""
+        if not self.is_local_process_zero():
+            return None
         partial = Path(self.args.output_dir, f".partial-{self.args.process_index}")
         shutil.rmtree(partial, ignore_errors=True)
+        # "auto" would ask the Hub whether the vocabulary has changed.
+        self.model.save_pretrained(
+            partial, save_embedding_layers=False, state_dict=weights if self.is_sharded else None
+        )
+        (partial / "README.md").unlink(missing_ok=True)
         return partial
 
     def save_checkpoint(self) -> None:
-        """Whole or absent. Each node keeps its own, since nodes need not share a disk."""
-        output = Path(self.args.output_dir)
-        folder = checkpoints.checkpoint_path(output, self.state.global_step)
-        if not self.is_local_process_zero() or folder.exists():
-            return
-        self.save_adapter(partial := self.partial_folder())
-        self.state.save_to_json(partial / "trainer_state.json")
-        scaler = self.accelerator.scaler
+        """Whole or absent, and the same whether or not the run is sharded.
+
+        Each node keeps its own, since nodes need not share a disk.
+        """
+        output, scaler = Path(self.args.output_dir), self.accelerator.scaler
         state = {
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": self.whole(self.optimizer.state_dict()),
             "scheduler": self.lr_scheduler.state_dict(),
             "scaler": scaler.state_dict() if scaler else None,
         }
-        save_state(state, partial)
-        publish(partial, folder)
-        checkpoints.rotate(output, self.checkpoints_kept)
-
-    def load_adapter(self, checkpoint: str) -> None:
-        """Through the CPU. Left to itself, peft has every rank load it onto GPU 0."""
-        peft.set_peft_model_state_dict(self.model, peft.load_peft_weights(checkpoint, device="cpu"))
+        if partial := self.save_adapter():
+            self.state.save_to_json(partial / "trainer_state.json")
+            save_state(state, partial)
+            publish(partial, checkpoints.checkpoint_path(output, self.state.global_step))
+            checkpoints.rotate(output, self.checkpoints_kept)
 
     def load_training_state(self, checkpoint: str) -> None:
         state = load_state(Path(checkpoint))
+        if self.is_sharded:
+            from gpuready.workers.training.sharding import like
+
+            weights = [
+                weight for group in self.optimizer.param_groups for weight in group["params"]
+            ]
+            for index, moments in state["optimizer"]["state"].items():
+                moments |= {name: like(weights[index], whole) for name, whole in moments.items()}
         self.optimizer.load_state_dict(state["optimizer"])
         self.lr_scheduler.load_state_dict(state["scheduler"])
         if self.accelerator.scaler and state["scaler"]:
@@ -117,8 +142,19 @@ def make_trainer(
     job: TrainingJob, arguments: Any, callbacks: Sequence[Any] = (), checkpoint: str | None = None
 ) -> Trainer:
     transformers.set_seed(arguments.seed)
-    model = add_adapter(load_model(job["model"]), job["model"], checkpoint)
-    if arguments.world_size > 1:
+    if job["sharded"]:
+        from gpuready.workers.training import sharding
+
+        with sharding.loading_shards(job["model"]["device"]) as shards:
+            model = load_model(job["model"])
+    else:
+        model = load_model(job["model"])
+    take_shortcuts(model, find_shortcuts(job["model"]))
+    model = add_adapter(model, job["model"], checkpoint)
+    patches.save_activations(model, job["model"])
+    if checkpoint:
+        peft.set_peft_model_state_dict(model, peft.load_peft_weights(checkpoint, device="cpu"))
+    if arguments.world_size > 1 and not job["sharded"]:
         arguments.ddp_find_unused_parameters = job["has_experts"] or _has_unused_weights(model)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_file=job["tokenizer_file"], **job["special_tokens"]
@@ -145,6 +181,10 @@ def make_trainer(
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.checkpoints_kept = job["checkpoints_kept"]
     patches.keep_adapter_in_float32(trainer.model)
+    if job["sharded"]:  # last, since trl replaces the adapter's tensors
+        sharding.shard(trainer.model, shards, job["model"]["device"])
+        patches.keep_out_of_ddp(trainer.model)
+        trainer.is_sharded = True
     return trainer
 
 
@@ -181,5 +221,5 @@ def make_arguments(job: TrainingJob, output: str, max_steps: int | None) -> Any:
         prediction_loss_only=True,
         logging_nan_inf_filter=False,
         disable_tqdm=True,
-        report_to="none",
+        eval_strategy="steps" if given["eval_steps"] else "no",
     )
