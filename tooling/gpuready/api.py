@@ -16,7 +16,7 @@ from gpuready.checks.preflight import run_preflight
 from gpuready.findings import Finding, Place, failed, passed, skipped, warned
 from gpuready.report.terminal import render
 from gpuready.tasks import torchrun
-from gpuready.tasks.preflight_flags import facts_for
+from gpuready.tasks.diagnose import facts_for
 
 __all__ = [
     "Facts", "Finding", "Place", "Report", "UserError", "check", "failed", "passed", "preflight",
@@ -54,6 +54,7 @@ def preflight(
     for_gpu: str | None = None,
     trainer: str | None = None,
     method: str | None = None,
+    price: float | None = None,
     set: Mapping[str, object] | Sequence[str] = (),
     **cluster: str | int | None,
 ) -> Report:
@@ -81,6 +82,7 @@ def preflight(
         for_gpu=for_gpu,
         trainer=trainer,
         method=method,
+        price=None if price is None else str(price),
         overrides=_as_flags(set) if isinstance(set, Mapping) else _listed(set),
         cluster={name: str(value) for name, value in cluster.items() if value is not None},
         prefer_own_python=True,

@@ -6,6 +6,7 @@ from gpuready.checks import (
     config,
     corpus,
     data,
+    duration,
     host,
     memory,
     model,
@@ -49,6 +50,7 @@ RECIPE_CHECKS: tuple[Check[Facts], ...] = (
     corpus.agreement,
     rehearsal.runs,
     memory.fits,
+    duration.estimate,
 )
 # For another trainer's config. Its stack takes the place of ours.
 _TRAINER_STACK = {item.id: item for item in trainer_stack.CHECKS}
@@ -72,4 +74,5 @@ TRAINER_CHECKS: tuple[Check[Facts], ...] = (
     host.memory,
     trainer_rehearsal.runs,
     memory.fits_for_trainer,
+    duration.estimate,
 )

@@ -53,6 +53,8 @@ class Options:
     gpu_count: int | None = None  # of that card, if a number was given
     cluster: Cluster | None = None
     max_steps: int | None = None
+    price: float | None = None  # dollars an hour, for all that the run uses
+    estimates_time: bool = True
     every_gpu: bool = False  # judge them all, and not only those that the run will use
 
 

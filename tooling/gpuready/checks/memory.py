@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpuready.base.console import say, size
-from gpuready.catalog.cards import CARDS
 from gpuready.checks.cache import call_cached
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
@@ -26,13 +25,9 @@ if TYPE_CHECKING:
     from gpuready.model.files import ModelFiles
 
 _TITLE = "A training step fits in memory"
-_NEAR = 0.9
+NEAR = 0.9
 _AMPLE = 0.6  # of the free memory: a step that needs no more does without checkpointing
 _SHORTEST_USEFUL_ROW = 128
-_OFTEN_RENTED = (
-    "T4", "L4", "A10G", "RTX 3090", "RTX 4090", "RTX 5090", "L40S", "RTX A6000", "A100", "H100",
-    "H200",
-)  # fmt: skip
 _UNKNOWN = skipped("the free memory is unknown")
 _LARGER = "use a smaller model or more memory"
 _NO_POOLING = ", without which cards do not pool their memory"
@@ -78,10 +73,10 @@ def fits(facts: Facts) -> Finding:
     estimate = _estimate(plan, model, length, trace)
     detail = (
         f"{length:,} tokens a row need {size(estimate.total)} of {size(free)} {_where(plan)}:"
-        f" {estimate.describe()}{_cards_that_fit(estimate) if plan.hardware.is_elsewhere else ''}"
+        f" {estimate.describe()}"
     )
     finding = passed(detail)
-    if estimate.total > _NEAR * free:
+    if estimate.total > NEAR * free:
         report = failed if estimate.total > free else warned
         fix = _remedy(facts, model, length, free)
         fix += _more_cards(plan, model, length, trace, free)
@@ -107,7 +102,7 @@ def _where(plan: RunPlan) -> str:
     return f"on the {smallest.name}" if smallest else "of RAM"
 
 
-def _beyond_a_trace(plan: RunPlan, model: ModelFiles, length: int) -> str | None:
+def unmodelled(plan: RunPlan, model: ModelFiles) -> list[str]:
     from gpuready.run.precision import saved_bits
 
     unknown = [
@@ -123,7 +118,11 @@ def _beyond_a_trace(plan: RunPlan, model: ModelFiles, length: int) -> str | None
         for name, shape in model.weights.shapes.items()
     ):
         unknown.append("a model that keeps only some of its layers in 4 bits")
-    if unknown:
+    return unknown
+
+
+def _beyond_a_trace(plan: RunPlan, model: ModelFiles, length: int) -> str | None:
+    if unknown := unmodelled(plan, model):
         return f"memory is not modelled for {', '.join(unknown)}"
     return None if length else f"{plan.max_seq_length.key} sets no limit, and the rows are unread"
 
@@ -204,7 +203,7 @@ def _remedy(facts: Facts, model: ModelFiles, length: int, free: int) -> str:
     # If the last and smallest does not fit, none does, and the others need not be traced.
     for tried in (smaller[-1:], smaller):
         runs = [(run.plan, run.length or length) for run in tried]
-        traces = _trace(facts, model, runs, _NEAR * free * is_whole).answers if runs else []
+        traces = _trace(facts, model, runs, NEAR * free * is_whole).answers if runs else []
         needs = {
             run.edits: _estimate(run.plan, model, run.length or length, trace).total
             for run, trace in zip(tried, traces, strict=False)
@@ -212,7 +211,7 @@ def _remedy(facts: Facts, model: ModelFiles, length: int, free: int) -> str:
         }
         if min(needs.values(), default=free + 1) > free:
             return _LARGER
-    edits = next((e for e, needed in needs.items() if needed <= _NEAR * free), smaller[-1].edits)
+    edits = next((e for e, needed in needs.items() if needed <= NEAR * free), smaller[-1].edits)
     return f"set {edits}, which needs {size(needs[edits])}" if edits in needs else _LARGER
 
 
@@ -226,7 +225,7 @@ def _more_cards(plan: RunPlan, model: ModelFiles, length: int, trace: Trace, fre
         hardware = replace(plan.hardware, gpus=plan.gpus[:1] * count, cluster=None)
         if (
             _estimate(replace(sharded, hardware=hardware), model, length, trace).total
-            <= _NEAR * free
+            <= NEAR * free
         ):
             if plan.sharding:
                 return f"; or use {count} of these cards"
@@ -252,10 +251,3 @@ def _weights_too_large(plan: RunPlan, model: ModelFiles, free: int) -> Finding |
     if plan.sharding and not plan.hardware.is_counted:
         fix = f"say how many cards there are, as in --for-gpu '8x {plan.gpus[0].name}', or {fix}"
     return failed("run.out-of-memory", detail, fix, plan.base_model.where)
-
-
-def _cards_that_fit(estimate: Estimate) -> str:
-    common = [card for card in CARDS if card.name.rpartition(" ")[0] in _OFTEN_RENTED]
-    common.sort(key=lambda card: card.total or 0)
-    names = [card.name for card in common if estimate.total <= _NEAR * (card.total or 0)]
-    return f". It fits: {', '.join(names)}" if names else ". No common card holds it"

@@ -30,17 +30,18 @@ def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Repo
         findings += [
             replace(finding, ignored=finding.code in _ignored(facts)) for finding in across
         ]
-    notes = _histogram(facts, findings) if facts.project.recipe_path else []
+    notes = _notes(facts, findings) if facts.project.recipe_path else []
     return conclude("preflight", facts, findings, notes)
 
 
-def _histogram(facts: Facts, findings: Sequence[Finding]) -> list[str]:
-    from gpuready.checks import data, trainer_data
+def _notes(facts: Facts, findings: Sequence[Finding]) -> list[str]:
+    from gpuready.checks import data, duration, trainer_data
 
     measured = any(
         f.id == data.length.id and f.status in ("pass", "warn", "fail") for f in findings
     )
-    return [(trainer_data if facts.trainer else data).length_histogram(facts)] if measured else []
+    notes = [(trainer_data if facts.trainer else data).length_histogram(facts)] if measured else []
+    return notes + duration.cards_that_fit(facts, findings)
 
 
 def first_fault(facts: Facts) -> Finding | None:

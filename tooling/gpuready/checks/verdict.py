@@ -65,6 +65,7 @@ def conclude(
             "quick": options.quick,
             "strict": options.strict,
             "plan": plan.to_json(steps) if plan else None,
+            **({"estimate": None} if title == "preflight" else {}),
             **figures,
         },
     )
@@ -133,12 +134,13 @@ def _next(title: str, facts: Facts, cause: Finding | None) -> str | None:
     if cause and isinstance(cause.fix, Command):
         return cause.fix
     steps = ("--max-steps", str(options.max_steps)) if options.max_steps else ()
-    strict = ("--strict",) if options.strict else ()
+    judging: tuple[str, ...] = ("--strict",) if options.strict else ()
+    judging += () if options.price is None else ("--price", str(options.price))
     if cause:
-        again = command_for(facts, "train" if steps else title, *flags, *steps, *strict)
+        again = command_for(facts, "train" if steps else title, *flags, *steps, *judging)
         return f"apply the fix for {cause.code or cause.id}, then run {again}"
     if title != "preflight" or options.quick or options.only:
-        return command_for(facts, "preflight", *flags, *strict)
+        return command_for(facts, "preflight", *flags, *judging)
     if facts.trainer:
         start = trainer_command(facts)
         if options.for_gpu:

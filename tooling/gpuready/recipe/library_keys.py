@@ -122,6 +122,7 @@ _OUR_NAMES = {
     "model_name_or_path": "model.base_model",
     "trainable_token_indices": "model.special_tokens",
     "use_bnb_nested_quant": "quantization.bnb_4bit_use_double_quant",
+    **dict.fromkeys(("fsdp", "fsdp_config"), "training.sharding: fsdp"),
     **dict.fromkeys(("dtype", "torch_dtype"), "training.bf16 or training.fp16"),
 }
 _OUR_FLAGS = {

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
 from invoke.context import Context
 
 from gpuready.base.errors import UserError
 from gpuready.report.output import show_report, show_result
 from gpuready.tasks import torchrun
-from gpuready.tasks.common import task
-from gpuready.tasks.preflight_flags import facts_for
+from gpuready.tasks.common import choice, comma_list, task
+
+if TYPE_CHECKING:
+    from gpuready.checks.facts import Facts
 
 _DEVICE = "What the run will use: cuda (default) or cpu."
 
@@ -20,6 +26,7 @@ _DEVICE = "What the run will use: cuda (default) or cpu."
     ignore="Finding codes that are shown but do not block, such as data.duplicates.",
     strict="Let warnings block too.",
     for_gpu="Judge the recipe for a card that is not here, such as '4x RTX 4090'.",
+    price="Dollars an hour for all that the run uses, such as 0.69, to estimate its cost.",
     **torchrun.HELP,
 )
 def preflight(
@@ -37,6 +44,7 @@ def preflight(
     junit: str | None = None,
     trainer: str | None = None,
     method: str | None = None,
+    price: str | None = None,
     set: list[str] | None = None,
     **cluster: str | None,
 ) -> int:
@@ -52,6 +60,7 @@ def preflight(
         for_gpu=for_gpu,
         trainer=trainer,
         method=method,
+        price=price,
         overrides=set,
         cluster=cluster,
     )
@@ -59,6 +68,52 @@ def preflight(
     from gpuready.checks.preflight import run_preflight  # while the answers come
 
     return show_report(run_preflight(facts), json=json, markdown=markdown, junit=junit)
+
+
+def facts_for(
+    *,
+    config: str | None,
+    python: str | None,
+    device: str,
+    quick: bool,
+    only: str | None,
+    ignore: str | None,
+    strict: bool,
+    for_gpu: str | None,
+    trainer: str | None,
+    method: str | None,
+    price: str | None,
+    overrides: Sequence[str] | None,
+    cluster: Mapping[str, str | None],
+    prefer_own_python: bool = False,
+) -> Facts:
+    """The preflight's flags, read in one way for the task and for `gpuready.preflight`."""
+    from gpuready.catalog.cards import find_card, split_count
+    from gpuready.checks.facts import Facts, Options
+    from gpuready.project import Project
+
+    device = choice("device", device, ("cuda", "cpu"))
+    count, card = split_count(for_gpu or "")
+    options = Options(
+        python=python,
+        device="cpu" if for_gpu else device,
+        for_gpu=find_card(card) if for_gpu else None,
+        gpu_count=count,
+        cluster=torchrun.read_cluster(cluster),
+        quick=quick,
+        only=comma_list(only),
+        ignore=comma_list(ignore),
+        strict=strict,
+        price=None if price is None else _dollars(price),
+        prefer_own_python=prefer_own_python,
+    )
+    return Facts(Project.find(config, trainer, method, overrides), options)
+
+
+def _dollars(price: str) -> float:
+    if not re.fullmatch(r"\$?([0-9]{1,6}(\.[0-9]*)?|\.[0-9]+)", price):
+        raise UserError(f"--price cannot be {price!r:.80}", "give dollars an hour, such as 0.69")
+    return float(price.removeprefix("$"))
 
 
 @task(

@@ -47,6 +47,7 @@ def train(
         ignore=comma_list(ignore),
         cluster=torchrun.read_cluster(cluster),
         max_steps=whole_number("max-steps", max_steps) if max_steps else None,
+        estimates_time=False,
     )
     facts = Facts(Project.find(config, trainer, method, set), options)
     require_our_trainer(facts)

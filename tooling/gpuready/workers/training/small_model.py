@@ -61,13 +61,14 @@ def _candidates(real: Any, whole_vocabulary: bool) -> Iterator[Any]:
     for depth in sorted({min(depth, layers) for depth in (_LEAST_LAYERS, 4, 8, layers)}):
         for narrow in (True, False):
             with contextlib.suppress(Exception):  # a config can refuse a value
-                config = _shallow(copy.deepcopy(real), depth)
+                config = shallow(copy.deepcopy(real), depth)
+                _limit(config.get_text_config(), _AT_MOST)
                 if not whole_vocabulary:
-                    _shrink_vocabulary(config.get_text_config())
+                    shrink_vocabulary(config.get_text_config())
                 yield _narrow(config) if narrow else config
 
 
-def _shallow(config: Any, depth: int) -> Any:
+def shallow(config: Any, depth: int) -> Any:
     text = config.get_text_config()
     layers = getattr(text, "num_hidden_layers", depth)
     for name, value in list(vars(text).items()):
@@ -75,14 +76,14 @@ def _shallow(config: Any, depth: int) -> Any:
             # The last of them is of another kind than those before it, if there is one.
             first = value[: depth - 1]
             setattr(text, name, [*first, next((k for k in value if k not in first), value[depth])])
-    _limit(text, {**_AT_MOST, "num_hidden_layers": depth})
+    _limit(text, {"num_hidden_layers": depth})
     for tower in filter(None, (getattr(config, name, None) for name in _OTHER_TOWERS)):
         for name in {"num_hidden_layers", "depth"} & vars(tower).keys():
             setattr(tower, name, 1)  # text never reaches it
     return config
 
 
-def _shrink_vocabulary(text: Any) -> None:
+def shrink_vocabulary(text: Any) -> None:
     _limit(text, _VOCABULARY_AT_MOST)
     text.pad_token_id = text.bos_token_id = text.eos_token_id = 0
 
