@@ -3,11 +3,14 @@
     python tests/benchmarks/memory_prediction.py
 
 Uses the interpreter from `invoke setup`. The peak is what PyTorch's allocator reports to its
-profiler during two steps of the real trainer, on top of the loaded model.
+profiler during two steps of the real trainer, on top of the loaded model. A sharded run has
+two processes.
 """
 
 import gc
 import json
+import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,27 +23,25 @@ GENERATED = {
     "mistral": {"vocab_size": 49152, "hidden_size": 1024, "intermediate_size": 3584,
                 "num_hidden_layers": 4, "num_attention_heads": 16, "num_key_value_heads": 4},
 }  # fmt: skip
-COLUMNS = ("Model", "Precision", "Batch", "Length", "Checkpointing", "4-bit",
+COLUMNS = ("Model", "Precision", "Batch", "Length", "Checkpointing", "4-bit", "Sharded",
            "Predicted", "Measured", "Error")  # fmt: skip
 RUNS = [
-    (SMOL, "float32", 1, 256, False, False),
-    (SMOL, "float32", 2, 256, True, False),
-    (SMOL, "float32", 1, 512, True, True),
-    (SMOL, "float32", 2, 128, False, True),
-    ("qwen2", "float32", 4, 256, False, False),
-    ("qwen2", "float32", 1, 1024, True, True),
-    ("mistral", "float32", 2, 512, True, False),
-    ("mistral", "float32", 1, 128, True, True),
-    (SMOL, "bfloat16", 1, 256, False, False),
-    (SMOL, "bfloat16", 2, 128, False, True),
-    ("qwen2", "bfloat16", 1, 1024, True, True),
-    ("mistral", "bfloat16", 2, 512, True, False),
+    (SMOL, "float32", 1, 256, True, False, True),
+    ("qwen2", "float32", 1, 512, True, True, True),
+    ("mistral", "float32", 1, 256, True, False, True),
+    (SMOL, "float32", 1, 256, False, False, False),
+    (SMOL, "float32", 1, 512, True, True, False),
+    ("qwen2", "float32", 4, 256, False, False, False),
+    ("mistral", "float32", 1, 128, True, True, False),
+    (SMOL, "bfloat16", 2, 128, False, True, False),
+    ("qwen2", "bfloat16", 1, 1024, True, True, False),
+    ("mistral", "bfloat16", 2, 512, True, False, False),
 ]
 TOLERANCE = 0.1
 
 
-def in_target(python, *arguments):
-    done = subprocess.run([python, __file__, *arguments], capture_output=True, text=True)
+def in_target(launcher, *arguments):
+    done = subprocess.run([*launcher, __file__, *arguments], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return done.stdout
@@ -56,6 +57,7 @@ def generate(kind, folder):
 def measure(job_file):
     sys.path.append(str(Path(__file__).parents[2] / "tooling"))
     import torch
+    from torch.distributed.tensor import DTensor
 
     from gpuready.workers.training.trainer import make_arguments, make_trainer
 
@@ -64,21 +66,25 @@ def measure(job_file):
     torch.set_autocast_enabled("cuda", job["model"]["precision"] != "float32")
     trainer = make_trainer(job, make_arguments(job, str(Path(job_file).with_name("output")), 2))
     gc.collect()
-    storages = [item.untyped_storage() for item in gc.get_objects() if torch.is_tensor(item)]
+    tensors = [item for item in gc.get_objects() if torch.is_tensor(item)]
+    storages = [item.untyped_storage() for item in tensors if not isinstance(item, DTensor)]
     live = peak = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    del tensors, storages
     with torch.profiler.profile(profile_memory=True) as profile:
         trainer.train()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     for event in sorted(events, key=lambda event: event.start_ns()):
         live += event.nbytes()
         peak = max(peak, live)
-    print(peak)
+    print(f"peak {peak}")
 
 
-def compare(folder, python, model, precision, batch, length, checkpointing, four_bit):
+def compare(folder, python, model, precision, batch, length, checkpointing, four_bit, sharded):
     from gpuready.checks.facts import Facts, Options
     from gpuready.project import Project
+    from gpuready.run.cluster import Cluster
     from gpuready.run.jobs import traced_step, training_job
+    from gpuready.run.sharding import on_each_gpu
     from gpuready.workers import client
     from gpuready.workers.messages.training import MEMORY_TRACE
 
@@ -88,17 +94,22 @@ def compare(folder, python, model, precision, batch, length, checkpointing, four
         "training": {"per_device_train_batch_size": batch, "gradient_checkpointing": checkpointing},
         "data": {"dataset_path": "train.jsonl"},
     }
+    recipe["training"] |= {"sharding": "fsdp"} if sharded else {}
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
-    facts = Facts(Project.find(folder / "recipe.yaml"), Options(python=python, device="cpu"))
+    cluster = Cluster(nodes=1, processes=2) if sharded else None
+    options = Options(python=python, device="cpu", cluster=cluster)
+    facts = Facts(Project.find(folder / "recipe.yaml"), options)
     job = training_job(facts.plan, facts.inputs)
     job["model"]["precision"] = precision  # as a GPU's job would have
     if four_bit:
         job["model"]["quantization"]["compute_dtype"] = precision
     step = traced_step(facts.plan, facts.model, length) | {"model": job["model"]}
     request = {"steps": [step], "budget": 0}
-    parts = client.call(python, MEMORY_TRACE, request, timeout=None).result()["parts"]
+    trace = client.call(python, MEMORY_TRACE, request, timeout=None).result()
     (folder / "job.json").write_text(json.dumps(job))
-    return sum(parts.values()), int(in_target(python, "measure", folder / "job.json").split()[-1])
+    launcher = cluster.launcher(python) if cluster else [python]
+    peaks = re.findall(r"peak (\d+)", in_target(launcher, "measure", folder / "job.json"))
+    return sum(on_each_gpu(facts.plan, step, trace).tensors.values()), max(map(int, peaks))
 
 
 def main():
@@ -107,8 +118,8 @@ def main():
     from gpuready.project import Project
 
     project = Project.find()
-    python, smol = str(choose_target(project).python), open_model(project, SMOL)
-    smol.download()
+    python = str(choose_target(project, os.environ.get("GPUREADY_TEST_PYTHON")).python)
+    (smol := open_model(project, SMOL)).download()
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     errors = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -119,7 +130,7 @@ def main():
         ]
         (folder / "train.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 8)
         for kind in GENERATED:
-            in_target(python, "generate", kind, folder / kind)
+            in_target([python], "generate", kind, folder / kind)
             for name in ("tokenizer.json", "tokenizer_config.json"):
                 (folder / kind / name).symlink_to(smol.folder / name)
         for model, *settings in RUNS:
