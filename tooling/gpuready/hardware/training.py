@@ -55,7 +55,10 @@ def train(workspace: Workspace, shape: Shape) -> Iterator[Finding]:
         return
     yield judge_run(_describe(workspace, shape), output.json, resumed_from)
     yield judge_memory(preflight.json, output.json, _most_used(workspace, samples))
-    yield judge_time(preflight.json, output.json, workspace.length(shape) * shape.batch)
+    # The preflights that ran side by side timed each other's load.
+    alone = workspace.run(f"time {shape.name}", "preflight", "--only", "run.time", *flags)
+    tokens = workspace.length(shape) * shape.batch
+    yield alone.problem or judge_time(alone.json, output.json, tokens)
 
 
 def _describe(workspace: Workspace, shape: Shape) -> str:

@@ -30,6 +30,10 @@ class RunFolder:
         return self.path / "loss.svg"
 
     @property
+    def evaluation(self) -> Path:
+        return self.path / "evaluation.html"
+
+    @property
     def checkpoints(self) -> dict[int, Path]:
         return find_checkpoints(self.path)
 
@@ -73,7 +77,8 @@ class RunFolder:
     def set_aside(self, *, keep_checkpoints: bool) -> Path | None:
         """Move what an earlier run made into a numbered folder: a GPU's hours went into it."""
         progress = [*self.checkpoints.values(), self.path / BEST]
-        made = [*self._results, *([] if keep_checkpoints else progress)]
+        judged = [self.evaluation] if self.adapter.exists() else []
+        made = [*self._results, *judged, *([] if keep_checkpoints else progress)]
         if not (present := [path for path in made if path.exists()]):
             return None
         names = (self.path / f"previous-{number}" for number in itertools.count(1))

@@ -65,7 +65,7 @@ def evaluate(
     new_tokens, rows = _limit_answers(facts, rows, limits.new_tokens)
     notes += _about_rows(facts, scan, rows, new_tokens)
     cases = {case.place.line: case for case in read_examples(scan.path)} if recipe.safety else {}
-    discard_report(page := page or run.path / "evaluation.html")
+    discard_report(page := page or run.evaluation)
     page.parent.mkdir(parents=True, exist_ok=True)
 
     results = _run_models(facts, adapter, rows, new_tokens)

@@ -205,6 +205,8 @@ class Chain:
         return Outcome("passed", short_path(result.gguf or result.folder))
 
     def _evaluate(self) -> Outcome:
+        if self.facts.plan.sharding:
+            return Outcome("skipped", "it needs one GPU that holds the model, which was sharded")
         try:
             result = evaluate(self.facts, Limits())
         except NoEvalRows as error:
