@@ -26,7 +26,6 @@ EXAMPLES = {
     "MiMo 7B": ("qwen2", (151680, 4096, 11008, 36, 32, 8), False, 17.2),
     "Apertus 8B": ("apertus", (131072, 4096, 21504, 32, 32, 8), False, 8.7),
     "Ministral 8B": ("ministral", (131072, 4096, 12288, 36, 32, 8), False, 8.76),
-    "Seed-OSS 36B": ("seed_oss", (155136, 5120, 27648, 64, 80, 8), False, 27.7),
 }
 # What those examples have in common. MiMo's alone does without Cut Cross Entropy.
 SETTINGS = {

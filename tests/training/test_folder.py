@@ -49,6 +49,13 @@ def test_a_new_run_sets_aside_only_the_earlier_runs_files(tmp_path):
     assert names(RunFolder(tmp_path).set_aside(keep_checkpoints=False)) == {"checkpoint-3"}
 
 
+def test_an_evaluation_is_set_aside_with_the_adapter_that_it_judged(tmp_path):
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "evaluation.html").touch()
+    aside = RunFolder(tmp_path).set_aside(keep_checkpoints=False)
+    assert names(aside) == {"adapter", "evaluation.html"}
+
+
 @pytest.mark.parametrize("name", ["summary.json", "loss.svg", "run.json", "adapter"])
 def test_a_file_of_the_users_in_the_runs_way_fails_the_preflight(gpuready, small_project, name):
     small_project.set(training={"output_dir": "out"})

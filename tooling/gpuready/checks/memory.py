@@ -56,7 +56,8 @@ def fits(facts: Facts) -> Finding:
     plan, length = facts.plan, _longest_row(facts)
     if obstacle := _beyond_a_trace(plan, model, length):
         return _lower_bound(plan, model, free, obstacle)
-    plans = [plan.without_checkpointing(), plan] if plan.chooses_checkpointing else [plan]
+    may_do_without = plan.chooses_checkpointing and _least(plan, model) <= _AMPLE * free
+    plans = [plan.without_checkpointing(), plan] if may_do_without else [plan]
     reply = _trace(
         facts, model, [(each, length) for each in plans], _AMPLE * free * (not plan.sharding)
     )
@@ -67,7 +68,7 @@ def fits(facts: Facts) -> Finding:
     if obstacle := reply.problem or reply.answers[-1]["obstacle"]:
         return _lower_bound(plan, model, free, f"a step cannot be traced: {obstacle}")
     trace, estimate = reply.answers[-1], _estimate(plans[0], model, length, reply.answers[0])
-    if plan.chooses_checkpointing and estimate.total <= _AMPLE * free:
+    if may_do_without and estimate.total <= _AMPLE * free:
         facts.do_without_checkpointing()
         plan, trace = facts.plan, reply.answers[0]
     estimate = _estimate(plan, model, length, trace)
