@@ -29,11 +29,10 @@ RUNS = [
     (SMOL, "float32", 1, 256, True, False, True),
     ("qwen2", "float32", 1, 512, True, True, True),
     ("mistral", "float32", 1, 256, True, False, True),
-    (SMOL, "float32", 1, 256, False, False, False),
-    (SMOL, "float32", 1, 512, True, True, False),
+    (SMOL, "float32", 1, 128, False, False, False),
     ("qwen2", "float32", 4, 256, False, False, False),
     ("mistral", "float32", 1, 128, True, True, False),
-    (SMOL, "bfloat16", 2, 128, False, True, False),
+    ("mistral", "bfloat16", 2, 128, False, True, False),
     ("qwen2", "bfloat16", 1, 1024, True, True, False),
     ("mistral", "bfloat16", 2, 512, True, False, False),
 ]

@@ -46,6 +46,12 @@ def test_full_tuning_and_its_shards(config, memory):
     assert each_parameter(memory(fsdp, "4x H100")[0], *parts) == [1, 1, 2]
 
 
+def test_the_head_and_embedding_are_gathered_with_a_buffer_each(config, memory):
+    figures, _ = memory(config("trl", fsdp="full_shard", max_length=16), "4x H100")
+    embedding = 32000 * 2048 * 4
+    assert figures["gathered"] + figures["activations"] + figures["logits"] >= 4 * embedding
+
+
 def test_dpo_has_pairs_and_without_an_adapter_a_second_model(config, memory):
     sft, _ = memory(config("trl", gradient_accumulation_steps=2, **FULL))
     dpo, _ = memory(config("trl", gradient_accumulation_steps=2, beta=0.1, **FULL))

@@ -137,7 +137,7 @@ class Trace(TypedDict):
     parts: dict[str, int]  # bytes at the peak
     trained: int  # parameters
     largest_unit: int  # parameters of the largest layer or embedding, which sharding gathers whole
-    gathered: int  # bytes that sharding holds whole at once: the head, and three layers
+    gathered: int  # bytes that sharding adds to the peak, by holding some weights whole
     obstacle: str | None  # what fake tensors cannot do, although real ones can
 
 

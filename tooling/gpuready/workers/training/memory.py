@@ -157,15 +157,21 @@ def _largest_unit(model: Any) -> int:
     return max(sum(parameter.numel() for parameter in unit.parameters()) for unit in units)
 
 
-def _gathered_bytes(model: Any) -> int:
-    """The head, the layer that runs, the next, and the buffer that the next arrives in."""
+def _gathered_bytes(model: Any, activations: int) -> int:
+    """The head, the layer that runs, the next, and the buffer that the next arrives in.
+
+    Before there are activations, the head and the embedding each have such a buffer.
+    """
 
     def size(module: Any) -> int:
         return sum(weight.numel() * weight.element_size() for weight in module.parameters())
 
     stacks = (module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     largest = max((size(layer) for stack in stacks for layer in stack), default=0)
-    return size(model.get_output_embeddings()) + 3 * largest
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_tied = {*embedding.parameters()} & {*head.parameters()}
+    at_start = 2 * (size(head) + (largest if is_tied else size(embedding)))
+    return max(size(head) + 3 * largest, at_start - activations)
 
 
 def predict(step: Step, model: Any) -> Trace:
@@ -197,7 +203,7 @@ def predict(step: Step, model: Any) -> Trace:
         "parts": {name: parts.get(name, 0) for name in names},
         "trained": sum(parameter.numel() for parameter in trained),
         "largest_unit": largest_unit,
-        "gathered": _gathered_bytes(model),
+        "gathered": _gathered_bytes(model, live.peak["activations"] + live.peak["logits"]),
         "obstacle": None,
     }
 
