@@ -17,7 +17,10 @@ nox.options.error_on_missing_interpreters = True
 sessions.register()
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-IN_PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
+# Sorted by their number of tests, the files with one long test would come last, and run alone.
+IN_PARALLEL = (
+    "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", "--no-loadscope-reorder",
+)  # fmt: skip
 
 
 def install(session: nox.Session, group: str, *, package: bool = True) -> None:

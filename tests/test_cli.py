@@ -122,7 +122,12 @@ def test_the_scripts_are_the_tasks(small_project, script):
 def test_a_signal_leaves_nothing_half_written(gpuready, tmp_path, monkeypatch, number, code):
     write_lines(tmp_path / "raw.jsonl", map(chat, range(5)))
     monkeypatch.setattr(Splitter, "eval_rows", lambda _: signal.raise_signal(number))
-    assert gpuready("prepare", "--source", "raw.jsonl", "--out", "made").code == code
+    # A shell's background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert gpuready("prepare", "--source", "raw.jsonl", "--out", "made").code == code
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert list((tmp_path / "made").iterdir()) == []
 
 

@@ -102,7 +102,10 @@ def compare(folder, python, model, precision, batch, length, checkpointing, four
     job["model"]["precision"] = precision  # as a GPU's job would have
     if four_bit:
         job["model"]["quantization"]["compute_dtype"] = precision
-    step = traced_step(facts.plan, facts.model, length) | {"model": job["model"]}
+    step = traced_step(facts.plan, facts.model, length) | {
+        "model": job["model"],
+        "weights": precision,
+    }
     request = {"steps": [step], "budget": 0}
     trace = client.call(python, MEMORY_TRACE, request, timeout=None).result()
     (folder / "job.json").write_text(json.dumps(job))

@@ -140,7 +140,7 @@ def test_a_patch_whose_target_has_gone_fails_loudly(torch_python):
 def test_a_wide_model_is_rehearsed_narrow_with_its_own_heads(tuning, tmp_path):
     wide = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}
     tuning.edit("config.json", num_hidden_layers=28, **wide)
-    job = {"folder": str(tuning.model), "trust_remote_code": False}
+    job = {"folder": str(tuning.model), "trust_remote_code": False, "attention": None}
     tooling = Project.find(__file__).root / "tooling"
     subprocess.run(
         [tuning.python, "-c", SMALL_COPY, tooling, json.dumps(job), tmp_path], check=True
