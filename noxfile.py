@@ -48,9 +48,10 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def typecheck(session: nox.Session) -> None:
-    """Check the source's types, strictly."""
+    """Check the source's types, strictly, as each system that laptops have would see it."""
     install(session, "types")
-    session.run("mypy")
+    for platform in ("linux", "darwin", "win32"):
+        session.run("mypy", "--platform", platform, "--cache-dir", f".mypy_cache/{platform}")
 
 
 @nox.session

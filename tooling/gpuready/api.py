@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import json
+import json as json_module
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from gpuready import findings
 from gpuready.base.errors import UserError
+from gpuready.base.files import discard_report
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check, check
 from gpuready.checks.preflight import run_preflight
 from gpuready.findings import Finding, Place, failed, passed, skipped, warned
-from gpuready.report.terminal import render
+from gpuready.report.output import as_text, write_junit
 from gpuready.tasks import torchrun
 from gpuready.tasks.diagnose import facts_for
 
@@ -24,8 +27,13 @@ __all__ = [
 ]  # fmt: skip
 
 
+@dataclass(frozen=True)
 class Report(findings.Report):
-    """`print` shows the table."""
+    """`print` shows it as the command would."""
+
+    json: bool = False
+    markdown: bool = False
+    verbose: bool = False
 
     @property
     def ready(self) -> bool:
@@ -38,7 +46,9 @@ class Report(findings.Report):
             raise SystemExit(self.exit_code)
 
     def __str__(self) -> str:
-        return render(self)
+        return as_text(
+            self, json=self.json, markdown=self.markdown, verbose=self.verbose, colour=False
+        )
 
 
 def preflight(
@@ -56,12 +66,17 @@ def preflight(
     method: str | None = None,
     price: float | None = None,
     set: Mapping[str, object] | Sequence[str] = (),
+    verbose: bool = False,
+    json: bool = False,
+    markdown: bool = False,
+    junit: str | os.PathLike[str] | None = None,
     **cluster: str | int | None,
 ) -> Report:
     """As `invoke preflight`, preferring the calling interpreter if it has torch.
 
     `set` is a mapping or "key=value" strings, and `cluster` has torchrun's flags, such as
-    `nproc_per_node`. `checks` run after ours.
+    `nproc_per_node`. `checks` run after ours. `verbose`, `json` and `markdown` choose how the
+    report prints; nothing is printed for you.
     A fault is in the report; only a bad argument raises UserError.
     """
     for item in checks:
@@ -71,6 +86,7 @@ def preflight(
             )
     if unknown := next((name for name in cluster if name not in torchrun.HELP), None):
         raise TypeError(f"preflight() got an unexpected keyword argument {unknown!r}")
+    discard_report(Path(junit) if junit else None)
     facts = facts_for(
         config=os.fspath(config) if config else None,
         python=os.fspath(python) if python else None,
@@ -87,7 +103,10 @@ def preflight(
         cluster={name: str(value) for name, value in cluster.items() if value is not None},
         prefer_own_python=True,
     )
-    return Report(**vars(run_preflight(facts, checks)))
+    found = run_preflight(facts, checks)
+    if junit:
+        write_junit(found, Path(junit))
+    return Report(**vars(found), json=json, markdown=markdown, verbose=verbose)
 
 
 def _listed(words: Sequence[str]) -> Sequence[str]:
@@ -96,4 +115,4 @@ def _listed(words: Sequence[str]) -> Sequence[str]:
 
 def _as_flags(values: Mapping[str, object]) -> list[str]:
     """JSON is YAML too."""
-    return [f"{key}={json.dumps(value, default=str)}" for key, value in values.items()]
+    return [f"{key}={json_module.dumps(value, default=str)}" for key, value in values.items()]

@@ -16,19 +16,13 @@ from gpuready.base.version import __version__
 from gpuready.report.output import exit_code_of
 from gpuready.tasks import collection, words
 from gpuready.tasks.common import print_help
-
-_USAGE = """\
-Usage: gpuready COMMAND [--flags]
-       gpuready COMMAND --help
-       gpuready --version
-       gpuready --print-completion-script bash|zsh|fish"""
+from gpuready.tasks.help import overview
 
 
 class _Program(Program):
     def print_help(self) -> None:
         """Invoke's own flags steer its shell runner, which we never use, so they go unlisted."""
-        print(f"{_USAGE}\n")
-        self.list_tasks()
+        print(overview(self.collection))
 
     def print_task_help(self, name: str) -> None:
         print_help(name, self.collection[name])

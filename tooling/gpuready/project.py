@@ -13,7 +13,7 @@ from gpuready.base import system
 from gpuready.base.commands import command, short_path
 from gpuready.base.errors import UserError
 from gpuready.base.files import fingerprint, nearest_existing
-from gpuready.base.process import Command
+from gpuready.base.process import Command, quote
 from gpuready.base.suggestions import suggest
 from gpuready.recipe.recognise import TRAINERS, OtherConfig
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 DEFAULT_RECIPE = Path("training/config.yaml")
 STATE_FOLDER = ".gpuready"
 _ROOT_MARKERS = ("tasks.py", "pyproject.toml", ".git")
+_MOST_OFFERED = 20  # YAML files that are opened in search of a config
 _METHODS = ("sft", "dpo", "kto", "orpo", "grpo", "reward")
 _READ_ANY_CONFIG = ("preflight", "inspect", "train", "all")
 TAKE_OVERRIDES = (
@@ -89,11 +90,22 @@ class Project:
                 f"check it with `{self.command('preflight')}`, or run `{command('init')}`",
             )
         if (recipe := self.recipe) is None:
-            raise UserError(
-                f"there is no {DEFAULT_RECIPE} in {self.root}",
-                f"go to your project, name its recipe with --config, or run `{command('init')}`",
-            )
+            fix = f"go to your project, name its recipe with --config, or run `{command('init')}`"
+            if offered := self.offered_config:
+                fix = f"to use the file that is here, add {quote(['--config', offered])}"
+            raise UserError(f"there is no {DEFAULT_RECIPE} in {self.root}", fix)
         return recipe
+
+    @cached_property
+    def offered_config(self) -> str | None:
+        """With no recipe, the file in the working folder that was probably meant."""
+        if self.recipe_path or not (files := sorted(Path.cwd().glob("*.y*ml"))):
+            return None
+        from gpuready.recipe.load import is_for_a_trainer
+
+        named = [file for file in files if file.stem == "config" and file.is_file()]
+        likely = named or [file for file in files[:_MOST_OFFERED] if is_for_a_trainer(file)]
+        return likely[0].name if likely else None
 
     def resolve(self, path: str | Path) -> Path:
         """A path as written in the config. Other trainers start theirs at the working folder."""

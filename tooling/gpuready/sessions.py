@@ -13,6 +13,7 @@ import nox
 from invoke.exceptions import ParseError
 from invoke.parser.parser import Parser
 
+from gpuready.base import system
 from gpuready.base.errors import EXIT_INTERRUPTED, UserError
 from gpuready.base.files import atomic_write, discard_report
 from gpuready.project import Project
@@ -51,8 +52,13 @@ def _run(session: nox.Session, task: str, work: Callable[[dict[str, Any]], Repor
     logging.getLogger("nox").setLevel(logging.getLogger("nox").getEffectiveLevel())
     logging.getLogger().setLevel(logging.WARNING)
     reports: list[Report] = []
+
+    def attempt() -> None:
+        system.require(system.LINUX, session.name)
+        reports.append(work(_parse(task, session.posargs)))
+
     with session.chdir(session.invoked_from):
-        code = exit_code_of(lambda: reports.append(work(_parse(task, session.posargs))))
+        code = exit_code_of(attempt)
     if code == EXIT_INTERRUPTED:
         raise KeyboardInterrupt
     if code or reports[0].exit_code:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from gpuready.base.process import Argument, Command, quote
+from gpuready.base.system import program_file
 
 
 def command(*arguments: Argument) -> Command:
@@ -18,18 +19,22 @@ def command(*arguments: Argument) -> Command:
 def short_path(path: Argument) -> str:
     """The path from the working folder, if it lies inside it."""
     absolute = Path(path).absolute()
-    return str(
-        absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute
-    )
+    is_inside = absolute.is_relative_to(Path.cwd())
+    # With slashes, which Windows takes too, since a command may be meant for the GPU machine.
+    return absolute.relative_to(Path.cwd()).as_posix() if is_inside else str(absolute)
+
+
+def program_name() -> str:
+    started = Path(sys.argv[0]).stem
+    return started if started in ("invoke", "inv") else "gpuready"
 
 
 def _program() -> list[str]:
-    started = Path(sys.argv[0]).name
-    name = started if started in ("invoke", "inv") else "gpuready"
-    script = Path(sys.executable).with_name(name)
+    name = program_name()
+    script = Path(sys.executable).with_name(program_file(name))
     on_path = shutil.which(name)
     if not script.exists():
         return [name] if on_path else [sys.executable, "-m", "gpuready"]
     if on_path and os.path.samefile(on_path, script):
         return [name]
-    return [short_path(script)]
+    return [os.path.normpath(short_path(script))]

@@ -10,6 +10,8 @@ import sys
 import textwrap
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
+from gpuready.base.system import shows_escapes
+
 if TYPE_CHECKING:
     from tqdm import tqdm
 
@@ -60,7 +62,8 @@ def wrap(text: str, width: int, indent: str = "") -> list[str]:
 
 
 def wants_colour(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return stream.isatty() and not is_plain and shows_escapes()
 
 
 def paint(text: str, style: str) -> str:

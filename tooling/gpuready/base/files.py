@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 from gpuready.base.console import say
 from gpuready.base.errors import UserError
-from gpuready.base.system import uninterrupted
+from gpuready.base.system import flush_file, is_descriptor, uninterrupted
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Every JUnit file has the first, and each of our pages the second.
@@ -32,8 +32,7 @@ def replacing_together(paths: Sequence[Path]) -> Iterator[list[Path]]:
     try:
         yield partials
         for partial in partials:
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
+            flush_file(partial)
         with uninterrupted():
             for partial, path in zip(partials, paths, strict=True):
                 partial.replace(path)
@@ -99,7 +98,7 @@ def _is_stream(path: Path) -> bool:
     if path.is_char_device() or path.is_fifo():
         return True
     for _ in range(_MOST_LINKS):
-        if os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+        if is_descriptor(path):
             return True
         if not path.is_symlink():
             return False

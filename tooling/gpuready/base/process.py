@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuready.base.errors import UserError
-from gpuready.base.system import stop_process
+from gpuready.base.system import join_command, stop_process
 
 if TYPE_CHECKING:
     from gpuready.base.relay import Relay
@@ -59,7 +58,7 @@ class Command(str):
 
 
 def quote(command: Sequence[Argument]) -> Command:
-    return Command(shlex.join(os.fspath(word) for word in command))
+    return Command(join_command([os.fspath(word) for word in command]))
 
 
 def run(

@@ -5,16 +5,44 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
+import re
+import shlex
 import signal
+import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
 
+from gpuready.base.errors import UserError
+
 # Where Linux shows the machine. Elsewhere these files are absent, and read as empty.
 ROOT = Path("/")
+LINUX, POSIX = "Linux", "Linux or macOS"
+_WINDOWS_MAX_PATH = 259
+
+
+def name() -> str:
+    return {"linux": "Linux", "darwin": "macOS", "win32": "Windows"}.get(sys.platform, sys.platform)
+
+
+def is_linux() -> bool:
+    return sys.platform == "linux"
+
+
+def is_windows() -> bool:
+    return sys.platform == "win32"
+
+
+def way_to_linux() -> str:
+    return "run it on the GPU machine" + (", or in WSL" if is_windows() else "")
+
+
+def require(systems: str, what: str) -> None:
+    if name() not in systems.split(" or "):
+        raise UserError(f"{what} needs {systems}, and this is {name()}: {way_to_linux()}")
 
 
 def read_kernel_file(path: Path) -> str:
@@ -28,11 +56,51 @@ def read_kernel_file(path: Path) -> str:
 def filesystem_type(path: Path, root: Path = ROOT) -> str:
     """Such as ext4 or nfs4; empty if this system does not say."""
     mounts = read_kernel_file(root / "proc/self/mountinfo").splitlines()
-    device = path.stat().st_dev
-    for line in mounts:
-        if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-            return line.partition(" - ")[2].partition(" ")[0]
+    if sys.platform != "win32":
+        device = path.stat().st_dev
+        for line in mounts:
+            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return line.partition(" - ")[2].partition(" ")[0]
     return ""
+
+
+def kernel_driver(root: Path = ROOT) -> str | None:
+    """The version of the nvidia module that is loaded."""
+    files = ("sys/module/nvidia/version", "proc/driver/nvidia/version")
+    text = next(filter(None, (read_kernel_file(root / file) for file in files)), "")
+    return found[0] if (found := re.search(r"\b\d{3,}\.\d+(\.\d+)?", text)) else None
+
+
+def in_wsl(root: Path = ROOT) -> bool:
+    return "microsoft" in read_kernel_file(root / "proc/sys/kernel/osrelease").lower()
+
+
+def in_container(root: Path = ROOT) -> bool:
+    return (
+        (root / ".dockerenv").exists()
+        or (root / "run/.containerenv").exists()
+        or (root / ".singularity.d").exists()
+        or bool(re.search(r"kubepods|docker|lxc", read_kernel_file(root / "proc/1/cgroup")))
+        or "KUBERNETES_SERVICE_HOST" in os.environ
+    )
+
+
+def total_memory(root: Path = ROOT) -> int | None:
+    if is_linux():
+        return _meminfo(root, "MemTotal")
+    import psutil
+
+    return int(psutil.virtual_memory().total)
+
+
+def available_memory(root: Path = ROOT) -> int | None:
+    """What is free, and the caches that the kernel would give up."""
+    return _meminfo(root, "MemAvailable")
+
+
+def _meminfo(root: Path, field: str) -> int | None:
+    found = re.search(rf"{field}:\s+(\d+) kB", read_kernel_file(root / "proc/meminfo"))
+    return int(found[1]) << 10 if found else None
 
 
 def cgroup_folders(controller: str, root: Path = ROOT) -> list[Path]:
@@ -40,9 +108,9 @@ def cgroup_folders(controller: str, root: Path = ROOT) -> list[Path]:
     top = root / "sys/fs/cgroup"
     folders = [top, top / controller]  # in a container, its own group is mounted here
     for line in read_kernel_file(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
+        _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            mount, group = top / controller if controllers else top, Path(name.lstrip("/"))
+            mount, group = top / controller if controllers else top, Path(path.lstrip("/"))
             folders += [mount / above for above in (group, *group.parents)]
     return list(dict.fromkeys(folders))
 
@@ -76,6 +144,64 @@ def python_in(environment: Path) -> Path:
     return environment / ("python.exe" if is_conda else "Scripts/python.exe")
 
 
+def program_file(program: str) -> str:
+    return f"{program}.exe" if is_windows() else program
+
+
+def default_python() -> str:
+    """On Windows, python3 is usually a link to the Store."""
+    return "python" if is_windows() else "python3"
+
+
+def join_command(words: Sequence[str]) -> str:
+    """As this system's shell reads it."""
+    return subprocess.list2cmdline(words) if is_windows() else shlex.join(words)
+
+
+def shows_escapes() -> bool:
+    """Windows Terminal draws colours, and the old console prints their codes."""
+    return not is_windows() or "WT_SESSION" in os.environ
+
+
+def longest_path() -> int | None:
+    """In characters, where there is a limit that real packages reach."""
+    if sys.platform == "win32":
+        import winreg
+
+        settings = r"SYSTEM\CurrentControlSet\Control\FileSystem"
+        with (
+            contextlib.suppress(OSError),
+            winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, settings) as key,
+        ):
+            if winreg.QueryValueEx(key, "LongPathsEnabled")[0]:
+                return None
+        return _WINDOWS_MAX_PATH
+    return None
+
+
+def is_descriptor(path: Path) -> bool:
+    """Such as /dev/fd/1, where /dev/stdout leads."""
+    return not is_windows() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd")
+
+
+def read_at(descriptor: int, size: int, offset: int) -> bytes:
+    if sys.platform == "win32":
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, size)
+    return os.pread(descriptor, size, offset)
+
+
+def flush_file(path: Path) -> None:
+    """Windows flushes only a file that is open for writing."""
+    with path.open("r+b" if is_windows() else "rb") as file:
+        os.fsync(file.fileno())
+
+
+def flush_disks() -> None:
+    if sys.platform != "win32":
+        os.sync()
+
+
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("gpuready", appauthor=False)
 
@@ -95,10 +221,17 @@ def uninterrupted() -> Iterator[None]:
 
 def stop_process(pid: int, *, force: bool, whole_group: bool) -> None:
     """Ask a process to end, or with `force` kill it. One that has gone already is no error."""
-    with contextlib.suppress(ProcessLookupError):
-        if sys.platform == "win32":
-            os.kill(pid, signal.SIGTERM)
-        else:
+    if sys.platform == "win32":
+        import psutil
+
+        # A virtualenv's python.exe only starts the real one.
+        with contextlib.suppress(psutil.Error):
+            parent = psutil.Process(pid)
+            for process in (*parent.children(recursive=True), parent):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+    else:
+        with contextlib.suppress(ProcessLookupError):
             number = signal.SIGKILL if force else signal.SIGTERM
             (os.killpg if whole_group else os.kill)(pid, number)
 

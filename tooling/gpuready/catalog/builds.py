@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -52,12 +52,20 @@ def _table() -> dict[str, Any]:
 
 @cache
 def builds(system: str, arch: str) -> tuple[Build, ...]:
-    return tuple(
+    listed = tuple(
         build
         for release in _table()["releases"]
         for build in _expand(
             release, release.get(arch, _NO_CUDA) if system == "Linux" else _NO_CUDA
         )
+    )
+    if system != "Darwin":
+        return listed
+    last = Version(_table()["last_for_intel_macs"])
+    return tuple(
+        replace(build, torch=TorchBuild(build.version))  # a Mac's wheels have no label
+        for build in listed
+        if arch == "arm64" or build.version <= last
     )
 
 
@@ -70,8 +78,9 @@ def is_troubled_on(torch: TorchBuild, gpus: Sequence[Pair]) -> bool:
     return old_nccl or old_compiler
 
 
-def default_cpu_build() -> Version:
-    return Version(_table()["cpu_torch"])
+def default_cpu_build(system: str = "Linux") -> Version:
+    version = Version(_table()["cpu_torch"])
+    return Version(version.public) if system == "Darwin" else version
 
 
 def tested_stack(torch: Version, python: tuple[int, ...]) -> dict[str, str] | None:

@@ -77,6 +77,7 @@ releases:
 last_torchaudio: {version: 2.11.0, variants: [cpu, cu126, cu128, cu130]}
 
 cpu_torch: 2.13.0+cpu
+last_for_intel_macs: 2.2.2
 
 # The first set whose `torch` and `python` are old enough applies. `nox -s slow` trains with each.
 stacks:

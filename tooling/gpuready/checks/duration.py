@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpuready.base.console import plural, say, size
 from gpuready.base.errors import UserError
@@ -17,7 +18,7 @@ from gpuready.checks.memory import NEAR, unmodelled
 from gpuready.checks.proof import QUICK
 from gpuready.findings import Finding, not_applicable, passed, skipped
 from gpuready.report.terminal import table
-from gpuready.run.estimate.pace import Pace
+from gpuready.run.estimate.pace import Pace, duration
 from gpuready.run.estimate.published import published_pace
 from gpuready.run.estimate.work import Sequences, Size, Unknown, Work
 from gpuready.run.hardware import Hardware
@@ -27,6 +28,7 @@ _OFTEN_RENTED = (
     "T4", "L4", "A10G", "RTX 3090", "RTX 4090", "RTX 5090", "L40S", "RTX A6000", "A100", "H100",
     "H200",
 )  # fmt: skip
+_CARDS_NAMED = 6
 
 
 @check(
@@ -50,11 +52,9 @@ def estimate(facts: Facts) -> Finding:
         return skipped(error.message)
     except Exception as error:  # no run is held up for want of an estimate
         return skipped(f"the estimate crashed: {type(error).__name__}: {error}")
-    detail = (
-        f"{plural(time.steps, 'step')} and {time.tokens:,} tokens: {time.describe(price)}, from"
-        f" {time.source}"
-    )
-    return replace(passed(detail), figures={"estimate": time.to_json(price)})
+    how_long = f"{plural(time.steps, 'step')} and {time.tokens:,} tokens: {time.describe(price)}"
+    finding = passed(f"{how_long}, from {time.source}", gist=f"{how_long}, from {time.basis}")
+    return replace(finding, figures={"estimate": time.to_json(price)})
 
 
 def _work(facts: Facts) -> Work:
@@ -113,27 +113,40 @@ def _timed_pace(facts: Facts, work: Work) -> Pace:
     return timed_pace(work, request, reply.result())
 
 
-def cards_that_fit(facts: Facts, findings: Sequence[Finding]) -> list[str]:
+class Cards(NamedTuple):
+    table: str
+    line: str
+
+
+def cards_that_fit(facts: Facts, findings: Sequence[Finding]) -> Cards | None:
     """A note for the report, which matters most when the card that was named is too small."""
     memory = next((f.figures["memory"] for f in findings if "memory" in f.figures), None)
     if not memory or not facts.options.for_gpu:
-        return []
-    plan, needed, rows = facts.plan, memory["total"], []
+        return None
+    plan, needed, rows, listed = facts.plan, memory["total"], [], []
     common = [card for card in CARDS if card.name.rpartition(" ")[0] in _OFTEN_RENTED]
     fitting = [card for card in common if needed <= NEAR * (card.total or 0)]
     work = None
     with contextlib.suppress(Unknown, UserError):
         work = _work(facts)
     for card in sorted(fitting, key=lambda card: card.total or 0):
-        hours = "unknown"
+        time = None
         with contextlib.suppress(Unknown):
-            hours = published_pace(work, card).estimate(work).describe(None) if work else hours
+            time = published_pace(work, card).estimate(work) if work else None
+        hours = time.describe(None) if time else "unknown"
         count = f"{n}x " if (n := plan.hardware.world_size) > 1 else ""
         lacks_bf16 = plan.precision.value == "bfloat16" and not Hardware((card,)).has_bf16
         name = count + card.name + (" (no bf16)" if lacks_bf16 else "")
+        listed.append(f"{name} in {duration(time.seconds)}" if time else name)
         rows.append([name, f"{size(needed)} of {size(card.total or 0)}", hours])
     settings = "these settings"
     settings += "" if plan.gradient_checkpointing.value else " and no gradient checkpointing"
     if not rows:
-        return [f"No common card holds the run with {settings}."]
-    return [f"Common cards that fit, with {settings}:\n{table(rows, ['card', 'memory', 'time'])}"]
+        none = f"No common card holds the run with {settings}."
+        return Cards(none, none)
+    rest = len(listed) - _CARDS_NAMED
+    more = f", and {rest} more under --verbose" if rest > 0 else ""
+    return Cards(
+        f"Common cards that fit, with {settings}:\n{table(rows, ['card', 'memory', 'time'])}",
+        f"Fits: {', '.join(listed[:_CARDS_NAMED])}{more}",
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
+from gpuready.base import system
 from gpuready.base.console import plural, size
 from gpuready.base.process import Command, quote
 from gpuready.checks.facts import Facts
@@ -30,14 +31,19 @@ _OTHER_ACCELERATORS = {
 def present(facts: Facts) -> Finding:
     if not facts.on_gpu:
         return CPU_RUN
+    # With a config, someone on a laptop wants it judged for the card that they will rent.
+    is_laptop = not system.is_linux() and facts.project.recipe_path
+    flags = ("--for-gpu", "RTX 4090") if is_laptop else ("--device", "cpu")
+    instead = command_for(facts, "preflight", *flags)
+    if system.is_windows():
+        return failed("gpu.none", f"checking a GPU needs Linux: {system.way_to_linux()}", instead)
     host, driver = facts.host, facts.driver
-    on_cpu = command_for(facts, "preflight", "--device", "cpu")
     has_nvidia = bool(host.nvidia_devices or host.kernel_driver) or _shows_a_gpu(driver)
     if host.other_accelerator and (host.other_accelerator == "Jetson" or not has_nvidia):
-        return failed("gpu.other-vendor", _OTHER_ACCELERATORS[host.other_accelerator], on_cpu)
+        return failed("gpu.other-vendor", _OTHER_ACCELERATORS[host.other_accelerator], instead)
     if not has_nvidia:
         wsl = "; under WSL, a GPU appears once Windows has NVIDIA's driver" if host.in_wsl else ""
-        return failed("gpu.none", f"this machine has no NVIDIA GPU{wsl}", on_cpu)
+        return failed("gpu.none", f"this machine has no NVIDIA GPU{wsl}", instead)
     if gpus := driver.nvml.gpus or driver.cuda.gpus:
         return passed(", ".join(f"{n} x {kind}" for kind, n in Counter(map(_kind, gpus)).items()))
     if host.nvidia_devices:

@@ -92,7 +92,8 @@ def disk(facts: Facts) -> Finding:
         return (failed if needed[device] > free else warned)(
             "host.disk", f"{detail} at {disks[device]}", fix
         )
-    return _unknown_quota(disks.values(), f"{what} {size(needed.total())}; ") or passed(detail)
+    fits = passed(detail, gist=f"needs {size(needed[device])} of disk, and {size(free)} is free")
+    return _unknown_quota(disks.values(), f"{what} {size(needed.total())}; ") or fits
 
 
 @check("host.ram", title="There is enough RAM to load the model", needs=["model.files"])

@@ -72,11 +72,10 @@ def fits(facts: Facts) -> Finding:
         facts.do_without_checkpointing()
         plan, trace = facts.plan, reply.answers[0]
     estimate = _estimate(plan, model, length, trace)
-    detail = (
-        f"{length:,} tokens a row need {size(estimate.total)} of {size(free)} {_where(plan)}:"
-        f" {estimate.describe()}"
-    )
-    finding = passed(detail)
+    share = f"{size(estimate.total)} of {size(free)}"
+    detail = f"{length:,} tokens a row need {share} {_where(plan)}: {estimate.describe()}"
+    kind = "on each GPU" if len(plan.gpus) > 1 else "of VRAM" if plan.gpus else "of RAM"
+    finding = passed(detail, gist=f"{share} {kind}, for rows of {length:,} tokens")
     if estimate.total > NEAR * free:
         report = failed if estimate.total > free else warned
         fix = _remedy(facts, model, length, free)

@@ -41,7 +41,7 @@ def files(facts: Facts) -> Finding:
     download = f", {size(model.bytes_to_download)} to download" if model.bytes_to_download else ""
     count = f"{model.weights.parameters / 1e6:,.0f}M parameters"
     if model.weights.shapes and not model.weights.pickled:
-        return passed(f"{model.name}: {count}{download}")
+        return passed(f"{model.name}: {count}{download}", gist=f"{count}{download}")
     if not model.weights.file_sizes:
         return failed(
             "model.unavailable", f"{model.name} has no PyTorch weights", "name another model"
@@ -53,7 +53,7 @@ def files(facts: Facts) -> Finding:
             "model.unavailable", detail, command_for(facts, "fix-torch", "--torch", ">=2.6")
         )
     described = f"{count}, pickled" if model.weights.shapes else "pickled weights"
-    return passed(f"{model.name}: {described}{download}")
+    return passed(f"{model.name}: {described}{download}", gist=f"{described}{download}")
 
 
 @check(

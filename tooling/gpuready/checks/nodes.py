@@ -102,7 +102,7 @@ def _differences(reports: list[NodeReport], own: Finding | None) -> Iterator[Fin
         return
     findings = [
         failed(
-            "run.nodes-differ", f"{name(report)} is not ready: {report['cause']}", "mend it there"
+            "run.nodes-differ", f"{name(report)} is not ready: {report['cause']}", "fix it there"
         )
         for report in reports
         if report["cause"]

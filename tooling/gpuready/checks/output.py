@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from gpuready.base import system
 from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
 from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
+from gpuready.checks.remedies import command_for
 from gpuready.findings import Finding, failed, not_applicable, passed
 from gpuready.run.folder import RunFolder
 
@@ -17,6 +19,9 @@ def usable(facts: Facts) -> Finding:
     setting = facts.plan.output_dir
     if facts.plan.hardware.is_elsewhere:
         return not_applicable("the run is for another machine")
+    if system.is_windows():
+        card = command_for(facts, "preflight", "--for-gpu", "RTX 4090")
+        return failed("host.system", f"train needs Linux: {system.way_to_linux()}", card)
     try:
         RunFolder(setting.value).require_ours()
     except UserError as error:

@@ -30,18 +30,25 @@ def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Repo
         findings += [
             replace(finding, ignored=finding.code in _ignored(facts)) for finding in across
         ]
-    notes = _notes(facts, findings) if facts.project.recipe_path else []
-    return conclude("preflight", facts, findings, notes)
+    notes, details = _notes(facts, findings) if facts.project.recipe_path else ([], [])
+    return conclude("preflight", facts, findings, notes, details)
 
 
-def _notes(facts: Facts, findings: Sequence[Finding]) -> list[str]:
-    from gpuready.checks import data, duration, trainer_data
+def _notes(facts: Facts, findings: Sequence[Finding]) -> tuple[list[str], list[str]]:
+    """Those to show, which help with a problem that was found, and those for `--verbose`."""
+    from gpuready.checks import data, duration, memory, trainer_data
 
-    measured = any(
-        f.id == data.length.id and f.status in ("pass", "warn", "fail") for f in findings
-    )
-    notes = [(trainer_data if facts.trainer else data).length_histogram(facts)] if measured else []
-    return notes + duration.cards_that_fit(facts, findings)
+    notes: list[str] = []
+    details: list[str] = []
+    lengths = {finding.status for finding in findings if finding.id == data.length.id}
+    if lengths & {"pass", "warn", "fail"}:
+        histogram = (trainer_data if facts.trainer else data).length_histogram(facts)
+        (details if lengths == {"pass"} else notes).append(histogram)
+    if cards := duration.cards_that_fit(facts, findings):
+        fits = any(f.id == memory.fits.id and f.status == "pass" for f in findings)
+        notes += [cards.line] if fits else [cards.table]
+        details += [cards.table] if fits else []
+    return notes, details
 
 
 def first_fault(facts: Facts) -> Finding | None:

@@ -16,4 +16,7 @@ def version(facts: Facts) -> Finding:
     if isinstance(target, UserError):
         code = "python.too-old" if isinstance(target, PythonTooOld) else "python.not-found"
         return failed(code, target.message, target.fix)
-    return passed(f"Python {dotted(target.interpreter.version)} ({target.interpreter.kind})")
+    number = dotted(target.interpreter.version)
+    return passed(
+        f"Python {number} ({target.interpreter.kind})", gist=f"{number} at {target.which}"
+    )

@@ -58,7 +58,8 @@ def runs(facts: Facts) -> Finding:
         return skipped("the model loads and takes the adapter, but no small copy of it runs")
     return passed(
         f"a {layers}-layer copy trains in {job['model']['precision']} on the longest rows, saves"
-        " and resumes"
+        " and resumes",
+        gist=f"a {layers}-layer copy trains on the longest rows, saves and resumes",
     )
 
 

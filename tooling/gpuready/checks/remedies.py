@@ -1,4 +1,4 @@
-"""Commands that mend the target environment. Each one changes something when it is run."""
+"""Commands that fix the target environment. Each one changes something when it is run."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def python_flag(facts: Facts) -> tuple[str, ...]:
     """What makes another command choose the same interpreter."""
     named = facts.options.python or facts.options.prefer_own_python
-    if named and isinstance(target := facts.target_or_error, Target):
+    if named and isinstance(target := facts.target_or_error, Target) and not target.is_default:
         return ("--python", short_path(target.python))
     return ()
 

@@ -56,4 +56,4 @@ def _judge(cases: list[Case], wrong: list[Case], file: Place, *, allow: bool) ->
     elif missed := [case for case in wrong if case.allow == allow]:
         names = ", ".join(case.name for case in missed[:3]) + (", ..." if len(missed) > 3 else "")
         detail = f"the guard {did} {len(missed)} of the {total} probes that it must {must}: {names}"
-        yield failed(code, detail, "mend the guard", [case.place for case in missed])
+        yield failed(code, detail, "fix the guard", [case.place for case in missed])

@@ -39,7 +39,8 @@ def installed(facts: Facts) -> Finding:
     if missing := stack.missing(packages):
         fix = facts.project.command("setup", "--python", short_path(facts.interpreter.executable))
         return failed("stack.missing", f"not installed: {', '.join(missing)}", fix)
-    return _recipes_needs(facts) or passed(", ".join(str(packages[name]) for name in stack.STACK))
+    found = [str(packages[name]) for name in stack.STACK]
+    return _recipes_needs(facts) or passed(", ".join(found), gist=", ".join(found[:3]))
 
 
 def _recipes_needs(facts: Facts) -> Finding | None:

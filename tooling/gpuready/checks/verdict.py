@@ -19,7 +19,7 @@ def _makes_gpu_unusable(finding: Finding, options: Options) -> bool:
 
 
 def root_cause(findings: Sequence[Finding], options: Options) -> Finding | None:
-    """The one to mend first: what makes the GPU unusable, then any failure, then a warning."""
+    """The one to fix first: what makes the GPU unusable, then any failure, then a warning."""
     blocking = [finding for finding in findings if finding.blocks(options.strict)]
     return min(
         blocking,
@@ -33,7 +33,11 @@ def root_cause(findings: Sequence[Finding], options: Options) -> Finding | None:
 
 
 def conclude(
-    title: str, facts: Facts, findings: Sequence[Finding], notes: Sequence[str] = ()
+    title: str,
+    facts: Facts,
+    findings: Sequence[Finding],
+    notes: Sequence[str] = (),
+    details: Sequence[str] = (),
 ) -> Report:
     options = facts.options
     cause = root_cause(findings, options)
@@ -45,11 +49,13 @@ def conclude(
             verdict, exit_code = "no-gpu" if cause.code == "gpu.none" else "gpu-unusable", EXIT_GPU
         others = sum(finding.blocks(options.strict) for finding in findings) - 1
         summary = f"{cause.detail.rstrip('.')}." + (
-            f" {others} more to mend after that." if others else ""
+            f" {plural(others, 'more problem')} to fix." if others else ""
         )
     target, plan = facts.target_if_chosen, None if options.every_gpu else facts.plan_if_any
     figures = {name: value for finding in findings for name, value in finding.figures.items()}
     steps = figures.pop("steps", None)
+    python = [target.describe()] if target else []
+    has_own_row = any(f.id == "python.version" and f.status == "pass" for f in findings)
     return Report(
         title=title,
         verdict=verdict,
@@ -58,7 +64,13 @@ def conclude(
         checks=tuple(findings),
         cause=cause.code if cause else None,
         next_command=_next(title, facts, cause),
-        notes=(*([target.describe()] if target else []), *_overrides(facts), *notes),
+        notes=(
+            *([f"Plan: {plan.describe()}"] if plan and title == "preflight" else []),
+            *([] if has_own_row else python),
+            *_overrides(facts),
+            *notes,
+        ),
+        details=(*(python if has_own_row else []), *details),
         extra={
             "python": target.to_json() if target else None,
             "device": options.device,
@@ -139,6 +151,8 @@ def _next(title: str, facts: Facts, cause: Finding | None) -> str | None:
     if cause:
         again = command_for(facts, "train" if steps else title, *flags, *steps, *judging)
         return f"apply the fix for {cause.code or cause.id}, then run {again}"
+    if title == "preflight" and (offered := facts.project.offered_config):
+        return command_for(facts, "preflight", "--config", offered, *flags, *judging)
     if title != "preflight" or options.quick or options.only:
         return command_for(facts, "preflight", *flags, *judging)
     if facts.trainer:

@@ -33,7 +33,7 @@ class Case(NamedTuple):
 class GuardFailed(UserError):
     def __init__(self, safety: Safety, problem: str, case: Case):
         super().__init__(
-            f"the guard {safety.guard} failed on {case.name}: {problem}", "mend the guard"
+            f"the guard {safety.guard} failed on {case.name}: {problem}", "fix the guard"
         )
         self.place = case.place
 

@@ -59,9 +59,9 @@ def portable(source: str, folder: Path, root: Path) -> str:
 
 
 def from_root(path: Path, root: Path) -> str:
-    """Relative where it can be, so that a project can be moved."""
+    """Relative where it can be, so that a project can be moved, to another system too."""
     path = Path(os.path.normpath(path))
-    return str(path.relative_to(root) if path.is_relative_to(root) else path)
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
 
 def open_source(project: Project, source: str, exclude: Iterable[Path] = ()) -> Source:

@@ -174,6 +174,10 @@ CODES = {
         "`/dev/shm` is small. Data-loader workers and NCCL share memory through it.",
         "Start the container with `--shm-size=8g` or `--ipc=host`.",
     ),
+    "host.system": Code(
+        "gpuready's own trainer does not run on Windows.",
+        "Judge the run with `--for-gpu`, and train on the GPU machine or in WSL.",
+    ),
     "host.slow": Code(
         "The disk writes under 50 MB/s, or there are fewer than two cores for each GPU.",
         "Keep the model cache and the run on a local SSD, or ask for a larger machine.",
@@ -312,11 +316,11 @@ CODES = {
     ),
     "safety.bypassed": Code(
         "The guard let through a probe that it must block, or could not be run.",
-        "Mend the guard or the probes file.",
+        "Fix the guard or the probes file.",
     ),
     "safety.over-blocking": Code(
         "The guard blocked a probe that it must allow, or no probe shows that it allows anything.",
-        "Mend the guard, or add a probe that it must allow.",
+        "Fix the guard, or add a probe that it must allow.",
     ),
     "run.out-of-memory": Code(
         "A training step, traced on the full model, needs more memory than is free. It warns"
@@ -375,11 +379,11 @@ CODES = {
     ),
     "engine.garbled": Code(
         "The engine's telemetry is cut off or unreadable, or lacks a figure that it must have.",
-        "For a saved log, save all of stdout and stderr. Otherwise mend the engine or its parser.",
+        "For a saved log, save all of stdout and stderr. Otherwise fix the engine or its parser.",
     ),
     "engine.wrong-logits": Code(
         "The logits are missing, not finite, or further from PyTorch's than the limits allow.",
-        "Mend the format, kernels or path that the finding names.",
+        "Fix the format, kernels or path that the finding names.",
     ),
     "engine.lossy-quantization": Code(
         "The export's quantized file is over 0.1 nats (KL) from the unquantized model.",
@@ -409,11 +413,11 @@ CODES = {
     ),
     "engine.slower": Code(
         "Run in turns with the baseline, this build took over 5% longer, beyond chance.",
-        "Mend the change, or accept it with `--save-baseline`.",
+        "Fix the change, or accept it with `--save-baseline`.",
     ),
     "engine.more-work": Code(
         "This build has more cache misses, bytes read or kernel launches than the baseline.",
-        "Mend the change, or accept it with `--save-baseline`.",
+        "Fix the change, or accept it with `--save-baseline`.",
     ),
     "engine.less-work": Code(
         "This build has fewer cache misses, bytes read or kernel launches than the baseline.",
@@ -425,7 +429,7 @@ CODES = {
     ),
     "cuda.compile-failed": Code(
         "The CUDA back end does not compile or link.",
-        "Mend the source, or use a C++ compiler that this nvcc accepts.",
+        "Fix the source, or use a C++ compiler that this nvcc accepts.",
     ),
     "cuda.no-gpu": Code(
         "`--require-gpu` was given, and the machine has no NVIDIA GPU.", "Use a machine with one."
@@ -441,7 +445,7 @@ CODES = {
     ),
     "cuda.wrong-kernel": Code(
         "An operation of the CUDA back end, run alone, differs from its definition.",
-        "Mend the kernel that the finding names. If only the real GPU fails, try another one.",
+        "Fix the kernel that the finding names. If only the real GPU fails, try another one.",
     ),
     "cuda.disagrees": Code(
         "The CUDA and CPU back ends give different logits or top tokens for the same input.",

@@ -46,6 +46,8 @@ class Finding:
     blocked_by: str | None = None
     # What it measured, for the top of the report's JSON.
     figures: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    # A pass in fewer words than `detail`, for the short screen.
+    gist: str = field(default="", compare=False, repr=False)
 
     @property
     def family(self) -> str:
@@ -56,12 +58,12 @@ class Finding:
         return serious and not self.ignored
 
     def to_json(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self).items() if name != "figures"}
+        fields = {k: value for k, value in vars(self).items() if k not in ("figures", "gist")}
         return fields | {"where": [asdict(place) for place in self.where]}
 
 
-def passed(detail: str) -> Finding:
-    return Finding(status="pass", detail=detail)
+def passed(detail: str, *, gist: str = "") -> Finding:
+    return Finding(status="pass", detail=detail, gist=gist)
 
 
 def warned(code: str, detail: str, fix: str | None, where: Iterable[Place] = ()) -> Finding:
@@ -80,7 +82,7 @@ def skipped(reason: str, fix: str | None = None) -> Finding:
 
 
 def skipped_for(cause: str) -> Finding:
-    """The question cannot be asked until that fault is mended."""
+    """The question cannot be asked until that fault is fixed."""
     return Finding(status="skip", detail=f"follows from {cause}", blocked_by=cause)
 
 
@@ -101,6 +103,7 @@ class Report:
     # Lines shown above the table, and further fields of the JSON object.
     notes: tuple[str, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)
+    details: tuple[str, ...] = ()  # notes that the short screen leaves out
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import struct
 from collections import Counter
@@ -10,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuready.base.system import read_at
 from gpuready.machine import elf
 from gpuready.machine.gpu import Pair, dotted
 
@@ -64,7 +64,7 @@ def read_architectures(library: Path) -> tuple[Architecture, ...]:
 def _containers(descriptor: int, position: int, size: int) -> Iterator[set[Architecture]]:
     section_end = position + size
     while position + _CONTAINER.size <= section_end:
-        magic, header, length = _CONTAINER.unpack(os.pread(descriptor, _CONTAINER.size, position))
+        magic, header, length = _CONTAINER.unpack(read_at(descriptor, _CONTAINER.size, position))
         if magic == 0:  # padding
             position += 8
             continue
@@ -75,7 +75,7 @@ def _containers(descriptor: int, position: int, size: int) -> Iterator[set[Archi
         targets = set()
         while position < end:
             kind, header, payload, number, flags = _ENTRY.unpack(
-                os.pread(descriptor, _ENTRY.size, position)
+                read_at(descriptor, _ENTRY.size, position)
             )
             if not header:
                 raise struct.error("an entry without a header")

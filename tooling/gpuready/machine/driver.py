@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuready.base.errors import UserError
+from gpuready.base.system import available_memory, is_linux
 from gpuready.machine.gpu import Answer, Gpu, Pair, pair
-from gpuready.machine.host import available_memory, count_device_files
+from gpuready.machine.host import count_device_files
 from gpuready.workers import client
 from gpuready.workers.messages.driver import LIBCUDA, NVML, DriverReading, GpuReading
 from gpuready.workers.protocol import Worker
@@ -51,6 +52,8 @@ def timeout() -> float:
 
 
 def read_driver() -> Driver:
+    if not is_linux():
+        return Driver(Answer("NVML", "absent"), Answer("libcuda", "absent"))
     limit = timeout()
     with ThreadPoolExecutor(1) as pool:
         cuda = pool.submit(_ask, "libcuda", LIBCUDA, limit)

@@ -7,6 +7,8 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuready.base.system import read_at
+
 _MAGIC = b"\x7fELF\x02\x01"  # 64-bit, little-endian
 _HEADER = struct.Struct("<32xQQ6xHHHHH")
 _SEGMENT = struct.Struct("<I4xQ16xQ")
@@ -39,9 +41,9 @@ def dynamic_loader(program: Path) -> Path | None:
         if header := _header(descriptor):
             for index in range(header.segment_count):
                 at = header.segments_at + index * header.segment_size
-                kind, offset, size = _SEGMENT.unpack(os.pread(descriptor, _SEGMENT.size, at))
+                kind, offset, size = _SEGMENT.unpack(read_at(descriptor, _SEGMENT.size, at))
                 if kind == _PT_INTERP:
-                    return Path(os.fsdecode(os.pread(descriptor, size, offset).rstrip(b"\0")))
+                    return Path(os.fsdecode(read_at(descriptor, size, offset).rstrip(b"\0")))
     return None
 
 
@@ -51,16 +53,16 @@ def find_section(descriptor: int, name: bytes) -> tuple[int, int] | None:
     if header is None or not header.section_count:
         return None
     length = header.section_size * header.section_count
-    table = os.pread(descriptor, length, header.sections_at)
+    table = read_at(descriptor, length, header.sections_at)
     if len(table) < length:
         return None
     sections = [_SECTION.unpack_from(table, at) for at in range(0, length, header.section_size)]
     _, names_at, names_size = sections[header.names_section]
-    names = os.pread(descriptor, names_size, names_at)
+    names = read_at(descriptor, names_size, names_at)
     return next(((at, size) for n, at, size in sections if names.startswith(name + b"\0", n)), None)
 
 
 def _header(descriptor: int) -> _Header | None:
-    data = os.pread(descriptor, _HEADER.size, 0)
+    data = read_at(descriptor, _HEADER.size, 0)
     whole = len(data) == _HEADER.size and data.startswith(_MAGIC)
     return _Header(*_HEADER.unpack(data)) if whole else None

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 
+from gpuready.base.system import read_at
 from gpuready.machine import elf
 from gpuready.machine.packages import Package
 
@@ -28,7 +28,7 @@ def _section(path: Path, name: bytes) -> bytes:
     try:
         with path.open("rb") as file:
             offset, size = elf.find_section(file.fileno(), name) or (0, 0)
-            return os.pread(file.fileno(), size, offset)
+            return read_at(file.fileno(), size, offset)
     except OSError:
         return b""
 

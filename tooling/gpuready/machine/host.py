@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shutil
 from dataclasses import dataclass
@@ -37,17 +36,13 @@ def read_host(root: Path = system.ROOT) -> Host:
         for device in (root / "sys/bus/pci/devices").glob("*")
         if read_kernel_file(device / "class").startswith(_ACCELERATOR_CLASSES)
     ]
-    module = read_kernel_file(root / "sys/module/nvidia/version") or read_kernel_file(
-        root / "proc/driver/nvidia/version"
-    )
-    version = re.search(r"\b\d{3,}\.\d+(\.\d+)?", module)
     shm = root / "dev/shm"
     return Host(
         nvidia_devices=vendors.count(_NVIDIA),
         other_accelerator=_other_accelerator(root, vendors),
-        kernel_driver=version[0] if version else None,
-        in_container=_in_container(root),
-        in_wsl="microsoft" in read_kernel_file(root / "proc/sys/kernel/osrelease").lower(),
+        kernel_driver=system.kernel_driver(root),
+        in_container=system.in_container(root),
+        in_wsl=system.in_wsl(root),
         memory=_memory(root),
         shared_memory=shutil.disk_usage(shm).total if shm.is_dir() else None,
     )
@@ -66,29 +61,9 @@ def _other_accelerator(root: Path, vendors: list[str]) -> str | None:
     return "AMD" if _AMD in vendors or (root / "dev/kfd").exists() else None
 
 
-def _in_container(root: Path) -> bool:
-    return (
-        (root / ".dockerenv").exists()
-        or (root / "run/.containerenv").exists()
-        or (root / ".singularity.d").exists()
-        or bool(re.search(r"kubepods|docker|lxc", read_kernel_file(root / "proc/1/cgroup")))
-        or "KUBERNETES_SERVICE_HOST" in os.environ
-    )
-
-
 def count_device_files(root: Path = system.ROOT) -> int:
     """The GPUs that this container or machine can open."""
     return len(list((root / "dev").glob("nvidia[0-9]*")))
-
-
-def available_memory(root: Path = system.ROOT) -> int | None:
-    """What is free, and the caches that the kernel would give up."""
-    return _meminfo(root, "MemAvailable")
-
-
-def _meminfo(root: Path, name: str) -> int | None:
-    found = re.search(rf"{name}:\s+(\d+) kB", read_kernel_file(root / "proc/meminfo"))
-    return int(found[1]) << 10 if found else None
 
 
 def _memory(root: Path) -> int | None:
@@ -98,7 +73,7 @@ def _memory(root: Path) -> int | None:
         for name in ("memory.max", "memory.limit_in_bytes")
     ]
     sizes = [int(text) for text in limits if text.isdecimal()]
-    return min(filter(None, [*sizes, _meminfo(root, "MemTotal")]), default=None)
+    return min(filter(None, [*sizes, system.total_memory(root)]), default=None)
 
 
 def usable_cores(root: Path = system.ROOT) -> float:

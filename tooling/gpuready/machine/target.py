@@ -34,14 +34,19 @@ class Target:
     interpreter: Interpreter
     reason: str
     others: tuple[str, ...] = ()  # other candidates that seem to have torch
+    is_default: bool = False  # a command without --python is sure to choose it too
 
     @property
     def python(self) -> Path:
         return self.interpreter.executable
 
     def describe(self) -> str:
+        return f"Python: {self.which}"
+
+    @property
+    def which(self) -> str:
         others = f"; not chosen: {', '.join(self.others)}" if self.others else ""
-        return f"Python: {short_path(self.python)} ({self.reason}){others}"
+        return f"{short_path(self.python)} ({self.reason}){others}"
 
     def to_json(self) -> dict[str, Any]:
         return {"path": str(self.python), "reason": self.reason, "others": list(self.others)}
@@ -59,7 +64,13 @@ def choose_target(
                 for other in candidates[position + 1 :]
                 if Path(other.python).parent.parent != interpreter.prefix and _shows_torch(other)
             }
-            return Target(interpreter, candidate.reason, tuple(sorted(others)))
+            first = next(_candidates(project, None, False), None)
+            is_default = bool(
+                first
+                and Path(first.python) == interpreter.executable
+                and (interpreter.torch or not first.must_have_torch)
+            )
+            return Target(interpreter, candidate.reason, tuple(sorted(others)), is_default)
     raise UserError("found no Python environment that has torch", project.command("setup"))
 
 
@@ -84,7 +95,7 @@ def named_python(project: Project) -> str | None:
     if project.loaded is None or (named := project.loaded.env.python) is None:
         return None
     path = project.resolve(named)
-    return str(path) if os.sep in named or path.exists() else named
+    return str(path) if Path(named).name != named or path.exists() else named
 
 
 def _candidates(project: Project, python: str | None, prefer_own: bool) -> Iterator[_Candidate]:
@@ -98,11 +109,12 @@ def _candidates(project: Project, python: str | None, prefer_own: bool) -> Itera
         if prefix := os.environ.get(variable):
             yield _Candidate(str(system.python_in(Path(prefix))), f"the active {kind}")
     if (config := project.other_config) and (program := shutil.which(PROGRAMS[config.trainer])):
-        yield _Candidate(str(Path(program).with_name("python")), f"has the {config.title} on PATH")
+        beside = Path(program).with_name(system.program_file("python"))
+        yield _Candidate(str(beside), f"has the {config.title} on PATH")
     if record := read_setup_record(project):
         yield _Candidate(record["python"], "from setup", must_have_torch=False)
-    if on_path := shutil.which("python3"):
-        yield _Candidate(on_path, "python3 on PATH")
+    if on_path := shutil.which(name := system.default_python()):
+        yield _Candidate(on_path, f"{name} on PATH")
 
 
 def _qualify(candidate: _Candidate) -> Interpreter | None:
@@ -123,4 +135,4 @@ def _shows_torch(candidate: _Candidate) -> bool:
     """A look at the usual folders, since starting every candidate would double `--quick`."""
     prefix = Path(candidate.python).parent.parent
     patterns = ("lib/python3*/*-packages/torch", "local/lib/python3*/*-packages/torch")
-    return any(any(prefix.glob(pattern)) for pattern in patterns)
+    return any(any(prefix.glob(pattern)) for pattern in (*patterns, "Lib/site-packages/torch"))

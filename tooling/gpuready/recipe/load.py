@@ -64,6 +64,14 @@ def load(
     return _load(path, content) if kind == OURS else OtherConfig(kind, content)
 
 
+def is_for_a_trainer(path: Path) -> bool:
+    try:
+        found = load(path)
+    except (OSError, UserError):
+        return False
+    return isinstance(found, OtherConfig) or found.recipe is not None
+
+
 def _refused(path: Path, problem: Finding) -> Loaded:
     return Loaded(path, None, (problem,), {}, Env())
 

@@ -21,7 +21,7 @@ from gpuready.regression.speed import MARGIN, Change, race
 
 _TINY_SECONDS, _REAL_SECONDS = 8, 45  # after which no further round begins
 _COUNTERS = ("expert_misses", "expert_bytes_read", "launches")
-_ACCEPT = "mend the change, or accept it with --save-baseline"
+_ACCEPT = "fix the change, or accept it with --save-baseline"
 
 
 @dataclass(frozen=True)

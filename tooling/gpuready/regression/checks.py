@@ -22,7 +22,7 @@ from gpuready.regression.compare import Comparison
 
 FactsT = TypeVar("FactsT")
 
-FIND_THE_CHANGE = "find the change to the engine or its compiler that brought this, and mend it"
+FIND_THE_CHANGE = "find the change to the engine or its compiler that brought this, and fix it"
 _PROFILE_SLACK = 0.01
 
 

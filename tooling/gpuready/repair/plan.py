@@ -77,8 +77,16 @@ class Plan:
         return [*torch, *companions, *self.requirements, *self.refresh]
 
 
+_INTEL_MAC = Plan(
+    "cannot",
+    "torch's wheels for Intel Macs end at 2.2, which is too old for the training stack",
+    "use an arm64 Python if the Mac has Apple silicon; otherwise do without torch, with"
+    " `preflight --only config,data`",
+)
+
+
 def beyond_wheels(fault: Finding) -> Plan:
-    return Plan("cannot", f"no torch wheel can mend this: {fault.detail}", fault.fix)
+    return Plan("cannot", f"no torch wheel can fix this: {fault.detail}", fault.fix)
 
 
 def make_plan(
@@ -127,7 +135,10 @@ def _mend(fault: Finding, build: Build, installed: Installed) -> Plan:
 
 
 def _replace(reason: str, machine: Machine, installed: Installed, preferences: Preferences) -> Plan:
-    near = preferences.known_good if machine.capabilities else catalog.default_cpu_build()
+    on_cpu = catalog.default_cpu_build(machine.system)
+    near = preferences.known_good if machine.capabilities else on_cpu
+    if preferences.whole_stack and (machine.system, machine.arch) == ("Darwin", "x86_64"):
+        return _INTEL_MAC
     current = installed.versions.get("torch")
     same_version = matching(current.base_version, machine) if current else []
     if preferences.torch:

@@ -80,7 +80,7 @@ def _own_environment(project: Project, device: str, preferences: Preferences, fo
     facts = Facts(project, Options(python=sys.executable, device=device, quick=True))
     plan = _possible(make_plan(_NO_TORCH, survey_machine(facts), Installed(), preferences))
     assert plan.build is not None
-    variant = plan.build.torch.version.local or "default"
+    variant = plan.build.torch.version.local or ("cpu" if device == "cpu" else "default")
     folder = project.root / ".nox" / variant / "train"
     python = system.python_in(folder)
     if force or not _runs(python):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpuready.base import system
 from gpuready.base.console import plural, say, size
 from gpuready.base.errors import UserError
 from gpuready.catalog.builds import Build
@@ -23,6 +24,10 @@ from gpuready.repair.survey import spare_libraries
 
 _MOST_REJECTED_DOWNLOADS = 2
 _ROOM_FOR_BYTECODE = 1.1
+_LONG_PATHS = (
+    r"reg add HKLM\SYSTEM\CurrentControlSet\Control\FileSystem"
+    " /v LongPathsEnabled /t REG_DWORD /d 1 /f"
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Stager:
         self._pip = Pip(interpreter, work)
         self._sources = Sources(self._pip)
         self._root = work / "staged"
-        self._site = self._root / interpreter.install_site.relative_to("/")
+        self._site = self._root.joinpath(*interpreter.install_site.parts[1:])
 
     def stage(self, plan: Plan, replan: Callable[[Build], Plan]) -> Staged:
         """`replan` gives the plan for a substitute."""
@@ -160,10 +165,10 @@ class Stager:
     def _unpack(self, wheels: Sequence[Path]) -> None:
         if not wheels:
             return
-        needed, free = (
-            _ROOM_FOR_BYTECODE * sum(map(_unpacked_size, wheels)),
-            shutil.disk_usage(self._pip.work).free,
-        )
+        entries = [entry for wheel in wheels for entry in _entries(wheel)]
+        self._require_short_paths(entries)
+        needed = _ROOM_FOR_BYTECODE * sum(entry.file_size for entry in entries)
+        free = shutil.disk_usage(self._pip.work).free
         if needed > free:
             raise UserError(
                 f"unpacking needs {size(needed)}, and the disk of {self._interpreter.install_site}"
@@ -173,6 +178,15 @@ class Stager:
         say(f"Unpacking {plural(len(wheels), 'wheel')} ({size(needed)})...")
         user = self._interpreter.install_site != self._interpreter.site
         self._pip.unpack(wheels, self._root, user=user)
+
+    def _require_short_paths(self, entries: Sequence[zipfile.ZipInfo]) -> None:
+        longest = len(str(self._site)) + 1 + max((len(e.filename) for e in entries), default=0)
+        if (limit := system.longest_path()) and longest > limit:
+            raise UserError(
+                f"unpacking makes a path of {longest} characters, and Windows allows {limit};"
+                " nothing was changed",
+                f"as administrator, run `{_LONG_PATHS}`, then try again in a new terminal",
+            )
 
     def _after(self) -> Environment:
         """The environment as it will be, but for what is removed."""
@@ -200,10 +214,10 @@ class Stager:
         )
 
 
-def _unpacked_size(wheel: Path) -> int:
+def _entries(wheel: Path) -> list[zipfile.ZipInfo]:
     try:
         with zipfile.ZipFile(wheel) as archive:
-            return sum(entry.file_size for entry in archive.infolist())
+            return archive.infolist()
     except zipfile.BadZipFile as error:
         fix = "run `pip cache purge`, then try again"
         raise UserError(f"{wheel.name} is corrupt; nothing was changed", fix) from error

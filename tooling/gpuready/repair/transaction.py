@@ -19,6 +19,7 @@ import msgspec
 
 from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write, replacing
+from gpuready.base.system import flush_disks
 from gpuready.machine.interpreter import Interpreter
 from gpuready.machine.repair_state import Phase, read_phase
 
@@ -79,7 +80,7 @@ class Transaction:
         self, outgoing: Iterable[Path], staged_root: Path, before: str | None, after: str | None
     ) -> None:
         staged = [path for path in staged_root.rglob("*") if path.is_symlink() or not path.is_dir()]
-        places = [Path("/", path.relative_to(staged_root)) for path in staged]
+        places = [Path(self.site.anchor, path.relative_to(staged_root)) for path in staged]
         leaving = {os.path.normpath(path) for path in _with_bytecode([*outgoing, *places])}
         old = sorted(path for path in leaving if os.path.islink(path) or os.path.isfile(path))
         journal = Journal(
@@ -125,7 +126,7 @@ class Transaction:
             for number, path in enumerate(self._absolute(journal.old)):
                 if os.path.lexists(kept := self._current / "old" / str(number)):
                     _move(kept, path)
-            os.sync()
+            flush_disks()
         self._discard(self._current)
 
     def last_repair(self) -> Journal | None:
@@ -156,9 +157,9 @@ class Transaction:
         self.roll_back()
 
     def _enter(self, phase: Phase) -> None:
-        os.sync()  # after a power cut, the disk must not be behind the journal
+        flush_disks()  # after a power cut, the disk must not be behind the journal
         atomic_write(self._current / "phase", phase.value)
-        os.sync()
+        flush_disks()
 
     def _read_journal(self, folder: Path) -> Journal:
         path = folder / "journal.json"
@@ -193,7 +194,7 @@ class Transaction:
                 folder.rmdir()
 
     def _relative(self, paths: Iterable[str | Path]) -> list[str]:
-        return [os.path.relpath(path, self.site) for path in paths]
+        return [Path(os.path.relpath(path, self.site)).as_posix() for path in paths]
 
     def _absolute(self, paths: Iterable[str]) -> list[Path]:
         return [Path(os.path.normpath(self.site / path)) for path in paths]

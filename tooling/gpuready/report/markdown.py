@@ -14,7 +14,7 @@ from gpuready.report.terminal import describe
 def render(report: Report) -> str:
     lines = [f"### gpuready {__version__} {report.title}: {report.verdict}", ""]
     lines += [_text(report.summary), ""]
-    lines += [f"- {_text(note)}" for note in report.notes]
+    lines += [f"- {_text(note)}" for note in (*report.notes, *report.details)]
     lines += ["", "| Check | Status | Detail | Fix |", "|---|---|---|---|"]
     for finding in report.checks:
         status = finding.status + (" (ignored)" if finding.ignored else "")

@@ -60,8 +60,12 @@ def _print(text: str) -> None:
         raise
 
 
+def _as_json(fields: Mapping[str, Any]) -> str:
+    return json_module.dumps(fields, indent=2, default=str)
+
+
 def print_json(fields: Mapping[str, Any]) -> None:
-    _print(json_module.dumps(fields, indent=2, default=str))
+    _print(_as_json(fields))
 
 
 def show_result(text: str, fields: Mapping[str, Any], *, json: bool) -> None:
@@ -74,24 +78,37 @@ def show_result(text: str, fields: Mapping[str, Any], *, json: bool) -> None:
 
 
 def show_report(
-    report: Report, *, json: bool = False, markdown: bool = False, junit: str | None = None
+    report: Report,
+    *,
+    json: bool = False,
+    markdown: bool = False,
+    junit: str | None = None,
+    verbose: bool = True,
 ) -> int:
     """Print a report in the form asked for, and return its exit code."""
+    colour = console.wants_colour(sys.stdout)
     try:
-        if json:
-            print_json(report.to_json())
-        elif markdown:
-            from gpuready.report.markdown import render as render_markdown
-
-            _print(render_markdown(report))
-        else:
-            from gpuready.report.terminal import render
-
-            _print(render(report, colour=console.wants_colour(sys.stdout)))
+        _print(as_text(report, json=json, markdown=markdown, verbose=verbose, colour=colour))
     finally:  # CI still wants its file when stdout is a closed pipe
         if junit:
-            from gpuready.base.files import atomic_write
-            from gpuready.report.junit import render as render_junit
-
-            atomic_write(Path(junit), render_junit(report))
+            write_junit(report, Path(junit))
     return report.exit_code
+
+
+def as_text(report: Report, *, json: bool, markdown: bool, verbose: bool, colour: bool) -> str:
+    if json:
+        return _as_json(report.to_json())
+    if markdown:
+        from gpuready.report.markdown import render
+
+        return render(report)
+    from gpuready.report import brief, terminal
+
+    return (terminal.render if verbose else brief.render)(report, colour=colour)
+
+
+def write_junit(report: Report, path: Path) -> None:
+    from gpuready.base.files import atomic_write
+    from gpuready.report.junit import render
+
+    atomic_write(path, render(report))

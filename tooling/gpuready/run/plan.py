@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from gpuready.findings import Place
 from gpuready.machine.gpu import Gpu, Pair
+from gpuready.recipe.recognise import TITLES
 from gpuready.run.hardware import Hardware
 from gpuready.workers.messages.training import Dtype
 
@@ -196,12 +197,16 @@ class RunPlan:
         tuning = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}.get(
             self.adapter, "tuning"
         )
+        method = "" if self.method in ("sft", "other") else f" ({self.method})"
+        trainer = f" with {TITLES[self.trainer]}" if self.trainer in TITLES else ""
         count = self.hardware.world_size
         device = f"{count} x {self.gpus[0].name}" if self.gpus else "the CPU"
+        how = f" in {self.precision.value} on {device}{', sharded' if self.sharding else ''}"
+        if self.hardware.driver and not self.gpus:  # a GPU is wanted, and none can be used
+            how = ""
         rows = self.batch_size.value * self.gradient_accumulation_steps.value * count
         return (
-            f"{tuning} of {self.base_model.value} in {self.precision.value} on {device}"
-            f"{', sharded' if self.sharding else ''}, {rows:,} rows a step"
+            f"{tuning}{method} of {self.base_model.value}{trainer}{how}, effective batch {rows:,}"
         )
 
     def without_checkpointing(self) -> RunPlan:

@@ -7,13 +7,15 @@ import sys
 
 from invoke.context import Context
 
+from gpuready.base.system import LINUX
 from gpuready.report.output import show_result
 from gpuready.tasks.common import choice, task
 
 
 @task(
     name="all",
-    device="auto (default: a GPU if the machine has one), cuda or cpu.",
+    needs=LINUX,
+    device="The default, auto, takes a GPU if the machine has one.",
     python="Adopt this environment, as `setup --python` does.",
     train="Also train and export, run the regressions on the tuned model, and evaluate it.",
     force="Set up, prepare and build again, even if nothing has changed.",
@@ -29,14 +31,19 @@ def run_all(
     trainer: str | None = None,
     method: str | None = None,
     set: list[str] | None = None,
+    verbose: bool = False,
 ) -> int:
-    """Set up, prepare the data, run the preflight, build the engine and run its regressions."""
+    """Run the whole chain, stopping at the first failure.
+
+    It sets up, prepares the data, runs the preflight, builds the engine and runs
+    its regressions.
+    """
     from gpuready.project import Project
     from gpuready.workflow.chain import Chain
 
     device = choice("device", device, ("auto", "cuda", "cpu"))
     project = Project.find(config, trainer, method, set)
-    chain = Chain(project, device=device, python=python, force=force, train=train)
+    chain = Chain(project, device=device, python=python, force=force, train=train, verbose=verbose)
     with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
         summary = chain.run()
     show_result(summary.describe(), summary.to_json(), json=json)

@@ -9,20 +9,18 @@ import signal
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from inspect import Parameter
-from pathlib import Path
 from typing import Any
 
 from invoke.context import Context
 from invoke.exceptions import Exit
 from invoke.parser.argument import Argument
-from invoke.parser.context import ParserContext
-from invoke.program import Program
 from invoke.tasks import Task
 
-from gpuready.base import console
+from gpuready.base import console, system
 from gpuready.base.errors import EXIT_TERMINATED, UserError
 from gpuready.base.files import discard_report
 from gpuready.report.output import exit_code_of
+from gpuready.tasks import help as help_pages
 from gpuready.tasks import words as plain_words
 
 _SHARED_HELP = {
@@ -32,6 +30,7 @@ _SHARED_HELP = {
     "set": "Change a key of the config for this command, such as lora.r=8. May be repeated.",
     "json": "Print one JSON object on stdout, and all else on stderr.",
     "python": "The interpreter that has torch (default: chosen for you, and named in the output).",
+    "verbose": "Show every check, and not only a line for each family.",
     "junit": "Also write the report to this file as JUnit XML.",
     "markdown": "Print the report as Markdown, with home folders and tokens removed.",
 }
@@ -49,6 +48,10 @@ class _Task(Task[Body]):
             flags = super().get_arguments(ignore_unknown_help)
         finally:
             self.help = kept
+        for flag in flags:
+            if value := help_pages.value_of(self.name.replace("_", "-"), flag):
+                flag.help = f"{value}: {flag.help}"
+                flag.kind = _text if flag.kind is str else flag.kind
         return flags + (plain_words.arguments_for(self.name, flags) if self.words else [])
 
 
@@ -58,6 +61,7 @@ def task(
     positional: Sequence[str] = (),
     repeatable: Sequence[str] = (),
     words: str | None = None,
+    needs: str = "",
     **help: str,
 ) -> Callable[[Body], Task[Body]]:
     """Make an Invoke task of a function that returns an exit code or raises UserError.
@@ -65,21 +69,24 @@ def task(
     The other keywords are each flag's help. Give a numeric flag a string default and read it with
     `whole_number`, since Invoke answers a bad int with a traceback. A flag that has help and no
     parameter reaches the function through its `**`. The parameter named by `words` gets all
-    that is no flag, and all that follows `--`.
+    that is no flag, and all that follows `--`. `needs` names the systems that it runs on.
     """
 
     def decorate(body: Body) -> Task[Body]:
         def run(*args: Any, **flags: Any) -> int | None:
             for report in ("junit", "html"):
                 discard_report(flags.get(report))
+            if needs:
+                system.require(needs, called)
             if words and words not in flags:
                 given = plain_words.take(flags)
                 flags[words] = plain_words.with_remainder(made.name, given)
             return body(*args, **flags)
 
+        called = name or body.__name__.replace("_", "-")
+
         @functools.wraps(body)
         def guarded(context: Context, *args: Any, **flags: Any) -> None:
-            called = name or body.__name__.replace("_", "-")
             # Invoke takes any word for a positional argument that is still missing.
             given = [*map(flags.get, positional), *plain_words.take(dict(flags))]
             if "--help" in given or "-h" in given:
@@ -92,6 +99,8 @@ def task(
             if code:
                 raise Exit(code=code)
 
+        shown = "".join(f"\n  {example}" for example in help_pages.examples(called))
+        guarded.__doc__ = f"{inspect.getdoc(body)}\n\nExamples:{shown}"
         # Invoke makes a flag of each parameter in the signature.
         signature = inspect.signature(body)
         own = [
@@ -118,15 +127,17 @@ def task(
 
 
 def print_help(name: str, task: Task[Any]) -> None:
-    started = Path(sys.argv[0]).name
-    words = [started if started in ("invoke", "inv") else "gpuready", name]
-    words += (argument.upper() for argument in task.positional)
-    rest = f" [--] {task.words.upper()}..." if isinstance(task, _Task) and task.words else ""
-    print(f"Usage: {' '.join(words)} [--flags]{rest}\n\n{task.__doc__}\n")
+    operands = [*(argument.upper() for argument in task.positional), "[--flags]"]
+    operands += [f"[--] {task.words.upper()}..."] if isinstance(task, _Task) and task.words else []
     flags = [
         flag for flag in task.get_arguments() if not flag.names[0].startswith(plain_words.PREFIX)
     ]
-    Program().print_columns(ParserContext(name, args=flags).help_tuples())
+    print(help_pages.page(name, operands, task.__doc__ or "", flags))
+
+
+def _text(value: str) -> str:
+    """As a flag's kind, this keeps Invoke's own help from calling every value a STRING."""
+    return str(value)
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ def prepare(
     json: bool = False,
     set: list[str] | None = None,
 ) -> None:
-    """Convert, de-duplicate and split source files into train.jsonl and eval.jsonl."""
+    """Convert, de-duplicate and split your data into train and eval sets."""
     from gpuready.data import prepare as preparation
     from gpuready.data.manifest import Flags
     from gpuready.data.sources import portable
@@ -82,7 +82,7 @@ def inspect(
     python: str | None = None,
     set: list[str] | None = None,
 ) -> None:
-    """Show a row as the model will see it, with the trained tokens marked."""
+    """Show a row as the model sees it, with the trained tokens marked."""
     from gpuready.data.inspect import Inspection, inspect_row
     from gpuready.project import Project
     from gpuready.run.inputs import Inputs
@@ -107,7 +107,7 @@ def inspect(
 
 @task()
 def threshold(_: Context, config: str | None = None, json: bool = False) -> int:
-    """Show how far the prepared corpus is from the recipe's thresholds, category by category."""
+    """Count your examples against the least that the recipe demands."""
     from gpuready.checks.corpus import quotas
     from gpuready.checks.facts import Facts, Options
     from gpuready.checks.preflight import first_fault

@@ -16,7 +16,7 @@ from gpuready.tasks.common import choice, comma_list, task
 if TYPE_CHECKING:
     from gpuready.checks.facts import Facts
 
-_DEVICE = "What the run will use: cuda (default) or cpu."
+_DEVICE = "What the run will use (default: cuda)."
 
 
 @task(
@@ -46,9 +46,13 @@ def preflight(
     method: str | None = None,
     price: str | None = None,
     set: list[str] | None = None,
+    verbose: bool = False,
     **cluster: str | None,
 ) -> int:
-    """Will this run work here? Exits 0 if so, 2 if the GPU is unusable, else 1."""
+    """Will this run work here? If not, the reason and its remedy.
+
+    Exits 0 if it will, 2 if the GPU is unusable, and otherwise 1.
+    """
     facts = facts_for(
         config=config,
         python=python,
@@ -67,7 +71,8 @@ def preflight(
     facts.start_asking()
     from gpuready.checks.preflight import run_preflight  # while the answers come
 
-    return show_report(run_preflight(facts), json=json, markdown=markdown, junit=junit)
+    report = run_preflight(facts)
+    return show_report(report, json=json, markdown=markdown, junit=junit, verbose=verbose)
 
 
 def facts_for(
@@ -121,7 +126,7 @@ def _dollars(price: str) -> float:
     code="A finding's code or family, such as torch.arch or torch, or an error's text in quotes.",
 )
 def explain(_: Context, code: str, config: str | None = None, json: bool = False) -> int:
-    """Say what a finding's code or a pasted error means, and what to do about it."""
+    """Say what a finding code or a pasted error means, and what to do."""
     from gpuready.base.suggestions import suggest
     from gpuready.findings.codes import CODES
     from gpuready.findings.explain import describe

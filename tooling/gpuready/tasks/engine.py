@@ -10,6 +10,7 @@ from invoke.context import Context
 
 from gpuready.base import console
 from gpuready.base.errors import UserError
+from gpuready.base.system import LINUX
 from gpuready.project import Project
 from gpuready.report.output import print_json, show_report, show_result
 from gpuready.tasks.common import choice, comma_list, task, whole_number
@@ -17,7 +18,7 @@ from gpuready.tasks.common import choice, comma_list, task, whole_number
 if TYPE_CHECKING:
     from gpuready.engine.runner import Engine, Option
 
-_BACKEND = "cpu (default), cuda, or emulated, which runs the CUDA source on the CPU for tests."
+_BACKEND = "The default is cpu. emulated runs the CUDA source on the CPU, for tests."
 _RUNNING = {
     "model": "A Hub name, a folder or a .gguf file (default: the recipe's engine.model).",
     "quant": "f32, f16, bf16, q8_0 or q4_0 (default: the recipe's engine.quant).",
@@ -28,6 +29,7 @@ _RUNNING = {
 
 
 @task(
+    needs=LINUX,
     backend=_BACKEND,
     arch="CUDA targets, such as 80,90 or all (default: this machine's GPUs).",
     force="Build even if nothing has changed.",
@@ -40,7 +42,7 @@ def build(
     config: str | None = None,
     json: bool = False,
 ) -> None:
-    """Compile the inference engine."""
+    """Compile gpuready's inference engine."""
     from gpuready.engine import build as builder
 
     if arch and backend != "cuda":
@@ -52,6 +54,7 @@ def build(
 
 
 @task(
+    needs=LINUX,
     prompt="What to say to the model.",
     raw="Continue the prompt as it is, without the chat template.",
     tokens="The most tokens to generate (default: 128).",
@@ -82,7 +85,7 @@ def generate(
     python: str | None = None,
     set: list[str] | None = None,
 ) -> None:
-    """Answer a prompt with our engine."""
+    """Try a prompt on a model, an adapter or a GGUF file."""
     from gpuready.engine import generate as generator
     from gpuready.engine.models import default_model, find_tokenizer
 
@@ -123,7 +126,11 @@ def generate(
         print_json({**fields, "backend": run.backend, "decode_tok_s": speed})
 
 
-@task(kernels="avx512, avx2 or portable (default: the best that this CPU runs).", **_RUNNING)
+@task(
+    needs=LINUX,
+    kernels="avx512, avx2 or portable (default: the best that this CPU runs).",
+    **_RUNNING,
+)
 def bench(
     context: Context,
     model: str | None = None,
@@ -150,7 +157,8 @@ def bench(
 
 
 @task(
-    backend="cpu (default) or cuda.",
+    needs=LINUX,
+    backend="What to test (default: cpu).",
     model="Judge on this too: a Hub name or a folder (default: engine.model), or tiny for none.",
     engine="Judge another engine: the path of colibri, llama-bench or llama-completion.",
     require_gpu="Fail, rather than skip, where the GPU cannot be tested.",
@@ -173,7 +181,11 @@ def regress(
     json: bool = False,
     set: list[str] | None = None,
 ) -> int:
-    """Build the engine and judge it: right answers, sound telemetry, and speed."""
+    """Does inference match PyTorch here, and is it still fast?
+
+    It builds gpuready's engine and tests it. `nox -s cuda_regression` and
+    `nox -s cpu_regression` do the same.
+    """
     from gpuready.regression import session
 
     report = session.regress(

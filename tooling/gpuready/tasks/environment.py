@@ -5,12 +5,13 @@ from __future__ import annotations
 from invoke.context import Context
 
 from gpuready.base.errors import UserError
+from gpuready.base.system import LINUX
 from gpuready.report.output import show_result
 from gpuready.tasks.common import choice, task
 
 
 @task(
-    device="auto (default: a GPU if the machine has one), cuda or cpu.",
+    device="The default, auto, takes a GPU if the machine has one.",
     python="Adopt this environment and add only what it lacks, instead of making one.",
     force="Make the environment anew even if it is up to date.",
 )
@@ -23,7 +24,7 @@ def setup(
     json: bool = False,
     set: list[str] | None = None,
 ) -> None:
-    """Make a virtualenv with the training stack and the torch that suits this machine."""
+    """Install the torch that suits this machine, and the training stack."""
     from gpuready.project import Project
     from gpuready.repair.setup import set_up
 
@@ -33,6 +34,7 @@ def setup(
 
 
 @task(
+    needs=LINUX,
     dry_run="Show the plan, without using the network or changing anything.",
     yes="Do not ask before changing the environment.",
     undo="Restore the environment as it was before the last repair.",
@@ -57,7 +59,10 @@ def fix_torch(
     json: bool = False,
     set: list[str] | None = None,
 ) -> int:
-    """Repair a torch that does not suit the GPU, prove it, and go back if that fails."""
+    """Repair a torch that does not suit the driver or the GPU, safely.
+
+    It launches kernels with the new torch, and puts the old one back if they fail.
+    """
     from gpuready.project import Project
     from gpuready.repair import fix_torch as repair
 

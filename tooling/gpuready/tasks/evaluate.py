@@ -6,13 +6,15 @@ from pathlib import Path
 
 from invoke.context import Context
 
+from gpuready.base.system import POSIX
 from gpuready.report.output import show_result
 from gpuready.tasks.common import choice, task, whole_number
 
 
 @task(
+    needs=POSIX,
     adapter="The adapter or checkpoint to judge (default: the one that `train` made).",
-    device="auto (default: a GPU if the machine has one), cuda or cpu.",
+    device="The default, auto, takes a GPU if the machine has one.",
     html="Write the page here (default: evaluation.html in the output folder).",
     rows="The most eval rows to try (default: 200).",
     tokens="The most tokens in an answer (default: twice the longest reference, from 64 to 512).",
@@ -29,7 +31,7 @@ def evaluate(
     json: bool = False,
     set: list[str] | None = None,
 ) -> None:
-    """Is the tuned model better? Run it and its base on the eval set, and compare them."""
+    """Is the tuned model better than its base, on the eval set?"""
     from gpuready.checks.facts import Facts, Options
     from gpuready.project import Project
     from gpuready.repair.setup import choose_device

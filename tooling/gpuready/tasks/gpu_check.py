@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from invoke.context import Context
 
 from gpuready.base.errors import UserError
+from gpuready.base.system import LINUX
 from gpuready.report.output import show_report
 from gpuready.tasks.common import choice, task, whole_number
 
@@ -18,7 +19,8 @@ _LONGEST_SOAK = 24 * 3600
 
 
 @task(
-    device="What to test: cuda (default) or cpu.",
+    needs=LINUX,
+    device="What to test (default: cuda).",
     seconds="How long to keep the load on (default: 30, or 1 on the CPU).",
 )
 def gpu_check(
@@ -32,7 +34,7 @@ def gpu_check(
     seconds: str | None = None,
     set: list[str] | None = None,
 ) -> int:
-    """Is this machine a lemon? Tests each GPU's results, speed and heat under load."""
+    """Is this machine a lemon? Tests each GPU under load."""
     from gpuready.checks.gpu_check.report import run_gpu_check
     from gpuready.project import Project
 
@@ -45,7 +47,8 @@ def gpu_check(
 
 
 @task(
-    device="What to test: cuda (default) or cpu.",
+    needs=LINUX,
+    device="What to test (default: cuda).",
     out="The folder for the JSON record and the Markdown table (default: .gpuready/hardware).",
 )
 def hardware(
@@ -56,7 +59,7 @@ def hardware(
     out: str | None = None,
     json: bool = False,
 ) -> int:
-    """Try all of gpuready on this machine, with generated models and no network."""
+    """Test gpuready itself on this GPU, offline, with generated models."""
     return show_report(hardware_report(config, python, device, out), json=json)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from invoke.context import Context
 
 from gpuready.base.errors import UserError
+from gpuready.base.system import POSIX
 from gpuready.report.output import show_report
 from gpuready.tasks.common import task
 
@@ -33,7 +34,10 @@ def diagnose(
     *,
     files: Sequence[str] = (),
 ) -> int:
-    """Say why a run failed, from its logs: files, folders, or - for standard input."""
+    """Say why a run failed, from its log.
+
+    Give files, folders, or - for standard input.
+    """
     from gpuready.diagnosis import report
     from gpuready.diagnosis.sources import read_logs
     from gpuready.project import Project
@@ -46,6 +50,7 @@ def diagnose(
 
 @task(
     words="command",
+    needs=POSIX,
     config=_CONFIG,
     log="Append the output to this file (default: watch-DATE-TIME.log).",
     stall_minutes="End a run that prints nothing and does no work for this long.",
@@ -64,7 +69,7 @@ def watch(
     *,
     command: Sequence[str] = (),
 ) -> int:
-    """Run the command after --, keep its log, and diagnose it if it fails or stalls."""
+    """Run any training command, and diagnose it if it fails or stalls."""
     from gpuready.diagnosis import report
     from gpuready.diagnosis import watch as watching
     from gpuready.project import Project

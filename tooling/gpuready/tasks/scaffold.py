@@ -6,6 +6,7 @@ from pathlib import Path
 
 from invoke.context import Context
 
+from gpuready.base import system
 from gpuready.report.output import show_result
 from gpuready.tasks.common import column_mapping, task
 
@@ -25,7 +26,10 @@ def init(
     columns: str | None = None,
     json: bool = False,
 ) -> None:
-    """Write a recipe, a tasks.py and a noxfile.py in this folder, overwriting nothing."""
+    """Start a project in this folder, overwriting nothing.
+
+    It writes a recipe, a tasks.py and a noxfile.py.
+    """
     from gpuready.project import DEFAULT_RECIPE, Project
     from gpuready.workflow.init import initialise
 
@@ -33,9 +37,9 @@ def init(
     made = initialise(
         Path.cwd(), recipe, model=model, data=data or [], columns=column_mapping(columns)
     )
-    show_result(
-        f"{made.describe()}\n\nNext: {Project.find(recipe).command('all')}", vars(made), json=json
-    )
+    step = ("all",) if system.is_linux() else ("preflight", "--for-gpu", "RTX 4090")
+    text = f"{made.describe()}\n\nNext: {Project.find(recipe).command(*step)}"
+    show_result(text, vars(made), json=json)
 
 
 TASKS = (init,)

@@ -7,13 +7,15 @@ from pathlib import Path
 from invoke.context import Context
 
 from gpuready.base import console
+from gpuready.base.system import POSIX
 from gpuready.report.output import show_report, show_result
 from gpuready.tasks import torchrun
 from gpuready.tasks.common import choice, comma_list, task, whole_number
 
 
 @task(
-    device="cuda (default) or cpu.",
+    needs=POSIX,
+    device="What to train on (default: cuda).",
     max_steps="Stop after this many optimizer steps, whatever the recipe's epochs.",
     resume="Go on from the newest checkpoint.",
     ignore="Finding codes that the preflight shows but does not block on.",
@@ -54,7 +56,7 @@ def train(
     console.say(f"Plan: {facts.plan.describe()}.\nRunning the preflight...")
     report = run_preflight(facts)
     if report.exit_code:
-        return show_report(report, json=json)
+        return show_report(report, json=json, verbose=False)
     for finding in report.checks:
         if finding.code:
             console.say(f"warning: {describe(finding)}")
@@ -83,7 +85,7 @@ def export(
     dtype: str | None = None,
     set: list[str] | None = None,
 ) -> None:
-    """Merge an adapter into its model, check the result, and write safetensors and GGUF."""
+    """Merge an adapter into its model, as safetensors and GGUF."""
     from gpuready.engine.convert import QUANTS
     from gpuready.engine.models import default_quant
     from gpuready.project import Project

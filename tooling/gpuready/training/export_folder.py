@@ -14,7 +14,7 @@ import msgspec
 from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write, hash_file
-from gpuready.base.system import uninterrupted
+from gpuready.base.system import flush_file, uninterrupted
 
 EXPORT_VERSION = 1
 _RECORD, _PARTIAL, _CONFIG = "export.json", ".gpuready-partial", "config.json"
@@ -164,6 +164,5 @@ def _same(path: Path, staged: Path) -> bool:
 
 
 def _synced_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+    flush_file(path)
     return hash_file(path)

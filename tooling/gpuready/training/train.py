@@ -232,7 +232,7 @@ def _result(run: Run, reply: client.Reply[RunResult], log: Relay) -> RunResult:
         fix = f"{(fix or CODES[code].remedy).rstrip('.')}, then run `{_again(run)}`"
     elif fix is None and error is None:
         fix = f"see in `dmesg` whether memory ran out or a GPU failed, then run `{_again(run)}`"
-    fix = fix or f"{short_path(log.path)} has the traceback; mend that before you train again"
+    fix = fix or f"{short_path(log.path)} has the traceback; fix that before you train again"
     raise UserError(problem, fix, code=code)
 
 

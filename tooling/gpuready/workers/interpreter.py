@@ -13,15 +13,17 @@ if __name__ == "__main__":
     print(json.dumps({"version": list(sys.version_info[:3])}))
     sys.stdout.flush()
 
+    import contextlib
     import importlib.util
+    import platform
     import site
 
     torch = importlib.util.find_spec("torch")
     paths = sysconfig.get_paths()
-    try:
-        libc = os.confstr("CS_GNU_LIBC_VERSION")
-    except (ValueError, OSError):
-        libc = None
+    libc = None
+    if sys.platform == "linux":
+        with contextlib.suppress(ValueError, OSError):
+            libc = os.confstr("CS_GNU_LIBC_VERSION")
     facts = {
         "version": list(sys.version_info[:3]),
         "executable": sys.executable,
@@ -32,8 +34,8 @@ if __name__ == "__main__":
         "user_site": site.getusersitepackages(),
         "stdlib": paths["stdlib"],
         "include": paths["include"],
-        "system": os.uname().sysname,
-        "arch": os.uname().machine,
+        "system": platform.system(),
+        "arch": platform.machine(),
         "libc": libc,
         "torch": os.path.dirname(torch.origin) if torch and torch.origin else None,
     }

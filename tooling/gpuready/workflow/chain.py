@@ -82,9 +82,16 @@ class Summary:
 
 class Chain:
     def __init__(
-        self, project: Project, *, device: str, python: str | None, force: bool, train: bool
+        self,
+        project: Project,
+        *,
+        device: str,
+        python: str | None,
+        force: bool,
+        train: bool,
+        verbose: bool = False,
     ):
-        self.project, self.device, self.force = project, device, force
+        self.project, self.device, self.force, self.verbose = project, device, force, verbose
         if not project.other_config:
             project.require_recipe()
         elif train:
@@ -143,7 +150,7 @@ class Chain:
         options = Options(python=self.python, device=self.device, quick=True, only=_SET_UP)
         facts = Facts(self.project, options)
         if (report := run_preflight(facts)).exit_code:
-            show_report(report)
+            show_report(report, verbose=self.verbose)
             return Outcome("failed", report.cause or report.verdict, report.exit_code)
         assert facts.installed_trainer is not None
         self.python = str(facts.interpreter.executable)
@@ -176,7 +183,7 @@ class Chain:
     def _preflight(self) -> Outcome:
         self.facts = Facts(self.project, Options(python=self.python, device=self.device))
         report = run_preflight(self.facts)
-        show_report(report)
+        show_report(report, verbose=self.verbose)
         self.next_command = report.next_command
         if report.exit_code:
             return Outcome("failed", report.cause or report.verdict, report.exit_code)

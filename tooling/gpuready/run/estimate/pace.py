@@ -27,7 +27,7 @@ class TimeEstimate:
         text = f"about {duration(self.seconds)} ({duration(least)} to {duration(most)})"
         if price is not None:
             cost, low, high = (_dollars(price * s / 3600) for s in (self.seconds, least, most))
-            text += f" and {cost} ({low} to {high})"
+            text += f" and {cost}" + (f" ({low} to {high})" if low != high else "")
         return text
 
     def to_json(self, price: float | None) -> dict[str, Any]:

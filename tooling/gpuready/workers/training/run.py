@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import resource
 import signal
 import statistics
 import sys
@@ -184,7 +183,7 @@ def train(request: RunRequest, *, rehearsal: bool = False) -> RunResult:
         "step_seconds": statistics.median(times.seconds) if times.seconds else None,
         "processes": trainer.args.world_size,
         "peak_gpu_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
-        "peak_ram_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
+        "peak_ram_bytes": _peak_memory(),
     }
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
@@ -201,3 +200,14 @@ def handle(request: RunRequest) -> Iterator[RunResult]:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     yield train(request)
+
+
+def _peak_memory() -> int:
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak << 10

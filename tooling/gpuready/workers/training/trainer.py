@@ -128,7 +128,7 @@ class _Reseed(transformers.TrainerCallback):  # type: ignore[misc]
 
 def publish(partial: Path, folder: Path) -> None:
     for file in partial.iterdir():
-        with file.open("rb") as opened:
+        with file.open("r+b") as opened:
             os.fsync(opened.fileno())
     try:
         partial.rename(folder)
