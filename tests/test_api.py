@@ -1,9 +1,13 @@
+import inspect
+import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import gpuready as api
+from gpuready.tasks import collection, torchrun
 
 OWN_CHECK = """
 import gpuready
@@ -49,3 +53,16 @@ def test_a_check_can_be_named_in_the_recipe(gpuready, small_project):
     assert gpuready("preflight", "--only", "team", "--ignore", "team.rank-too-high").code == 0
     small_project.set(preflight={"checks": ["team_checks:rnk"]})
     assert "cannot load the check" in gpuready("preflight").err
+
+
+def test_every_flag_of_the_preflight_is_a_keyword(small_project):
+    flags = {flag.attr_name or flag.name for flag in collection()["preflight"].get_arguments()}
+    assert flags <= {*inspect.signature(api.preflight).parameters, *torchrun.HELP}
+    judge = partial(api.preflight, only="config", for_gpu="2x T4", price=1, quick=True)
+    assert json.loads(str(judge(json=True, junit="out.xml")))["plan"]["precision"] == "float16"
+    assert "<testsuite" in (small_project.root / "out.xml").read_text()
+    assert ["config.gpu" in str(judge(verbose=verbose)) for verbose in (True, False)] == [
+        True,
+        False,
+    ]
+    assert str(judge(markdown=True)).startswith("### ")

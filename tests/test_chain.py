@@ -24,6 +24,7 @@ def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
     small_project.set(training={"num_train_epochs": 1, "per_device_train_batch_size": 4})
     first = gpuready("all", "--train", "--python", torch_python, "--json")
     assert (first.code, "No GPU" in first.err) == (0, True), first.err
+    assert "nox >" not in first.err
     assert statuses(first) == {
         "setup": "unchanged",
         "prepare": "passed",

@@ -208,7 +208,7 @@ def test_the_cards_that_fit_are_a_table(small_project):
 
     def note(gib):
         finding = replace(api.passed(""), figures={"memory": {"total": gib * 2**30}})
-        return duration.cards_that_fit(facts, [finding])[0]
+        return duration.cards_that_fit(facts, [finding]).table
 
     rows = note(50).splitlines()[3:]
     assert [row.split()[0] for row in rows] == ["A100", "H100", "H200"]

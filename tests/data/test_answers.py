@@ -7,7 +7,6 @@ import tokenizers
 
 from gpuready.data.encode import Encoder
 from gpuready.data.record import BadRow
-from gpuready.model.template import Marked
 from gpuready.model.tokenizer import Tokenizer
 from standins.project import CHATML, turns
 
@@ -221,10 +220,3 @@ def test_a_flagged_answer_is_context_even_when_all_else_is_trained(encode, flag)
 def test_a_rows_own_switches_reach_the_template(encode):
     encode("{{ mood }}" + CHATML, turns("a", "b"), chat_template_kwargs={"mood": "calm"})
     assert encode.text.startswith("calm")
-
-
-def test_a_marked_text_trains_every_token_that_overlaps_a_span(small_project):
-    tokenizer = Tokenizer(small_project.model)
-    (example,) = Encoder(tokenizer).encode_marked([Marked("red green blue oak", [(5, 11)])])
-    trained = [token for token, on in zip(example.ids, example.trained, strict=True) if on]
-    assert tokenizer.decode(trained) == " green blue"

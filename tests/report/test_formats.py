@@ -24,7 +24,7 @@ def test_the_table_fits_80_columns_and_text_cannot_steer_the_terminal():
     text = terminal.render(REPORT)
     assert max(map(len, text.splitlines())) <= 80
     assert "\x1b" not in text
-    assert "so too c.later" in text
+    assert "(also c.later)" in text
     assert "\x1b[31mFAIL" in terminal.render(REPORT, colour=True)
 
 
@@ -66,6 +66,6 @@ def test_the_command_line_writes_each_format(gpuready, small_project):
     )
     assert "| data.rows | pass |" in result.out
     assert ElementTree.parse("out/j.xml").getroot()[0].get("failures") == "0"
-    table = gpuready("preflight", "--device", "cpu", "--only", "data").out
+    table = gpuready("preflight", "--device", "cpu", "--only", "data", "--verbose").out
     assert "Tokens a row: median" in table
     assert "\x1b" not in table

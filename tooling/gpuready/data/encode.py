@@ -11,7 +11,7 @@ from gpuready.data.answers import Rendered, Renderer
 from gpuready.data.conversation import is_document
 from gpuready.data.record import BadRow, Row
 from gpuready.data.word_cache import CachingEncoder
-from gpuready.model.template import ChatTemplate, Marked
+from gpuready.model.template import ChatTemplate
 from gpuready.model.tokenizer import Tokenizer
 
 
@@ -42,11 +42,6 @@ class Encoder:
     @cached_property
     def _renderer(self) -> Renderer:
         return Renderer(self._tokenizer, self._template)
-
-    def encode_marked(self, texts: Sequence[Marked]) -> list[Example]:
-        """As in transformers, a token is trained if it overlaps a span."""
-        encoded = self._words.encode([item.text for item in texts], [item.spans for item in texts])
-        return [Example(ids, _mask(len(ids), ranges)) for ids, ranges in encoded]
 
     def encode(self, rows: Sequence[Row]) -> list[Example | BadRow]:
         results: dict[int, Example | BadRow] = {}

@@ -16,8 +16,8 @@ from gpuready.base.console import WIDTH
 GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
     "The three that matter": {
         "preflight": (
-            '--config qlora.yml --for-gpu "RTX 4090" --price 0.40',
-            "--config qlora.yml",
+            '--config qlora.yml --for-gpu "RTX 4090"',
+            '--for-gpu "4x H100" --price 10',
             "--quick --only gpu,driver,torch",
         ),
         "fix-torch": ("--dry-run", "--yes", "--undo"),
