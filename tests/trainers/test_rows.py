@@ -220,6 +220,15 @@ def test_inspect_marks_what_is_trained_and_says_what_is_dropped(config):
     assert inspected(run, 99).code == inspected(run, 1, "--eval").code != 0
 
 
+@pytest.mark.parametrize(("indent", "where"), [(None, "a.json:3"), (2, "a.json:8")])
+def test_inspect_finds_the_third_row_of_a_json_array(config, indent, where):
+    run = config("axolotl", datasets=[{"path": "a.json", "type": "completion"}])
+    rows = [{"text": word} for word in ("oak", "elm", "fir", "wren")]
+    (run.root / "a.json").write_text(json.dumps(rows, indent=indent))
+    shown = inspected(run, 3).json
+    assert (shown["where"], shown["parts"][0]["text"]) == (where, "fir<|im_end|>")
+
+
 def test_inspect_shows_both_sides_of_a_pair(config):
     shown = inspected(written(config, "trl", "dpo"), 9, "--method", "dpo").json
     chosen, rejected = shown["each"]

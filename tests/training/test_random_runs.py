@@ -19,7 +19,7 @@ from standins.project import VOCABULARY, chat, write_lines
 
 pytestmark = pytest.mark.slow
 
-CASES = 64
+CASES = 72
 TEXT = {
     "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4,
     "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16,

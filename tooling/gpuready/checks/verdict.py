@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuready.base.console import plural
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
-from gpuready.base.process import Command
+from gpuready.base.process import Command, quote
 from gpuready.checks.facts import Facts, Options
 from gpuready.checks.remedies import command_for, trainer_command
 from gpuready.findings import Finding, Report
@@ -68,6 +68,7 @@ def conclude(
             *([f"Plan: {plan.describe()}"] if plan and title == "preflight" else []),
             *([] if has_own_row else python),
             *_overrides(facts),
+            *(_offer(facts) if title == "preflight" and cause else ()),
             *notes,
         ),
         details=(*(python if has_own_row else []), *details),
@@ -83,6 +84,11 @@ def conclude(
     )
 
 
+def _offer(facts: Facts) -> list[str]:
+    offered = facts.project.offered_config
+    return [f"To check {offered} too, add {quote(['--config', offered])}"] if offered else []
+
+
 def _overrides(facts: Facts) -> list[str]:
     """A remedy that is applied to the file does nothing for these keys."""
     keys = dict.fromkeys(item.partition("=")[0].strip() for item in facts.project.overrides)
@@ -90,8 +96,11 @@ def _overrides(facts: Facts) -> list[str]:
 
 
 def _ready_summary(title: str, facts: Facts, findings: Sequence[Finding]) -> str:
-    partial = facts.options.for_gpu or (title == "preflight" and facts.options.only)
-    summary = "nothing failed" if partial else f"nothing failed on {facts.options.device}"
+    summary = "nothing failed"
+    if facts.options.for_gpu:
+        summary += f" for {_cards(facts.options)}"
+    elif title != "preflight" or not facts.options.only:
+        summary += f" on {facts.options.device}"
     if ignored := sorted(
         {finding.code for finding in findings if finding.ignored and finding.code}
     ):
@@ -99,9 +108,7 @@ def _ready_summary(title: str, facts: Facts, findings: Sequence[Finding]) -> str
     if warnings := sum(finding.status == "warn" and not finding.ignored for finding in findings):
         summary += f", with {plural(warnings, 'warning')}"
     if facts.options.for_gpu:
-        summary += (
-            f", with the run judged for {_cards(facts.options)}. That machine itself is not checked"
-        )
+        summary += ". That machine itself is not checked"
     if title == "preflight" and facts.options.only:
         return f"{summary}. Only {', '.join(facts.options.only)} was checked."
     if title == "preflight" and facts.project.recipe_path is None:

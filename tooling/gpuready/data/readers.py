@@ -53,9 +53,15 @@ def read_raw_records(path: Path) -> Iterator[Record]:
         elif suffix_of(path) in TEXT_SUFFIXES:
             yield from read_lines(path)
         elif _is_json(path):
-            yield from read_json(path)
+            yield from _told_apart(read_json(path))
         else:
             yield from read_raw_table(path, "\t" if suffix_of(path) == ".tsv" else ",")
+
+
+def _told_apart(records: Iterator[Record]) -> Iterator[Record]:
+    """An array on one line, as `json.dump` writes it, has its rows numbered as Parquet's are."""
+    for number, record in enumerate(records, 1):
+        yield record._replace(line=number) if record.line == 1 else record
 
 
 def count_records(path: Path, read: Callable[[Path], Iterator[Record]]) -> int:

@@ -110,7 +110,7 @@ def _candidates(project: Project, python: str | None, prefer_own: bool) -> Itera
             yield _Candidate(str(system.python_in(Path(prefix))), f"the active {kind}")
     if (config := project.other_config) and (program := shutil.which(PROGRAMS[config.trainer])):
         beside = Path(program).with_name(system.program_file("python"))
-        yield _Candidate(str(beside), f"has the {config.title} on PATH")
+        yield _Candidate(str(beside), f"has {config.title}")
     if record := read_setup_record(project):
         yield _Candidate(record["python"], "from setup", must_have_torch=False)
     if on_path := shutil.which(name := system.default_python()):

@@ -49,9 +49,9 @@ def table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:
 def describe(finding: Finding, *, with_code: bool = True) -> str:
     """A finding's code, detail and places in one piece of text."""
     text = f"[{finding.code}] {finding.detail}" if finding.code and with_code else finding.detail
-    if finding.where:
-        places = ", ".join(map(str, finding.where[:_MOST_PLACES]))
-        more = ", ..." if len(finding.where) > _MOST_PLACES else ""
+    if where := list(dict.fromkeys(finding.where)):
+        places = ", ".join(map(str, where[:_MOST_PLACES]))
+        more = ", ..." if len(where) > _MOST_PLACES else ""
         text += f"\nat {places}{more}"
     return text
 

@@ -200,7 +200,9 @@ class RunPlan:
         method = "" if self.method in ("sft", "other") else f" ({self.method})"
         trainer = f" with {TITLES[self.trainer]}" if self.trainer in TITLES else ""
         count = self.hardware.world_size
-        device = f"{count} x {self.gpus[0].name}" if self.gpus else "the CPU"
+        device = (
+            f"{f'{count}x' if count > 1 else 'one'} {self.gpus[0].name}" if self.gpus else "CPU"
+        )
         how = f" in {self.precision.value} on {device}{', sharded' if self.sharding else ''}"
         if self.hardware.driver and not self.gpus:  # a GPU is wanted, and none can be used
             how = ""

@@ -40,7 +40,7 @@ class RowInspection:
 def inspect_row(
     scan: RowScan, line: int, *, evaluation: bool, file: str | None = None
 ) -> RowInspection:
-    """From the first of the data's files that has a row on that line and `file` in its name."""
+    """From the first file that has `file` in its name, and a row on that line or of that number."""
     if refusal := next((fault for fault in scan.rules.faults if fault.blocks()), None):
         raise UserError(refusal.detail, refusal.fix)
     sources = [s for s in scan.opened if s.source.is_eval == evaluation]
@@ -48,22 +48,26 @@ def inspect_row(
         fix = "rows that are split off are in the training data's files: leave out --eval"
         raise UserError("the config names no eval dataset", fix if evaluation else None)
     try:
-        for source in sources:
-            if judged := _find(source, line, file or ""):
+        for by_line, source in itertools.product((True, False), sources):
+            if judged := _find(source, line, file or "", by_line=by_line):
                 assert source.format is not None
-                return _describe(scan, source.format.tokenizer, judged, source.format.approximate)
+                found = _describe(scan, source.format.tokenizer, judged, source.format.approximate)
+                if not by_line:  # as in an indented array
+                    found.notes.append(f"No row begins on line {line}, so this is row {line}.")
+                return found
     except (Fault, Unchecked) as error:
         raise UserError(error.reason, error.fix) from None
     names = file or ", ".join(source.source.name.value for source in sources)
     raise UserError(f"no row begins on line {line} of {names}", "name a line that holds one")
 
 
-def _find(scan: SourceScan, line: int, file: str) -> Judged | None:
+def _find(scan: SourceScan, line: int, file: str, *, by_line: bool) -> Judged | None:
     if not scan.reader:
         if file and file not in scan.source.name.value:
             return None
         raise scan.stopped or scan.unchecked or AssertionError
-    rows = (r for r in scan.reader.rows() if r.place.line == line and file in r.place.file)
+    numbered = enumerate((row for row in scan.reader.rows() if file in row.place.file), 1)
+    rows = (row for number, row in numbered if (row.place.line if by_line else number) == line)
     if (row := next(rows, None)) is None:
         return None
     if not (scan.format and scan.is_encoded):

@@ -271,7 +271,9 @@ class RowScan:
 
 
 _REMOVE = "remove them from one side"
-_REPEATED = Fault("data.duplicates", "an earlier row is the same", "remove them", (), Effect.NONE)
+_REPEATED = Fault(
+    "data.duplicates", "the row repeats an earlier one", "remove the repeats", (), Effect.NONE
+)
 _LEAKED = Fault("data.leakage", "the training set has the same row", _REMOVE, (), Effect.SPOILS)
 _LEAKED_PROMPT = Fault(
     "data.leakage", "the training set has the same prompt", _REMOVE, (), Effect.NONE
