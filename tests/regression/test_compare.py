@@ -47,7 +47,7 @@ def test_each_limit_binds_alone():
     assert "squared error" in compare("x", LOGITS + 1, LOGITS, Limits(1e-3, 1e-3)).fault
     assert "worst at position 3" in compare("x", changed(3, 9), LOGITS, Limits(1, 1e-3)).fault
     fault = compare("x", changed(slice(5, 18), 9), LOGITS, Limits(1e9, 1e9, 0.7)).fault
-    assert "68% of 40 top tokens agree, differing at 5, 6, 7" in fault
+    assert "68% of 40 top tokens agree, differing at position 5, 6, 7" in fault
 
 
 def test_only_a_routed_model_is_excused_a_few_positions():

@@ -1,6 +1,7 @@
 """`fix-torch` from the command line, with real pip, small wheels and a stand-in driver."""
 
 import io
+import shlex
 import shutil
 import subprocess
 import sys
@@ -243,3 +244,16 @@ def test_a_lock_file_that_would_undo_the_repair(fix, tmp_path, broken, tool):
     warning = fix("--dry-run").json["notes"][-1]
     assert f"[tool.{tool}" in warning
     assert "/whl/cu121" in warning
+
+
+def test_the_remedy_for_a_damaged_torch_works_without_a_gpu(fix, gpuready, machine, environment):
+    machine.no_gpu()
+    environment.install(*torch_wheels("2.5.1+cu121"))
+    (environment.site / "torch/__init__.py").unlink()
+    judge = ("preflight", "--quick", "--device", "cpu", "--only", "torch", "--json")
+    report = gpuready(*judge, "--python", environment.python).json
+    assert report["cause"] == "torch.damaged"
+    words = shlex.split(report["next"])
+    repaired = gpuready(*words[words.index("fix-torch") :], "--yes")
+    assert (repaired.code, "runs on the CPU" in repaired.out) == (0, True), repaired.err
+    assert gpuready(*judge, "--python", environment.python).code == 0

@@ -30,6 +30,8 @@ def python_flag(facts: Facts) -> tuple[str, ...]:
 
 def command_for(facts: Facts, task: str, *arguments: str) -> Command:
     """One of our commands, aimed at the same recipe and interpreter as this run."""
+    if task == "fix-torch" and not facts.on_gpu:  # or it would ask for a GPU first
+        arguments += ("--device", "cpu")
     return facts.project.command(task, *arguments, *python_flag(facts))
 
 

@@ -83,7 +83,7 @@ class Comparison:
     def describe_agreement(self) -> str:
         listed = ", ".join(map(str, self.differing[:_MOST_LISTED]))
         more = ", ..." if len(self.differing) > _MOST_LISTED else ""
-        where = f", differing at {listed}{more}" if self.differing else ""
+        where = f", differing at position {listed}{more}" if self.differing else ""
         return f"{self.agreement:.0%} of {self.positions} top tokens agree{where}"
 
     def describe(self) -> str:

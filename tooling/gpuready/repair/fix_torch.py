@@ -37,6 +37,7 @@ class Request:
     verify: str | None = None  # "kernel" unless the machine is imagined
     for_gpu: str | None = None
     for_driver: str | None = None
+    device: str = "cuda"
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def fix_torch(project: Project, request: Request) -> Outcome:
 
 
 def undo(project: Project, request: Request) -> Outcome:
-    facts = Facts(project, Options(python=request.python))
+    facts = Facts(project, Options(python=request.python, device=request.device))
     transaction = Transaction(facts.interpreter)
     nothing = UserError(
         f"there is no repair to undo in {transaction.site}", "name the environment with --python"
@@ -102,7 +103,8 @@ class _Repair:
         self.launch_kernels = request.verify == "kernel" or not (request.verify or self.driver)
         self.python = request.python
 
-    def facts(self, *, quick: bool, device: str = "cuda") -> Facts:
+    def facts(self, *, quick: bool, device: str | None = None) -> Facts:
+        device = device or self.request.device
         options = Options(
             python=self.python, device=device, quick=quick, only=MACHINE_FAMILIES, every_gpu=True
         )
@@ -194,7 +196,8 @@ class _Repair:
             fix = (
                 failure.fix
                 if failure.code == "torch.shadowed"
-                else "see `dmesg` for GPU errors, or try another build with --torch"
+                else "see `dmesg` for GPU errors, or " * facts.on_gpu
+                + "try another build with --torch"
             )
             text = f"Rolled back: {reason}\nThe environment is as it was.\nfix: {fix}"
             return replace(
@@ -205,12 +208,13 @@ class _Repair:
             if self.launch_kernels
             else "imports, and its files suit the GPU; no GPU kernel was launched"
         )
+        on_cpu = () if facts.on_gpu else ("--device", "cpu")
         lines = [
-            f"Repaired: torch {staged.plan.build} {proof}.",
+            f"Repaired: torch {staged.plan.build} {'runs on the CPU' if on_cpu else proof}.",
             f"To go back: {command_for(facts, 'fix-torch', '--undo')}",
             f"That keeps {size(transaction.undo_size())}. To free it:"
             f" {quote(['rm', '-r', short_path(transaction.folder)])}",
-            f"Next: {command_for(facts, 'preflight')}",
+            f"Next: {command_for(facts, 'preflight', *on_cpu)}",
         ]
         return replace(outcome, text="\n".join(lines))
 

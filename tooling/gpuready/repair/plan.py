@@ -134,9 +134,17 @@ def _mend(fault: Finding, build: Build, installed: Installed) -> Plan:
     )
 
 
+def _wanted(machine: Machine, installed: Installed, preferences: Preferences) -> Version:
+    if machine.capabilities:
+        return preferences.known_good
+    # A repair for the CPU must not take CUDA from an environment that has other uses.
+    current = None if preferences.whole_stack else installed.versions.get("torch")
+    same = (b for b in machine.builds if current in (b.torch.version, b.plain and b.version))
+    return next((b.torch.version for b in same), catalog.default_cpu_build(machine.system))
+
+
 def _replace(reason: str, machine: Machine, installed: Installed, preferences: Preferences) -> Plan:
-    on_cpu = catalog.default_cpu_build(machine.system)
-    near = preferences.known_good if machine.capabilities else on_cpu
+    near = _wanted(machine, installed, preferences)
     if preferences.whole_stack and (machine.system, machine.arch) == ("Darwin", "x86_64"):
         return _INTEL_MAC
     current = installed.versions.get("torch")

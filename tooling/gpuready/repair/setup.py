@@ -29,6 +29,9 @@ from gpuready.repair.transaction import Transaction
 
 _WITHOUT_GPU = ("gpu.none", "gpu.other-vendor")
 _NO_TORCH = failed("torch.missing", "there is no torch yet", None)
+_FRESH_TORCH_FAILS = "installing again would not help: try another Python" + (
+    ", or install Microsoft's Visual C++ Redistributable" if system.is_windows() else ""
+)
 _STATIC = ("python", "torch")  # and with them the checks of the GPU that they rest on
 _STACK = ("stack.installed", "stack.versions")
 
@@ -166,7 +169,7 @@ class _Completion:
             )
             raise UserError(
                 detail,
-                fault.fix,
+                _FRESH_TORCH_FAILS if fault.id == "torch.import" else fault.fix,
                 EXIT_GPU if self._device == "cuda" and fault.family != "stack" else EXIT_BLOCKED,
             )
         return SetUp(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from invoke.context import Context
 
+from gpuready.base import system
 from gpuready.base.errors import UserError
-from gpuready.base.system import LINUX
 from gpuready.report.output import show_result
 from gpuready.tasks.common import choice, task
 
@@ -34,7 +34,7 @@ def setup(
 
 
 @task(
-    needs=LINUX,
+    device="What torch must work on (default: cuda).",
     dry_run="Show the plan, without using the network or changing anything.",
     yes="Do not ask before changing the environment.",
     undo="Restore the environment as it was before the last repair.",
@@ -58,6 +58,7 @@ def fix_torch(
     for_driver: str | None = None,
     json: bool = False,
     set: list[str] | None = None,
+    device: str = "cuda",
 ) -> int:
     """Repair a torch that does not suit the driver or the GPU, safely.
 
@@ -68,7 +69,12 @@ def fix_torch(
 
     if undo + keep_version + bool(torch) > 1:
         raise UserError("--undo, --keep-version and --torch exclude each other", "give one of them")
+    if choice("device", device, ("cuda", "cpu")) == "cuda":
+        system.require(system.LINUX, "fix-torch")
+    elif for_gpu or for_driver:
+        raise UserError("--device cpu has no GPU or driver to plan for", "leave it out")
     request = repair.Request(
+        device=device,
         python=python,
         dry_run=dry_run,
         yes=yes,
