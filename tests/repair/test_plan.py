@@ -55,7 +55,7 @@ def plan(fault=WRONG, installed=None, preferences=None, **machine):
     ],
 )
 def test_the_known_good_build_or_the_nearest_with_the_reason(machine, build, why):
-    made = plan(**machine)
+    made = plan(installed=Installed() if machine.get("capabilities") == () else None, **machine)
     assert (made.action, str(made.build)) == ("reinstall", build)
     assert (why in made.notes[0]) if why else not any("cannot" in note for note in made.notes)
 
