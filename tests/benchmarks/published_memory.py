@@ -45,7 +45,7 @@ def predict(name, python, folder):
     (folder / "run.yaml").write_text(yaml.safe_dump(SETTINGS | plugins))
     flags = ["--config", "run.yaml", "--for-gpu", "H100", "--only", "run.memory", "--json"]
     command = [sys.executable, "-m", "gpuready", "preflight", *flags, "--python", python]
-    done = subprocess.run([*command, "--ignore", "model.damaged"], cwd=folder, capture_output=True)
+    done = subprocess.run(command, cwd=folder, capture_output=True)
     report = json.loads(done.stdout)
     return report.get("memory") or sys.exit(report["summary"])
 

@@ -179,3 +179,12 @@ def test_the_change_that_is_advised_makes_it_fit(tuning):
         finding.status,
         training.per_device_train_batch_size * training.gradient_accumulation_steps,
     ) == ("pass", 128)
+
+
+@pytest.mark.parametrize("absent", ["train.jsonl", "model/model.safetensors"])
+def test_memory_is_predicted_before_there_is_data_or_weights(gpuready, tuning, absent):
+    (tuning.root / absent).unlink()
+    flags = ("--config", tuning.recipe, "--python", tuning.python, "--for-gpu", "T4")
+    result = gpuready("preflight", "--json", *flags)
+    assert (result.code, len(result.raised), result.check("run.memory")["status"]) == (1, 1, "pass")
+    assert result.json["memory"]["weights"] > 0

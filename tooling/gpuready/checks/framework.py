@@ -25,6 +25,8 @@ class Check(Generic[FactsT]):
     # Checks that explain this one's failure if they failed, but may have been skipped.
     after: tuple[str, ...] = ()
     title: str = ""  # what is true when it passes, in one line
+    # Like `after`, but only their own failure counts, and not one that they were skipped for.
+    unless_failed: tuple[str, ...] = ()
 
 
 def check(
@@ -79,7 +81,7 @@ def with_prerequisites(
     ids = set(wanted)
     for item in reversed(checks):
         if item.id in ids:
-            ids.update(item.needs, item.after)
+            ids.update(item.needs, item.after, item.unless_failed)
     return [item for item in checks if item.id in ids]
 
 
@@ -93,7 +95,8 @@ def _obstacle(
             )
         if (root := obstacles.get(name)) and (name in item.needs or root.blocks()):
             return root
-    return None
+    found = (finding for name in item.unless_failed for finding in results[name])
+    return next((finding for finding in found if finding.blocks()), None)
 
 
 def _stops_dependants(finding: Finding) -> bool:

@@ -42,13 +42,8 @@ def weights_fit(facts: Facts) -> Finding:
     return _weights_too_large(facts.plan, facts.model, free) or QUICK
 
 
-@check(
-    "run.memory",
-    title=_TITLE,
-    needs=["stack.works", "config.recipe"],
-    after=["config.gpu", "model.targets", "run.rehearsal"],
-)
-def fits(facts: Facts) -> Finding:
+@check("run.memory", title=_TITLE, needs=["stack.works", "config.recipe"], after=["config.gpu"])
+def _fits(facts: Facts) -> Finding:
     if (model := _described_model(facts)) is None:
         return skipped_for("model.files")
     if not (free := _free_memory(facts)):
@@ -61,7 +56,8 @@ def fits(facts: Facts) -> Finding:
     reply = _trace(
         facts, model, [(each, length) for each in plans], _AMPLE * free * (not plan.sharding)
     )
-    if reply.error and not facts.trainer:  # another trainer may know better; its rehearsal tells
+    # Another trainer may know better, and a model without weights has failed already.
+    if reply.error and not facts.trainer and model.weights.shapes:
         failure = worker_failure(facts, reply)
         if not str(failure.code).startswith("stack."):  # what training imports is rehearsed
             return failure
@@ -85,7 +81,9 @@ def fits(facts: Facts) -> Finding:
     return replace(finding, figures={"memory": estimate.parts | figures})
 
 
-fits_for_trainer = replace(fits, after=("config.gpu", "model.targets"))
+# Missing data or weights do not keep a user from asking what would fit.
+fits = replace(_fits, unless_failed=("model.targets", "run.rehearsal"))
+fits_for_trainer = replace(_fits, unless_failed=("model.targets",))
 
 
 def _free_memory(facts: Facts) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import heapq
 import os
 import re
@@ -33,34 +34,41 @@ class SmallCopy(NamedTuple):
 
 @REHEARSAL.handler
 def handle(request: RehearsalRequest) -> Iterator[Rehearsed | Stage]:
-    job = request["job"]
-    with tempfile.TemporaryDirectory() as scratch:
-        yield Stage("importing the trainer")
-        from gpuready.workers.training import run, trainer
+    # Windows cannot delete a file that is mapped, as weights and tokens are until they are freed.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        layers = yield from _rehearse(request, scratch)
+        gc.collect()
+    yield {"layers": layers}
 
-        copy = yield from save_small_copy(job["model"], request["shapes"], Path(scratch, "model"))
-        if copy.layers is not None:
-            _shorten(job, Path(scratch))
-            output = Path(scratch, "output")
-            first: RunRequest = {
-                "job": job,
-                "output": str(output),
-                "max_steps": 2,
-                "resume_step": 0,
-                "supervisor": os.getppid(),
-            }
-            yield Stage("training")
-            run.train(first, rehearsal=True)
-            yield Stage("resuming from a checkpoint")
-            checkpoint = str(output / "checkpoint-1")
-            arguments = trainer.make_arguments(job, str(Path(scratch, "resumed")), 2)
-            resumed = trainer.make_trainer(job, arguments, checkpoint=checkpoint)
-            resumed.train(resume_from_checkpoint=checkpoint)
-            yield Stage("an optimizer step on the real adapter's largest weight")
-            _step_optimizer(resumed, copy.largest_trained)
-            yield Stage("loading the saved adapter")
-            _load_adapter(job["model"], output / "adapter")
-    yield {"layers": copy.layers}
+
+def _rehearse(request: RehearsalRequest, scratch: str) -> Generator[Stage, None, int | None]:
+    job = request["job"]
+    yield Stage("importing the trainer")
+    from gpuready.workers.training import run, trainer
+
+    copy = yield from save_small_copy(job["model"], request["shapes"], Path(scratch, "model"))
+    if copy.layers is not None:
+        _shorten(job, Path(scratch))
+        output = Path(scratch, "output")
+        first: RunRequest = {
+            "job": job,
+            "output": str(output),
+            "max_steps": 2,
+            "resume_step": 0,
+            "supervisor": os.getppid(),
+        }
+        yield Stage("training")
+        run.train(first, rehearsal=True)
+        yield Stage("resuming from a checkpoint")
+        checkpoint = str(output / "checkpoint-1")
+        arguments = trainer.make_arguments(job, str(Path(scratch, "resumed")), 2)
+        resumed = trainer.make_trainer(job, arguments, checkpoint=checkpoint)
+        resumed.train(resume_from_checkpoint=checkpoint)
+        yield Stage("an optimizer step on the real adapter's largest weight")
+        _step_optimizer(resumed, copy.largest_trained)
+        yield Stage("loading the saved adapter")
+        _load_adapter(job["model"], output / "adapter")
+    return copy.layers
 
 
 def save_small_copy(
