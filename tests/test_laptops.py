@@ -64,6 +64,7 @@ def test_all_that_comes_before_renting_works(gpuready, small_project, warm_worke
     assert gpuready("diagnose", "run.log", "--json").json["cause"] == "host.disk"
     result = gpuready("preflight", "--for-gpu", "RTX 4090", "--python", warm_workers, "--json")
     assert (result.raised, result.check("run.memory")["status"]) == ({}, "pass")
+    assert result.json["next"] == "on that machine, run gpuready all"
 
 
 @pytest.mark.parametrize(

@@ -136,15 +136,15 @@ class Project:
     def override_flags(self) -> tuple[str, ...]:
         return tuple(word for override in self.overrides for word in ("--set", override))
 
-    def command(self, task: str, *arguments: str) -> Command:
+    def command(self, task: str, *arguments: str, elsewhere: bool = False) -> Command:
         """One of our commands, with the flags that make it read the same config."""
         if task in _READ_ANY_CONFIG:
             arguments += ("--trainer", self.named_trainer) if self.named_trainer else ()
             arguments += ("--method", self.named_method) if self.named_method else ()
         arguments += self.override_flags if task in TAKE_OVERRIDES else ()
         if self.recipe_path and self.recipe_path != _locate(None)[1]:
-            return command(task, *arguments, "--config", short_path(self.recipe_path))
-        return command(task, *arguments)
+            arguments += ("--config", short_path(self.recipe_path))
+        return command(task, *arguments, elsewhere=elsewhere)
 
 
 def _locate(config: str | Path | None) -> tuple[Path, Path | None]:

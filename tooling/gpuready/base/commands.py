@@ -11,9 +11,12 @@ from gpuready.base.process import Argument, Command, quote
 from gpuready.base.system import program_file
 
 
-def command(*arguments: Argument) -> Command:
-    """`invoke ARGUMENTS` or `gpuready ARGUMENTS`, whichever the user has shown to work."""
-    return quote([*_program(), *arguments])
+def command(*arguments: Argument, elsewhere: bool = False) -> Command:
+    """`invoke ARGUMENTS` or `gpuready ARGUMENTS`, whichever the user has shown to work.
+
+    One for another machine has no path of this one before it.
+    """
+    return quote([*([program_name()] if elsewhere else _program()), *arguments])
 
 
 def short_path(path: Argument) -> str:

@@ -165,10 +165,11 @@ def _next(title: str, facts: Facts, cause: Finding | None) -> str | None:
     if facts.trainer:
         start = trainer_command(facts)
         if options.for_gpu:
-            return f"on that machine, run {facts.project.command('preflight')}, then {start}"
+            check = facts.project.command("preflight", elsewhere=True)
+            return f"on that machine, run {check}, then {start}"
         return start
     if options.for_gpu:
-        return f"on that machine, run {facts.project.command('all')}"
+        return f"on that machine, run {facts.project.command('all', elsewhere=True)}"
     if facts.project.recipe_path:
         return command_for(facts, "train", *flags)
     return command_for(facts, "gpu-check", *run_flags(Options(device=options.device)))
