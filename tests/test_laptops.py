@@ -84,6 +84,7 @@ def test_windows_is_never_ready_for_a_run_that_train_refuses(gpuready, small_pro
         result = gpuready("preflight", "--quick", "--json", *flags)
         assert "needs Linux" in result.json["summary"]
         assert result.json["next"].endswith('preflight --for-gpu "RTX 4090"')
+    assert result.json["cause"] == "host.system"
 
 
 def test_a_printed_command_is_quoted_for_the_systems_shell(monkeypatch):

@@ -70,10 +70,13 @@ def describe_answer(exit_code, answer):
 
 
 def describe_flags():
+    """Each flag's type is that of the value that the task is given."""
     tasks = resolve("gpuready.tasks.collection")()
     return {
         name: {
-            argument.name: "positional" if argument.positional else argument.kind.__name__
+            argument.name: "positional"
+            if argument.positional
+            else type(argument.kind("1")).__name__
             for argument in tasks[name].get_arguments()
         }
         for name in tasks.task_names

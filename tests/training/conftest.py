@@ -15,7 +15,7 @@ WITHOUT_PROOFS = """
 import sys
 from gpuready import cli
 from gpuready.checks import config_checks, preflight
-slow = ("torch.import", "gpu.kernel", "stack.works", "run.rehearsal", "run.memory")
+slow = ("torch.import", "gpu.kernel", "stack.works", "run.rehearsal", "run.memory", "run.time")
 for module, name in ((preflight, "MACHINE_CHECKS"), (config_checks, "RECIPE_CHECKS")):
     setattr(module, name, tuple(c for c in getattr(module, name) if c.id not in slow))
 cli.main()

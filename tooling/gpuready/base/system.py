@@ -193,7 +193,7 @@ def read_at(descriptor: int, size: int, offset: int) -> bytes:
 
 def flush_file(path: Path) -> None:
     """Windows flushes only a file that is open for writing."""
-    with path.open("r+b" if is_windows() else "rb") as file:
+    with path.open("r+b") if is_windows() else path.open("rb") as file:
         os.fsync(file.fileno())
 
 
