@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 from gpuready.base import system
@@ -45,7 +46,7 @@ def present(facts: Facts) -> Finding:
         wsl = "; under WSL, a GPU appears once Windows has NVIDIA's driver" if host.in_wsl else ""
         return failed("gpu.none", f"this machine has no NVIDIA GPU{wsl}", instead)
     if gpus := driver.nvml.gpus or driver.cuda.gpus:
-        return passed(", ".join(f"{n} x {kind}" for kind, n in Counter(map(_kind, gpus)).items()))
+        return passed(_counted(map(_kind, gpus)), gist=_counted(gpu.name for gpu in gpus))
     if host.nvidia_devices:
         return passed(f"{plural(host.nvidia_devices, 'NVIDIA GPU')} on the PCI bus")
     return not_applicable("only a working driver can list the GPUs")
@@ -57,6 +58,10 @@ def _shows_a_gpu(driver: Driver) -> bool:
     quiet_cuda = cuda.state == "absent" or cuda.error in (_STUB, _NO_DEVICE)
     masked = cuda.error == _NO_DEVICE and driver.mask is not None and nvml.state == "absent"
     return bool(nvml.gpus) or nvml.state not in ("absent", "ok") or not quiet_cuda or masked
+
+
+def _counted(kinds: Iterable[str]) -> str:
+    return ", ".join(f"{n} x {kind}" for kind, n in Counter(kinds).items())
 
 
 def _kind(gpu: Gpu) -> str:
