@@ -57,6 +57,7 @@ def test_a_billion_merges_of_one_key_are_that_key():
         ("- &a0 x\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(99)), "50 levels"),
         ("[" * 900, "50 levels"),
         ("a: 1\n---\nb: 2", "second document"),
+        ("a:\xa01\nb:\xa02", "no-break space"),
         (r'a: "\UFFFFFFFF"', ""),
     ],
     ids=lambda value: value[:20],
@@ -64,6 +65,10 @@ def test_a_billion_merges_of_one_key_are_that_key():
 def test_what_cannot_be_read_is_refused_with_its_cause(text, words):
     with pytest.raises(Unreadable, match=words or "."):
         parse(text)
+
+
+def test_a_no_break_space_within_text_is_kept():
+    assert parse("a: |\n  \xa0b:\xa0c\n").value == {"a": "\xa0b:\xa0c\n"}
 
 
 @pytest.mark.parametrize(

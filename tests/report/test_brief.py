@@ -47,7 +47,9 @@ def test_a_family_passes_only_if_nothing_in_it_was_skipped():
     assert "fix: ask for it" in text
 
 
-def test_a_card_is_named_alone_to_leave_room_for_what_was_not_checked(gpuready, machine, environment):
+def test_a_card_is_named_alone_to_leave_room_for_what_was_not_checked(
+    gpuready, machine, environment
+):
     out = gpuready("preflight", "--quick", "--python", environment.python).out
     assert "gpu     partial  1 x Stand-in; 1 not checked\n" in out
 

@@ -86,6 +86,7 @@ def test_a_checkout_is_read_too(config, environment, tmp_path):
     ("trainer", "changes", "said"),
     [
         ("axolotl", {"adapter": "qlora"}, "needs 4-bit"),
+        ("axolotl", {"adapter": "QLoRA"}, "no adapter 'QLoRA'"),
         ("axolotl", {"lora_target_modules": None}, "no layer is named"),
         ("axolotl", {"adapter": None, "load_in_8bit": True}, "needs adapter"),
         ("axolotl", {"learning_rate": ABSENT}, "learning_rate is missing"),
@@ -112,6 +113,11 @@ def test_settings_that_clash(config, trainer, changes, said):
     if finding["fix"].startswith("set ") and ": " in finding["fix"]:
         project.apply(finding["fix"])
         assert project.preflight("config.options").raised == {}
+
+
+def test_a_plugin_may_bring_an_adapter_of_its_own(config):
+    project = config("axolotl", adapter="mora", plugins=["team.MoraPlugin"])
+    assert project.preflight("config.options").raised == {}
 
 
 def test_llamafactory_will_not_overwrite_a_result(config):

@@ -88,13 +88,28 @@ def parse(text: str) -> Document:
     try:
         root = yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        raise _explain(error) from error
+        raise _pasted(text) or _explain(error) from error
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         detail = str(error).partition("\n")[0]
         raise Unreadable(detail, "save the file as UTF-8 YAML text") from error
     walk = _Walk()
     value = None if root is None else walk.value(root, ())
+    # Indented with no-break spaces, a key is no error to YAML: it moves out, under another name.
+    keys = (part for path in walk.lines for part in path[-1:] if isinstance(part, str))
+    if (isinstance(value, str) or any("\xa0" in key for key in keys)) and (pasted := _pasted(text)):
+        raise pasted
     return Document(value, walk.lines, tuple(walk.problems))
+
+
+def _pasted(text: str) -> Unreadable | None:
+    """What a web page or a chat leaves in a config that was copied from it."""
+    for line, content in enumerate(text.split("\n"), 1):
+        if content.startswith("```"):
+            return Unreadable("this is Markdown's code fence", "remove the ``` lines", line)
+        if re.match(r" *(- +)?([\w.]+:|-)?\xa0", content):
+            fix = "replace each one with a plain space"
+            return Unreadable("a no-break space (U+00A0) stands for a space", fix, line)
+    return None
 
 
 def _explain(error: yaml.MarkedYAMLError) -> Unreadable:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from gpuready.base.suggestions import suggest
 from gpuready.findings import Finding, failed
 from gpuready.run.plan import RunPlan
 from gpuready.run.trainers import side_files
@@ -43,6 +44,7 @@ _WITHDRAWN = (
     "unsloth_cross_entropy_loss", "unsloth_lora_mlp", "unsloth_lora_qkv", "unsloth_lora_o",
     "unsloth_rms_norm", "unsloth_rope",
 )  # fmt: skip
+_ADAPTERS = ("lora", "qlora", "llama-adapter")  # a plugin can add more
 _EMBEDDINGS = {
     "gpt_neox": ("embed_in", "embed_out"),
     "falcon": ("word_embeddings", "lm_head"),
@@ -62,6 +64,9 @@ def faults(file: ConfigFile, plan: RunPlan) -> Iterator[Finding]:
     for key, other, example in _DEPENDS:
         if written(key) and not written(other):
             yield file.fault(key, f"{key} needs {other}", f"add it, as in {other}: {example}")
+    if (named := plan.other_adapter) and named.value not in _ADAPTERS and not written("plugins"):
+        detail = f"axolotl has no adapter {named.value!r}, and no plugin is named"
+        yield file.fault("adapter", detail, suggest(named.value, _ADAPTERS))
     if written("adapter") == "qlora" and not written("load_in_4bit"):
         yield file.fault("adapter", "qlora needs 4-bit weights", f"set {plan.edits.four_bit}")
     lora = None if written("lora_model_dir") else plan.lora
