@@ -27,7 +27,7 @@ static void read_part(const void *argument, int index, int thread) {
     (void)thread;
     for (size_t i = 0; i < each; i++)
         for (size_t at = i; at < lines; at += each) {
-            __builtin_prefetch(part + at + AHEAD);
+            __builtin_prefetch(part + at + AHEAD, 0, 2);
             sum ^= part[at];
         }
     for (int i = 0; i < 8; i++) job->sums[index] ^= sum[i];

@@ -12,9 +12,12 @@
  * threads never change a bit. Contraction is off for that reason: fusing is always spelled out. */
 #include <math.h>
 
-enum { WIDE = 2 };
+enum { WIDE = MIN(PANEL / LANES, 4) };
 
-#define EACH_VECTOR UNROLLED for (int v = 0; v < WIDE; v++)
+/* One input leaves registers for more rows. A second pass over a panel would leave memory idle. */
+INLINE int vectors_for(int count) { return count == 1 ? WIDE : 2; }
+
+#define EACH_VECTOR UNROLLED for (int v = 0; v < vectors_for(count); v++)
 #define EACH_INPUT UNROLLED for (int t = 0; t < count; t++)
 
 typedef Floats Totals[TILE][WIDE];
@@ -171,7 +174,7 @@ INLINE void sum_columns(TensorType type, Totals totals, const char *panel, int r
 /* `type` and `count` are constants wherever this is inlined, so the sums live in registers. */
 INLINE void tile(TensorType type, const void *panel, int cols, const char *inputs, size_t stride,
                  int count, float (*out)[PANEL]) {
-    for (int row = 0; row < PANEL; row += WIDE * LANES) {
+    for (int row = 0; row < PANEL; row += vectors_for(count) * LANES) {
         Totals totals = {0};
         if (is_quantized(type)) sum_blocks(type, totals, panel, row, cols, inputs, stride, count);
         else sum_columns(type, totals, panel, row, cols, inputs, stride, count);
