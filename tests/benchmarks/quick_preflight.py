@@ -5,6 +5,7 @@
 PYTHON is an interpreter that has a CUDA build of torch and cuda-doctor 0.2.0.
 """
 
+import compileall
 import statistics
 import subprocess
 import sys
@@ -12,10 +13,14 @@ import tempfile
 import time
 from pathlib import Path
 
+import gpuready
+
 ROUNDS, TARGET = 15, 6
 
 
 def main(python):
+    # As pip does when it installs, and did for the other side. A checkout may have no bytecode.
+    compileall.compile_dir(Path(gpuready.__file__).parent, quiet=1)
     commands = {
         "gpuready": [
             Path(sys.executable).with_name("gpuready"),
