@@ -40,7 +40,7 @@ class Estimate:
         return sum(self.parts.values())
 
     def describe(self) -> str:
-        return ", ".join(f"{name} {size(amount)}" for name, amount in self.parts.items())
+        return ", ".join(f"{name} {size(amount)}" for name, amount in self.parts.items() if amount)
 
 
 def tensor_budget(memory: float) -> float:
