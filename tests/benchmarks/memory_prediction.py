@@ -79,11 +79,11 @@ def measure(job_file):
 
 
 def compare(folder, python, model, precision, batch, length, checkpointing, four_bit, sharded):
-    from gpuready.checks.facts import Facts, Options
+    from gpuready.facts import Facts, Options
+    from gpuready.plan.cluster import Cluster
+    from gpuready.plan.jobs import traced_step, training_job
+    from gpuready.plan.sharding import on_each_gpu
     from gpuready.project import Project
-    from gpuready.run.cluster import Cluster
-    from gpuready.run.jobs import traced_step, training_job
-    from gpuready.run.sharding import on_each_gpu
     from gpuready.workers import client
     from gpuready.workers.messages.training import MEMORY_TRACE
 

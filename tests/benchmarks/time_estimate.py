@@ -50,7 +50,7 @@ def write_rows(path, count, words):
 
 def compare(folder, python, model, batch, accumulated, words, checkpointing, four_bit):
     from gpuready.checks import duration
-    from gpuready.checks.facts import Facts, Options
+    from gpuready.facts import Facts, Options
     from gpuready.project import Project
     from gpuready.training.train import train
     from gpuready.workflow.start import judged_run

@@ -9,12 +9,12 @@ import gpuready as api
 from gpuready.catalog.cards import CARDS, find_card
 from gpuready.catalog.speeds import SOUND_CARDS
 from gpuready.checks import duration
-from gpuready.checks.facts import Facts, Options
+from gpuready.facts import Facts, Options
+from gpuready.plan.estimate.pace import duration as spelt
+from gpuready.plan.estimate.published import published_pace, speeds_of
+from gpuready.plan.estimate.timed import timed_pace, timing_request
+from gpuready.plan.estimate.work import Sequences, Size, Work
 from gpuready.project import Project
-from gpuready.run.estimate.pace import duration as spelt
-from gpuready.run.estimate.published import published_pace, speeds_of
-from gpuready.run.estimate.timed import timed_pace, timing_request
-from gpuready.run.estimate.work import Sequences, Size, Work
 from gpuready.workers import client
 from standins.project import chat, write_lines
 from standins.trainers import TrainerProject

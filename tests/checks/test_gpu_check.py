@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from gpuready import workers
-from gpuready.checks.facts import Facts, Options
 from gpuready.checks.gpu_check import links
 from gpuready.checks.gpu_check.measure import measure_links
+from gpuready.facts import Facts, Options
 from gpuready.project import Project
 from standins.wheels import torch_wheels
 

@@ -8,14 +8,14 @@ import pytest
 from tokenizers import AddedToken
 
 from gpuready.base.files import hash_file
-from gpuready.checks.facts import Facts, Options
 from gpuready.data import scan
 from gpuready.data.encode import Encoder
 from gpuready.data.word_cache import CachingEncoder
+from gpuready.facts import Facts, Options
 from gpuready.model.files import open_model
 from gpuready.model.tokenizer import Tokenizer
+from gpuready.plan.inputs import Inputs
 from gpuready.project import Project
-from gpuready.run.inputs import Inputs
 from gpuready.workers.token_store import TokenReader
 from standins import sentencepiece
 from standins.project import CHATML, turns

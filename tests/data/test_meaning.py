@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gpuready.model.weights import read_weights
+from gpuready.plan.inputs import Inputs
 from gpuready.project import Project
-from gpuready.run.inputs import Inputs
 from gpuready.workers.token_store import TokenReader
 from standins.project import CHATML, WIDTH, WORDS, chat, read_lines, turns, write_lines
 

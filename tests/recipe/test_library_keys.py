@@ -2,7 +2,7 @@ import pytest
 
 from gpuready.recipe.library_keys import FEATURES
 from gpuready.recipe.load import load
-from gpuready.run.trainers.schema import known_schema
+from gpuready.trainers.schema import known_schema
 
 
 def problem_of(tmp_path, text):

@@ -12,12 +12,12 @@ from packaging.version import Version
 from gpuready.base.errors import UserError
 from gpuready.catalog.cards import CARDS, imagine_driver
 from gpuready.checks import torch as torch_checks
-from gpuready.checks.facts import Options
+from gpuready.facts import Options
 from gpuready.findings import failed
 from gpuready.machine.torch_build import TorchBuild
+from gpuready.plan.hardware import Hardware
 from gpuready.repair.choice import Machine
 from gpuready.repair.plan import Installed, Preferences, make_plan
-from gpuready.run.hardware import Hardware
 
 A100 = Machine(python=(3, 11), capabilities=((8, 0),), driver_cuda=(12, 7))
 WRONG = failed("torch.driver-too-old", "too old", None)

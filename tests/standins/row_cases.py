@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import tokenizers
 
-from gpuready.checks.facts import Facts, Options
+from gpuready.facts import Facts, Options
 from gpuready.project import Project
 from standins.project import CHATML, SPECIAL, chat, turns, write_lines
 from standins.trainers import ABSENT, CHATS, TAGS

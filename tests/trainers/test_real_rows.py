@@ -9,11 +9,11 @@ import pytest
 
 from gpuready.machine.environment import Environment
 from gpuready.machine.interpreter import read_interpreter
-from gpuready.run.trainers.axolotl import rows as axolotl
-from gpuready.run.trainers.axolotl.rows_base import TEMPLATES_FOLDER
-from gpuready.run.trainers.llamafactory import rows_template as factory
-from gpuready.run.trainers.source import Source
-from gpuready.run.trainers.trl import rows_template as trl
+from gpuready.trainers.axolotl import rows as axolotl
+from gpuready.trainers.axolotl.rows_base import TEMPLATES_FOLDER
+from gpuready.trainers.llamafactory import rows_template as factory
+from gpuready.trainers.source import Source
+from gpuready.trainers.trl import rows_template as trl
 from standins.project import Project
 from standins.row_cases import CASES, CHAT, ONLY, Case, rows_of
 from standins.trainers import ABSENT, TrainerProject

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuready.run.trainers import known
-from gpuready.run.trainers.known.__main__ import describe
+from gpuready.trainers import known
+from gpuready.trainers.known.__main__ import describe
 from standins.trainers import SETTINGS
 
 pytestmark = pytest.mark.slow

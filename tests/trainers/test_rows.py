@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from gpuready.run.rows import reader
-from gpuready.run.trainers.trl import rows_template
+from gpuready.data.rows import reader
+from gpuready.trainers.trl import rows_template
 from standins.project import CHATML, read_lines, turns, write_lines
 from standins.row_cases import CASES, CHAT, LONG, MARKED, ONLY, TEXT, Case, put, rows_of, typed
 from standins.trainers import ABSENT, CHATS

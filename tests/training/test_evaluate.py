@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuready.checks.facts import Facts, Options
+from gpuready.facts import Facts, Options
 from gpuready.project import Project as Found
 from gpuready.training import evaluate_scores as scores
 from gpuready.training.evaluate_rows import choose_rows

@@ -13,7 +13,7 @@ from gpuready import project as gpuready_project
 from gpuready.engine.architectures import Unsupported
 from gpuready.model.files import open_model
 from gpuready.model.weights import read_weights, weight_files
-from gpuready.run.folder import RunFolder
+from gpuready.plan.folder import RunFolder
 from gpuready.training.export import _write_settings
 from standins.project import CHATML, SPECIAL, VOCABULARY, Project, chat, write_lines
 

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from gpuready.catalog.cards import find_card
-from gpuready.checks.facts import Facts, Options
+from gpuready.facts import Facts, Options
+from gpuready.plan.edits import cause_of
+from gpuready.plan.folder import RunFolder
 from gpuready.project import Project
-from gpuready.run.folder import RunFolder
-from gpuready.run.remedies import cause_of
 from gpuready.workers.checkpoints import checkpoint_path, find_checkpoints, rotate
 
 FILES = ("adapter_config.json", "adapter_model.safetensors", "state.json", "state.safetensors")

@@ -5,9 +5,9 @@ import socket
 import pytest
 
 from gpuready.base.errors import UserError
-from gpuready.checks.facts import Facts, Options
+from gpuready.facts import Facts, Options
+from gpuready.plan.cluster import Cluster
 from gpuready.project import Project
-from gpuready.run.cluster import Cluster
 from gpuready.training.train import train
 from gpuready.workers import client
 from gpuready.workflow.start import judged_run

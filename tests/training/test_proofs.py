@@ -10,7 +10,7 @@ import pytest
 from gpuready.base.errors import UserError
 from gpuready.catalog.cards import find_card
 from gpuready.checks import memory, rehearsal
-from gpuready.checks.facts import Facts, Options
+from gpuready.facts import Facts, Options
 from gpuready.project import Project
 from gpuready.training.train import train
 from gpuready.workers.token_store import TokenReader, TokenWriter

@@ -9,8 +9,8 @@ from typing import get_args
 import pytest
 
 from gpuready.base.errors import UserError
-from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import run_preflight
+from gpuready.facts import Facts, Options
 from gpuready.project import Project
 from gpuready.recipe.schema import Optimizer, Scheduler
 from gpuready.training.train import train

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuready.checks import rehearsal
-from gpuready.checks.facts import Facts, Options
+from gpuready.facts import Facts, Options
 from gpuready.project import Project
 
 TWO = ("--nproc-per-node", "2", "--max-steps", "12")

@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 import pytest
 
 from gpuready.catalog.cards import find_card
-from gpuready.checks.facts import Facts, Options
+from gpuready.facts import Facts, Options
+from gpuready.plan.jobs import training_job
 from gpuready.project import Project
-from gpuready.run.jobs import training_job
 from gpuready.workers.token_store import TokenReader
 
 STEPS = "40"

@@ -4,7 +4,7 @@ import pytest
 
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import Answer, Gpu
-from gpuready.run.hardware import Hardware
+from gpuready.plan.hardware import Hardware
 
 RTX_4090 = "NVIDIA GeForce RTX 4090"
 NO_P2P = {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}

@@ -13,9 +13,9 @@ from typing import Literal
 from gpuready import findings
 from gpuready.base.errors import UserError
 from gpuready.base.files import discard_report
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check, check
 from gpuready.checks.preflight import run_preflight
+from gpuready.facts import Facts
 from gpuready.findings import Finding, Place, failed, passed, skipped, warned
 from gpuready.report.output import as_text, write_junit
 from gpuready.tasks import torchrun

@@ -10,7 +10,7 @@ from gpuready import workers
 from gpuready.base.files import atomic_write, fingerprint, hash_file
 from gpuready.base.process import Finished
 from gpuready.base.version import __version__
-from gpuready.checks.facts import WORKER_TIMEOUT, Facts
+from gpuready.facts import WORKER_TIMEOUT, Facts
 from gpuready.workers import client
 from gpuready.workers.protocol import Answer, Request, Worker
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from gpuready.base.commands import short_path
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, skipped
 from gpuready.machine.gpu import Pair, dotted
 from gpuready.machine.target import Target
-from gpuready.run.plan import Need, Setting
-from gpuready.run.precision import overflows_fp16
+from gpuready.plan.precision import overflows_fp16
+from gpuready.plan.run_plan import Need, Setting
 
 
 @check("config.recipe", title="The config file is valid")

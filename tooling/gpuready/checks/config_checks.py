@@ -20,9 +20,9 @@ from gpuready.checks import (
     trainer_rehearsal,
     trainer_stack,
 )
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check
 from gpuready.checks.machine_checks import MACHINE_CHECKS
+from gpuready.facts import Facts
 
 RECIPE_CHECKS: tuple[Check[Facts], ...] = (
     config.recipe,

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuready.base.console import plural
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped
 
 _NO_SECTION = "the recipe has no corpus section"

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from gpuready.base.commands import short_path
 from gpuready.base.console import plural
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
+from gpuready.facts import Facts
 from gpuready.findings import Finding, Place, failed, not_applicable, passed, skipped, warned
 from gpuready.model.layers import saved_whole, targeted
 

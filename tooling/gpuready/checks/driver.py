@@ -5,10 +5,10 @@ from __future__ import annotations
 from pathlib import Path
 
 from gpuready.base.process import Command
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN, mask_hides_all
 from gpuready.checks.health import REBOOT
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, warned
 from gpuready.machine import library_path
 from gpuready.machine.driver import TIMEOUT_VARIABLE, Driver, timeout

@@ -12,16 +12,16 @@ from typing import NamedTuple
 from gpuready.base.console import plural, say, size
 from gpuready.base.errors import UserError
 from gpuready.catalog.cards import CARDS
-from gpuready.checks.facts import WORKER_TIMEOUT, Facts
 from gpuready.checks.framework import check
 from gpuready.checks.memory import NEAR, unmodelled
 from gpuready.checks.proof import QUICK
+from gpuready.facts import WORKER_TIMEOUT, Facts
 from gpuready.findings import Finding, not_applicable, passed, skipped
+from gpuready.plan.estimate.pace import Pace, duration
+from gpuready.plan.estimate.published import published_pace
+from gpuready.plan.estimate.work import Sequences, Size, Unknown, Work
+from gpuready.plan.hardware import Hardware
 from gpuready.report.terminal import table
-from gpuready.run.estimate.pace import Pace, duration
-from gpuready.run.estimate.published import published_pace
-from gpuready.run.estimate.work import Sequences, Size, Unknown, Work
-from gpuready.run.hardware import Hardware
 from gpuready.workers import client
 
 _OFTEN_RENTED = (
@@ -96,7 +96,7 @@ def _trainers_sequences(facts: Facts) -> Sequences | None:
 
 
 def _timed_pace(facts: Facts, work: Work) -> Pace:
-    from gpuready.run.estimate.timed import timed_pace, timing_request
+    from gpuready.plan.estimate.timed import timed_pace, timing_request
     from gpuready.workers.messages.timing import TIMING
 
     hardware = facts.plan.hardware

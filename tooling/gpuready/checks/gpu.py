@@ -9,9 +9,9 @@ from dataclasses import replace
 from gpuready.base import system
 from gpuready.base.console import plural, size
 from gpuready.base.process import Command, quote
-from gpuready.checks.facts import Facts
+from gpuready.checks.commands import command_for
 from gpuready.checks.framework import check
-from gpuready.checks.remedies import command_for
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import Gpu, dotted

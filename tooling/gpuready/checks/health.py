@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpuready.base.process import quote
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import HARDWARE_HEAT, POWER_BRAKE, Gpu, slowdowns

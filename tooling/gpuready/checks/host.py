@@ -12,9 +12,9 @@ from pathlib import Path
 from gpuready.base.commands import short_path
 from gpuready.base.console import size
 from gpuready.base.files import nearest_existing
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.host import is_network_volume
 
@@ -63,7 +63,7 @@ def _unknown_quota(folders: Iterable[Path], need: str = "") -> Finding | None:
 @check("host.disk", title="The disk has room", needs=["model.files"], after=["model.targets"])
 def disk(facts: Facts) -> Finding:
     from gpuready.model.hub import cache_folder
-    from gpuready.run.memory import bytes_written
+    from gpuready.plan.memory import bytes_written
 
     if facts.plan.hardware.is_elsewhere:
         return not_applicable("the run is for another machine")
@@ -99,7 +99,7 @@ def disk(facts: Facts) -> Finding:
 @check("host.ram", title="There is enough RAM to load the model", needs=["model.files"])
 def memory(facts: Facts) -> Finding:
     """A floor: for a GPU run, weights pass through memory a tensor at a time."""
-    from gpuready.run.memory import least_for_weights, offloaded_bytes
+    from gpuready.plan.memory import least_for_weights, offloaded_bytes
 
     weights, total = facts.model.weights, facts.host.memory
     if total is None or not weights.shapes:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuready.base.console import plural
-from gpuready.checks.facts import Facts
+from gpuready.checks.commands import command_for
 from gpuready.checks.framework import check
-from gpuready.checks.remedies import command_for
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine import library_path
 from gpuready.machine.environment import Environment

@@ -15,8 +15,8 @@ from gpuready.checks import (
     triton,
     variables,
 )
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check
+from gpuready.facts import Facts
 
 MACHINE_CHECKS: tuple[Check[Facts], ...] = (
     python.version,

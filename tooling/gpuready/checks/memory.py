@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 from gpuready.base.console import say, size
 from gpuready.checks.cache import call_cached
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.proof import QUICK
 from gpuready.checks.rehearsal import worker_failure
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, skipped, skipped_for, warned
 from gpuready.model.errors import ModelError
 from gpuready.model.layers import is_quantized_on_loading
-from gpuready.run.memory import Estimate, least_on_each_gpu, smaller_runs, tensor_budget
-from gpuready.run.plan import RunPlan, Setting, Sharding
-from gpuready.run.sharding import on_each_gpu
+from gpuready.plan.memory import Estimate, least_on_each_gpu, smaller_runs, tensor_budget
+from gpuready.plan.run_plan import RunPlan, Setting, Sharding
+from gpuready.plan.sharding import on_each_gpu
 from gpuready.workers import client
 from gpuready.workers.messages.training import MEMORY_TRACE, Trace, TraceRequest
 
@@ -101,7 +101,7 @@ def _where(plan: RunPlan) -> str:
 
 
 def unmodelled(plan: RunPlan, model: ModelFiles) -> list[str]:
-    from gpuready.run.precision import saved_bits
+    from gpuready.plan.precision import saved_bits
 
     unknown = [
         str(setting.value) if setting.key.startswith("plugins") else setting.key
@@ -142,7 +142,7 @@ def _trace(
     facts: Facts, model: ModelFiles, runs: Sequence[tuple[RunPlan, int]], enough: float
 ) -> client.Reply[Trace]:
     """Each plan with rows of that length in turn, until one needs no more than `enough`."""
-    from gpuready.run.jobs import traced_step
+    from gpuready.plan.jobs import traced_step
 
     request: TraceRequest = {
         "steps": [traced_step(plan, model, length) for plan, length in runs],
@@ -159,7 +159,7 @@ def _trace(
 
 
 def _estimate(plan: RunPlan, model: ModelFiles, length: int, trace: Trace) -> Estimate:
-    from gpuready.run.jobs import traced_step
+    from gpuready.plan.jobs import traced_step
 
     return on_each_gpu(plan, traced_step(plan, model, length), trace)
 

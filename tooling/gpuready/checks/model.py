@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from gpuready.base.console import plural, size
-from gpuready.checks.facts import Facts
+from gpuready.checks.commands import command_for
 from gpuready.checks.framework import check
-from gpuready.checks.remedies import command_for
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.target import Target
 from gpuready.model.consistency import is_bnb_4bit, require_trainable
 from gpuready.model.errors import ModelError, NoFastTokenizer, NotCached
 from gpuready.model.layers import embedding_shape
-from gpuready.run.precision import overflows_fp16
-from gpuready.run.remedies import instead_of_fp16
+from gpuready.plan.edits import instead_of_fp16
+from gpuready.plan.precision import overflows_fp16
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 

@@ -13,7 +13,7 @@ import msgspec
 from gpuready.base.console import plural, say, size
 from gpuready.base.errors import UserError
 from gpuready.base.files import fingerprint
-from gpuready.checks.facts import Facts
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, skipped, skipped_for, warned
 from gpuready.machine.stack import STACK
 from gpuready.workers import client

@@ -5,11 +5,11 @@ from __future__ import annotations
 from gpuready.base import system
 from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
-from gpuready.checks.facts import Facts
+from gpuready.checks.commands import command_for
 from gpuready.checks.framework import check
-from gpuready.checks.remedies import command_for
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed
-from gpuready.run.folder import RunFolder
+from gpuready.plan.folder import RunFolder
 
 
 @check(

@@ -8,11 +8,11 @@ from dataclasses import replace
 from gpuready.base.errors import UserError
 from gpuready.base.suggestions import suggest
 from gpuready.checks import host
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check, require_distinct_ids, run_checks, with_prerequisites
 from gpuready.checks.machine_checks import MACHINE_CHECKS
 from gpuready.checks.user_checks import named_checks
 from gpuready.checks.verdict import conclude, root_cause
+from gpuready.facts import Facts
 from gpuready.findings import Finding, Report
 from gpuready.findings.codes import CODES, is_misspelt
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from gpuready.checks.facts import WORKER_TIMEOUT, Facts
-from gpuready.checks.framework import check
-from gpuready.checks.remedies import (
+from gpuready.checks.commands import (
     command_for,
     lacking_from_python,
     mend_import,
     reinstall_bitsandbytes,
 )
+from gpuready.checks.framework import check
 from gpuready.checks.stack import needs_bitsandbytes
 from gpuready.checks.variables import blame_variables
+from gpuready.facts import WORKER_TIMEOUT, Facts
 from gpuready.findings import Finding, failed, passed, skipped
 from gpuready.machine.stack import STACK
 from gpuready.workers import client

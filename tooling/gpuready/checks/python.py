@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gpuready.base.errors import UserError
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed
 from gpuready.machine.gpu import dotted
 from gpuready.machine.interpreter import PythonTooOld

@@ -8,12 +8,12 @@ from typing import Any
 
 from gpuready.base.console import say
 from gpuready.checks.cache import call_cached
-from gpuready.checks.facts import Facts
+from gpuready.checks.commands import command_for, has_tested_set, install_tested_set
 from gpuready.checks.framework import check
-from gpuready.checks.remedies import command_for, has_tested_set, install_tested_set
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, skipped
-from gpuready.run.hardware import Hardware
-from gpuready.run.plan import Setting
+from gpuready.plan.hardware import Hardware
+from gpuready.plan.run_plan import Setting
 from gpuready.workers import client
 from gpuready.workers.messages.training import REHEARSAL, RehearsalRequest
 
@@ -39,7 +39,7 @@ _SHELL_VARIABLES = (
     ],
 )
 def runs(facts: Facts) -> Finding:
-    from gpuready.run.jobs import training_job
+    from gpuready.plan.jobs import training_job
 
     job, hardware = training_job(facts.plan, facts.inputs), facts.plan.hardware.first(1)
     weights = facts.model.weights
@@ -80,7 +80,7 @@ def circumstances(hardware: Hardware) -> list[object]:
 
 def worker_failure(facts: Facts, reply: client.Reply[Any]) -> Finding:
     """The real run would fail as this worker did."""
-    from gpuready.run.remedies import cause_of
+    from gpuready.plan.edits import cause_of
 
     plan, problem = facts.plan, str(reply.problem)
     code, fix = cause_of(problem, reply.error, plan)

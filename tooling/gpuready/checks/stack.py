@@ -8,15 +8,15 @@ from pathlib import Path
 
 from gpuready.base.commands import short_path
 from gpuready.base.process import Command
-from gpuready.checks.facts import Facts
-from gpuready.checks.framework import check
-from gpuready.checks.gpu import CPU_RUN
-from gpuready.checks.remedies import (
+from gpuready.checks.commands import (
     command_for,
     install_beside_torch,
     install_tested_set,
     reinstall_bitsandbytes,
 )
+from gpuready.checks.framework import check
+from gpuready.checks.gpu import CPU_RUN
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, warned
 from gpuready.machine import stack
 from gpuready.machine.architectures import listed, read_architectures

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gpuready.base.console import plural
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, skipped, warned
-from gpuready.run.plan import RunPlan
-from gpuready.run.remedies import more_steps
+from gpuready.plan.edits import more_steps
+from gpuready.plan.run_plan import RunPlan
 
 
 @check(

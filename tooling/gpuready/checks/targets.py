@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from gpuready.base.console import plural
 from gpuready.base.suggestions import closest, suggest
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.model.layers import (
     ALL_LINEAR,
@@ -19,8 +19,8 @@ from gpuready.model.layers import (
     saved_whole,
     targeted,
 )
-from gpuready.run.memory import trained_parameters
-from gpuready.run.plan import Lora
+from gpuready.plan.memory import trained_parameters
+from gpuready.plan.run_plan import Lora
 
 
 @check("model.targets", title="Every LoRA target matches a layer", needs=["model.files"])

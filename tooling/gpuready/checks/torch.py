@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from gpuready.base.commands import short_path
 from gpuready.catalog.cards import oldest_driver
-from gpuready.checks.facts import Facts
+from gpuready.checks.commands import command_for
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
-from gpuready.checks.remedies import command_for
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.architectures import listed
 from gpuready.machine.companions import COMPANIONS, numpy_is_too_new, unsuitable_companions

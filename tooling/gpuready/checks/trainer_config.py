@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 from gpuready.base.commands import short_path
 from gpuready.base.console import plural
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
+from gpuready.facts import Facts
 from gpuready.findings import Finding, Place, failed, passed, skipped, warned
 
 if TYPE_CHECKING:
-    from gpuready.run.trainers.keys import Misfit
-    from gpuready.run.trainers.schema import Keys
-    from gpuready.run.trainers.trainer import Trainer
+    from gpuready.trainers.keys import Misfit
+    from gpuready.trainers.schema import Keys
+    from gpuready.trainers.trainer import Trainer
 
 
 def trainer_of(facts: Facts) -> Trainer:
@@ -43,7 +43,7 @@ def readable(facts: Facts) -> Iterable[Finding]:
 
 @check("config.keys", title="The trainer knows every key", needs=["config.recipe"])
 def keys(facts: Facts) -> Iterable[Finding]:
-    from gpuready.run.trainers.keys import misfits
+    from gpuready.trainers.keys import misfits
 
     trainer, source = trainer_of(facts), facts.installed_trainer
     parts = {part: trainer.read_keys(source, part) for part in trainer.parts} if source else {}

@@ -7,15 +7,15 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from gpuready.base.console import plural, size
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.trainer_config import trainer_of
+from gpuready.data.rows.faults import Effect, Fault
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, skipped_for, warned
-from gpuready.run.rows.faults import Effect, Fault
 
 if TYPE_CHECKING:
     from gpuready.data.lengths import Lengths
-    from gpuready.run.rows.scan import SourceScan, Tally
+    from gpuready.data.rows.scan import SourceScan, Tally
 
 _MOST_LOST = 0.5  # of the rows, before a run that starts is no longer worth starting
 _ROW_CODES = ("data.syntax", "data.bad-field", "data.role-order")

@@ -13,17 +13,17 @@ from gpuready.base.console import say
 from gpuready.base.files import atomic_write, hash_file
 from gpuready.base.process import Finished
 from gpuready.checks.cache import proof_file
-from gpuready.checks.facts import WORKER_TIMEOUT, Facts
 from gpuready.checks.framework import check
 from gpuready.checks.rehearsal import circumstances, worker_failure
 from gpuready.checks.trainer_config import trainer_of
+from gpuready.facts import WORKER_TIMEOUT, Facts
 from gpuready.findings import Finding, failed, passed, skipped
 from gpuready.workers import client
 from gpuready.workers.messages.training import SMALL_COPY, CopyRequest
 
 if TYPE_CHECKING:
-    from gpuready.run.trainers.trainer import Launch
-    from gpuready.run.trainers.trial import Trial
+    from gpuready.trainers.trainer import Launch
+    from gpuready.trainers.trial import Trial
 
 # Its logits have the real vocabulary, so rows are kept to this many tokens.
 _LONGEST_ROW = {"cpu": 512, "cuda": 4096}
@@ -51,7 +51,7 @@ _TIMEOUT = 2 * WORKER_TIMEOUT
     ],
 )
 def runs(facts: Facts) -> Finding:
-    from gpuready.run.trainers import trial as trials
+    from gpuready.trainers import trial as trials
 
     trainer, plan = trainer_of(facts), facts.plan
     if facts.installed_trainer is None:
@@ -85,9 +85,9 @@ def runs(facts: Facts) -> Finding:
 
 
 def _rehearse(facts: Facts, launch: Launch, trial: Trial, folder: Path) -> Finding:
-    from gpuready.run.jobs import model_job
-    from gpuready.run.precision import loaded_dtype
-    from gpuready.run.trainers import trial as trials
+    from gpuready.plan.jobs import model_job
+    from gpuready.plan.precision import loaded_dtype
+    from gpuready.trainers import trial as trials
 
     plan, model, title = facts.plan, facts.model, trainer_of(facts).title
     as_saved = loaded_dtype(replace(plan, weights_dtype="auto", sharding=None), model.config)

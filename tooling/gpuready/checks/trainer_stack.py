@@ -10,14 +10,14 @@ from packaging.requirements import Requirement
 from gpuready.base.commands import short_path
 from gpuready.base.process import Command
 from gpuready.checks import proof, stack
-from gpuready.checks.facts import Facts
+from gpuready.checks.commands import command_for, install_beside_torch, mend_import
 from gpuready.checks.framework import check
-from gpuready.checks.remedies import command_for, install_beside_torch, mend_import
 from gpuready.checks.trainer_config import trainer_of
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine import stack as versions_of
 from gpuready.machine.packages import satisfies
-from gpuready.run.plan import Need
+from gpuready.plan.run_plan import Need
 
 # What the memory trace imports, and what every trainer does.
 _TRACE = ("transformers", "peft", "accelerate")

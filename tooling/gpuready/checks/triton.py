@@ -7,9 +7,9 @@ import shutil
 
 from gpuready.base import system
 from gpuready.base.process import Command
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, warned
 from gpuready.machine.gpu import dotted
 

@@ -6,8 +6,8 @@ import importlib
 import sys
 
 from gpuready.base.errors import UserError
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import Check
+from gpuready.facts import Facts
 
 
 def named_checks(facts: Facts) -> list[Check[Facts]]:

@@ -6,9 +6,9 @@ import os
 import re
 
 from gpuready.base.process import quote
-from gpuready.checks.facts import WORKER_TIMEOUT, Facts
 from gpuready.checks.framework import check
 from gpuready.checks.gpu import CPU_RUN
+from gpuready.facts import WORKER_TIMEOUT, Facts
 from gpuready.findings import Finding, failed, not_applicable, passed
 from gpuready.workers import client
 from gpuready.workers.messages.proofs import KERNELS, KernelRequest

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from gpuready.base.console import plural
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
 from gpuready.base.process import Command, quote
-from gpuready.checks.facts import Facts, Options
-from gpuready.checks.remedies import command_for, trainer_command
+from gpuready.checks.commands import command_for, trainer_command
+from gpuready.facts import Facts, Options
 from gpuready.findings import Finding, Report
 
 _GPU_FAMILIES = ("gpu", "driver", "torch")

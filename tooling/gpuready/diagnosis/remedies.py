@@ -13,8 +13,8 @@ from gpuready.findings.signatures import UNKNOWN
 from gpuready.project import Project
 
 if TYPE_CHECKING:
-    from gpuready.checks.facts import Facts
-    from gpuready.run.plan import RunPlan, Setting
+    from gpuready.facts import Facts
+    from gpuready.plan.run_plan import RunPlan, Setting
 
 _EXPANDABLE = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the run starts"
 _WITHOUT_PLAN = {
@@ -45,7 +45,7 @@ def remedy(diagnosis: Diagnosis, config: Project | None) -> tuple[str, tuple[Pla
 
 def _facts(diagnosis: Diagnosis, config: Project) -> Facts:
     """For a card like the one in the log, since this machine may be another."""
-    from gpuready.checks.facts import Facts, Options
+    from gpuready.facts import Facts, Options
     from gpuready.machine.gpu import Gpu
 
     old = diagnosis.code == "config.unsupported-on-gpu"
@@ -55,7 +55,7 @@ def _facts(diagnosis: Diagnosis, config: Project) -> Facts:
 
 
 def _for_plan(diagnosis: Diagnosis, facts: Facts) -> tuple[str, tuple[Place, ...]] | None:
-    from gpuready.run.remedies import instead_of_fp16
+    from gpuready.plan.edits import instead_of_fp16
 
     plan, in_fp16 = facts.plan, facts.plan.precision.value == "float16"
     match diagnosis.code:
@@ -90,7 +90,7 @@ def _for_older_gpu(plan: RunPlan) -> tuple[str, tuple[Place, ...]] | None:
 
 def _less_memory(facts: Facts) -> str:
     """The first change that the file has not made yet, and with which the weights at least fit."""
-    from gpuready.run.memory import least_on_each_gpu, smaller_runs, tensor_budget
+    from gpuready.plan.memory import least_on_each_gpu, smaller_runs, tensor_budget
 
     plan, card = facts.plan, facts.options.for_gpu
     budget = tensor_budget(card.total) if card and card.total else float("inf")

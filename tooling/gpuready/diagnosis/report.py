@@ -114,8 +114,8 @@ def _is_here(logs: Sequence[Log]) -> bool:
 
 
 def _machine_now(context: Context, suspected: bool) -> list[Finding]:
-    from gpuready.checks.facts import Facts, Options
     from gpuready.checks.preflight import gather
+    from gpuready.facts import Facts, Options
 
     options = Options(python=context.python, quick=True, only=_MACHINE_FAMILIES, every_gpu=True)
     findings = gather(Facts(Project(Project.find().root), options))

@@ -13,12 +13,12 @@ from gpuready.base.commands import short_path
 from gpuready.base.console import size
 from gpuready.base.errors import EXIT_GPU, UserError
 from gpuready.checks import gpu
-from gpuready.checks.facts import Facts, Options
 from gpuready.checks.framework import run_checks
 from gpuready.engine.build import Build, CompileError, MissingTool, build, capabilities
 from gpuready.engine.models import TINY
 from gpuready.engine.runner import DeviceFull, Engine, EngineFailed, Result
 from gpuready.engine.toolkit import NoToolkit, choose_toolkit
+from gpuready.facts import Facts, Options
 from gpuready.findings import Finding, failed, passed, skipped
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import dotted

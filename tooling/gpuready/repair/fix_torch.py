@@ -13,9 +13,9 @@ from gpuready.base.console import say, size
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK, UserError
 from gpuready.base.process import quote
 from gpuready.catalog.cards import find_card, imagine_driver
-from gpuready.checks.facts import Facts, Options
+from gpuready.checks.commands import command_for
 from gpuready.checks.preflight import MACHINE_FAMILIES, first_fault
-from gpuready.checks.remedies import command_for
+from gpuready.facts import Facts, Options
 from gpuready.findings import Finding
 from gpuready.machine.driver import Driver, read_driver
 from gpuready.project import Project

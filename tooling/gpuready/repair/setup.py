@@ -13,8 +13,8 @@ from gpuready.base.console import say
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, UserError
 from gpuready.base.files import locked
 from gpuready.catalog import builds as catalog
-from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import first_fault
+from gpuready.facts import Facts, Options
 from gpuready.findings import Finding, failed
 from gpuready.machine import stack
 from gpuready.machine.interpreter import read_interpreter

@@ -6,7 +6,7 @@ import re
 
 from packaging.utils import canonicalize_name
 
-from gpuready.checks.facts import Facts
+from gpuready.facts import Facts
 from gpuready.machine.companions import unsuitable_companions
 from gpuready.machine.environment import Environment
 from gpuready.machine.packages import is_nvidia_library

@@ -84,13 +84,13 @@ def inspect(
 ) -> None:
     """Show a row as the model sees it, with the trained tokens marked."""
     from gpuready.data.inspect import Inspection, inspect_row
+    from gpuready.plan.inputs import Inputs
     from gpuready.project import Project
-    from gpuready.run.inputs import Inputs
 
     line, project = whole_number("row", row), Project.find(config, trainer, method, set)
     if project.other_config:
-        from gpuready.checks.facts import Facts, Options
-        from gpuready.run.rows import inspect as for_trainer
+        from gpuready.data.rows import inspect as for_trainer
+        from gpuready.facts import Facts, Options
 
         facts = Facts(project, Options(python=python, device="cpu"))
         facts.tokenizer  # noqa: B018  # raises the reason, if there is none to be had
@@ -109,8 +109,8 @@ def inspect(
 def threshold(_: Context, config: str | None = None, json: bool = False) -> int:
     """Count your examples against the least that the recipe demands."""
     from gpuready.checks.corpus import quotas
-    from gpuready.checks.facts import Facts, Options
     from gpuready.checks.preflight import first_fault
+    from gpuready.facts import Facts, Options
     from gpuready.project import Project
     from gpuready.report.terminal import table
 

@@ -14,7 +14,7 @@ from gpuready.tasks import torchrun
 from gpuready.tasks.common import choice, comma_list, task
 
 if TYPE_CHECKING:
-    from gpuready.checks.facts import Facts
+    from gpuready.facts import Facts
 
 _DEVICE = "What the run will use (default: cuda)."
 
@@ -94,7 +94,7 @@ def facts_for(
 ) -> Facts:
     """The preflight's flags, read in one way for the task and for `gpuready.preflight`."""
     from gpuready.catalog.cards import find_card, split_count
-    from gpuready.checks.facts import Facts, Options
+    from gpuready.facts import Facts, Options
     from gpuready.project import Project
 
     device = choice("device", device, ("cuda", "cpu"))

@@ -32,7 +32,7 @@ def evaluate(
     set: list[str] | None = None,
 ) -> None:
     """Is the tuned model better than its base, on the eval set?"""
-    from gpuready.checks.facts import Facts, Options
+    from gpuready.facts import Facts, Options
     from gpuready.project import Project
     from gpuready.repair.setup import choose_device
     from gpuready.training import evaluate as evaluation

@@ -9,7 +9,7 @@ from gpuready.base.errors import UserError
 from gpuready.tasks.common import whole_number
 
 if TYPE_CHECKING:
-    from gpuready.run.cluster import Cluster
+    from gpuready.plan.cluster import Cluster
 
 _PASSED_ON = {
     "node_rank": "torchrun: this machine's number, from 0.",
@@ -30,7 +30,7 @@ HELP = {
 def read_cluster(flags: Mapping[str, str | None]) -> Cluster | None:
     if not (given := {name: value for name, value in flags.items() if value}):
         return None
-    from gpuready.run.cluster import Cluster
+    from gpuready.plan.cluster import Cluster
 
     nodes = whole_number("nnodes", given.get("nnodes", "1"))
     if (rank := whole_number("node-rank", given.get("node_rank", "0"), minimum=0)) >= nodes:

@@ -36,8 +36,8 @@ def train(
     **cluster: str | None,
 ) -> int:
     """Fine-tune with LoRA or QLoRA, after a passing preflight."""
-    from gpuready.checks.facts import Facts, Options
     from gpuready.checks.preflight import run_preflight
+    from gpuready.facts import Facts, Options
     from gpuready.project import Project
     from gpuready.report.terminal import describe
     from gpuready.training import train as training

@@ -11,7 +11,7 @@ from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
 from gpuready.model.files import ModelFiles
 from gpuready.model.weights import read_json, read_weights
-from gpuready.run.folder import RunFolder
+from gpuready.plan.folder import RunFolder
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

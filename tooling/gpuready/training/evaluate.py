@@ -15,17 +15,17 @@ from gpuready.base.console import plural, say
 from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write, discard_report
 from gpuready.base.relay import Relay
-from gpuready.checks.facts import Facts
 from gpuready.checks.preflight import MACHINE_FAMILIES, run_preflight
 from gpuready.data.guard import Case, GuardFailed, disagreements, read_examples
 from gpuready.data.outputs import Outputs
 from gpuready.data.scan import Scan, scan_file
+from gpuready.facts import Facts
 from gpuready.model.tokenizer import Tokenizer
+from gpuready.plan.edits import cause_of
+from gpuready.plan.folder import RunFolder
+from gpuready.plan.jobs import model_job
 from gpuready.report import evaluation_page
 from gpuready.report.evaluation import TITLES, Attempt, Compared, Evaluation, Measure
-from gpuready.run.folder import RunFolder
-from gpuready.run.jobs import model_job
-from gpuready.run.remedies import cause_of
 from gpuready.training import evaluate_scores as scores
 from gpuready.training.adapter import Adapter
 from gpuready.training.evaluate_rows import EvalRow, choose_rows

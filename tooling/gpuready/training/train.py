@@ -26,12 +26,12 @@ from gpuready.findings.signatures import UNKNOWN
 from gpuready.machine.environment import Environment
 from gpuready.machine.gpu import dotted
 from gpuready.machine.stack import STACK
+from gpuready.plan.edits import cause_of
+from gpuready.plan.folder import RunFolder
+from gpuready.plan.inputs import Inputs
+from gpuready.plan.jobs import training_job
+from gpuready.plan.run_plan import RunPlan
 from gpuready.recipe.schema import Model, Recipe
-from gpuready.run.folder import RunFolder
-from gpuready.run.inputs import Inputs
-from gpuready.run.jobs import training_job
-from gpuready.run.plan import RunPlan
-from gpuready.run.remedies import cause_of
 from gpuready.training.plot import loss_plot
 from gpuready.workers import client
 from gpuready.workers.messages.training import RUN, RunRequest, RunResult

@@ -13,12 +13,12 @@ from gpuready.base.commands import short_path
 from gpuready.base.console import say, wrap
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK, UserError
 from gpuready.base.files import locked
-from gpuready.checks.facts import Facts, Options
 from gpuready.checks.preflight import first_fault, run_preflight
 from gpuready.data.manifest import Flags, Settings, input_files, read_manifest
 from gpuready.data.outputs import Outputs
 from gpuready.data.prepare import prepare
 from gpuready.engine.build import build
+from gpuready.facts import Facts, Options
 from gpuready.machine.target import choose_target, read_setup_record
 from gpuready.model.hub import Unreachable
 from gpuready.project import Project

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
-from gpuready.checks.facts import Facts
-from gpuready.checks.remedies import python_flag, trainer_command
+from gpuready.checks.commands import python_flag, trainer_command
 from gpuready.checks.verdict import run_flags
+from gpuready.facts import Facts
 from gpuready.training.train import Run
 
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from gpuready.base.commands import short_path
 from gpuready.base.console import size
-from gpuready.checks.facts import Facts
 from gpuready.checks.framework import check
+from gpuready.facts import Facts
 from gpuready.findings import Finding, passed, skipped, warned
 from gpuready.machine.host import usable_cores
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gpuready.checks import health
-from gpuready.checks.facts import Facts
+from gpuready.checks.commands import reinstall_bitsandbytes
 from gpuready.checks.gpu_check import links, readings, speed
 from gpuready.checks.gpu_check.measure import STEPS, Device, Measurements
 from gpuready.checks.proof import kernel_failure
-from gpuready.checks.remedies import reinstall_bitsandbytes
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, skipped_for
 from gpuready.machine.driver import read_driver
 from gpuready.workers.messages.gpu_check import StepResult

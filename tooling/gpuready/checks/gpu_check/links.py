@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from gpuready.catalog.speeds import sound_card
 from gpuready.checks import host, torch
-from gpuready.checks.facts import Facts
 from gpuready.checks.gpu_check.measure import Device, Reply
 from gpuready.checks.health import FEW_LANES, SLOT_REMEDY, has_narrow_slot
+from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, warned
 
 _SLOW_LINK = 2.85  # GB/s: what Vast.ai asks of a host, and about four lanes of PCIe 3

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuready.base.console import plural, say
-from gpuready.checks.facts import WORKER_TIMEOUT, Facts
+from gpuready.facts import WORKER_TIMEOUT, Facts
 from gpuready.machine.driver import timeout as driver_timeout
 from gpuready.machine.gpu import Gpu
 from gpuready.machine.host import usable_cores

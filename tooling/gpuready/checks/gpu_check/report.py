@@ -8,14 +8,14 @@ from datetime import datetime, timezone
 from typing import Any
 
 from gpuready.catalog.speeds import sound_card
-from gpuready.checks.facts import Facts, Options
+from gpuready.checks.commands import command_for
 from gpuready.checks.framework import run_checks
 from gpuready.checks.gpu_check import host, readings
 from gpuready.checks.gpu_check.judge import judge, wrong_results
 from gpuready.checks.gpu_check.measure import STEPS, Device, Measurements, measure
 from gpuready.checks.preflight import gather
-from gpuready.checks.remedies import command_for
 from gpuready.checks.verdict import conclude
+from gpuready.facts import Facts, Options
 from gpuready.findings import Finding, Report, skipped_for
 from gpuready.project import Project
 

@@ -1,0 +1,205 @@
+"""A source's rows as `datasets` would hand them to the trainer, within stated limits."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from gpuready.base.console import size
+from gpuready.data import datasets
+from gpuready.data.read_table import read_raw_table
+from gpuready.data.readers import read_raw_records, read_records, suffix_of
+from gpuready.data.record import BadFile, Record, Row
+from gpuready.data.rows.csv_types import typed
+from gpuready.data.rows.faults import Fault, Unchecked
+from gpuready.data.rows.fields import column, kind_of, listed, wrong_kind
+from gpuready.data.rows.sources import DataSource
+from gpuready.findings import Place
+from gpuready.model import hub
+from gpuready.project import Project
+
+MOST_ROWS = 500_000
+MOST_STREAMED_ROWS = 10_000
+MOST_TEXT = 256 * 2**20
+MOST_DOWNLOAD = 2**30
+_FIRST_CHUNK = 10 * 2**20  # of JSON lines, from which `datasets` takes the columns
+_BUILDERS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv",
+             ".parquet": "parquet", ".arrow": "arrow", ".txt": "text"}  # fmt: skip
+
+to_json = msgspec.json.Encoder(enc_hook=str).encode
+
+
+class RawRow(NamedTuple):
+    place: Place
+    value: Row
+    fault: Fault | None = None
+
+
+class Reader:
+    """Raises a Fault where the trainer could not read on, and Unchecked where only we cannot."""
+
+    def __init__(self, project: Project, source: DataSource, *, offline: bool, strict_types: bool):
+        self.source, self._strict_types = source, strict_types
+        self._location = at = source.locate()
+        self._reading = Path()
+        with self._translated():
+            self.dataset = datasets.open_dataset(
+                project,
+                at.path,
+                config=at.config,
+                split=source.split.value,
+                revision=at.revision,
+                data_files=at.data_files,
+                data_dir=at.data_dir,
+                offline=offline,
+                download_limit=MOST_DOWNLOAD,
+            )
+            # Such a slice needs every row counted before the first is read.
+            if (
+                re.search(r"%|[\[:]-", source.split.value)
+                and self.dataset.bytes_to_download > MOST_DOWNLOAD
+            ):
+                raise datasets.OverLimit(source.name.value)
+
+    @functools.cached_property
+    def first_row(self) -> Row | None:
+        """None if not one is readable."""
+        if next(self.rows(), None) is None:
+            name = self.source.name
+            raise Fault("data.missing", f"{name.value} has no rows", "give it rows", name.where)
+        return next((row.value for row in self.rows() if not row.fault), None)
+
+    def rows(self, most: int | None = None) -> Iterator[RawRow]:
+        source, text, shapes = self.source, 0, dict[str, str]()
+        limit = MOST_STREAMED_ROWS if source.is_streamed else MOST_ROWS
+        most = source.most_rows if most is None else most
+        records = itertools.islice(self._records(), source.skip, None)
+        for count, (path, place, record) in enumerate(itertools.islice(records, most)):
+            if count == limit or text > MOST_TEXT:
+                raise Unchecked(f"only its first {count:,} rows were read, which is the limit")
+            text += len(to_json(record.value))
+            try:
+                row = self._row(record)
+                if self._strict_types and _is_json(path):
+                    _merge_shape(shapes, row, "")
+            except Fault as fault:
+                yield RawRow(place, {}, fault)
+            else:
+                yield RawRow(place, row)
+
+    def _row(self, record: Record) -> Row:
+        if record.error:
+            raise Fault("data.syntax", record.error, "correct those lines")
+        if not isinstance(record.value, dict):
+            raise wrong_kind("the row", record.value, "an object")
+        row = self._columns | record.value
+        if len(row) > len(self._columns) and not self.source.is_streamed:
+            late = listed(name for name in row if name not in self._columns)
+            reason = f"the column {late} is new, and the start of the first file fixes the columns"
+            raise Fault("data.bad-field", reason, "give it a value in the first row, or remove it")
+        if kept := self.source.columns:
+            return {name: column(row, kept.to(name)) for name in kept.value}
+        return row
+
+    @functools.cached_property
+    def _columns(self) -> Row:
+        """A row that lacks one of them gets null there."""
+        names: Row = {}
+        text, first = 0, None
+        for path, _, record in self._records():
+            if path != (first := first or path):
+                break
+            if isinstance(record.value, dict):
+                names |= dict.fromkeys(record.value)
+            text += len(to_json(record.value))
+            whole = path.suffix == ".json"  # a list is parsed in one piece
+            if (names and not _is_json(path)) or text > (MOST_TEXT if whole else _FIRST_CHUNK):
+                break
+        return names
+
+    def _records(self) -> Iterator[tuple[Path, Place, Record]]:
+        last, label = None, ""
+        with self._translated():
+            for path, record in self.dataset.records(self._read):
+                if path != last:
+                    last, label = path, self.dataset.label(path)
+                yield path, Place(label, record.line), record
+
+    def _read(self, path: Path) -> Iterator[Record]:
+        self._reading = path
+        with path.open("rb") as file:
+            if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                raise BadFile(path, None, "it is in UTF-16", "save it as UTF-8")
+        builder, named = self._location.builder, _BUILDERS.get(suffix_of(path))
+        if named == "csv" and builder in (None, named):
+            # The csv builder splits at commas whatever the file is called.
+            return typed(
+                read_raw_table(path, ",")
+                if builder and path.suffix == ".tsv"
+                else read_raw_records(path)
+            )
+        if builder in (None, named):
+            return read_raw_records(path)
+        if builder == "json" and named in (None, "text"):
+            return read_records(path)
+        if builder == "json" or named in ("parquet", "arrow"):
+            fix = f"set {self.source.keys.get('builder', self.source.name.key)} to {named}"
+            fix = "save it as CSV or JSON lines" if path.suffix == ".tsv" else fix
+            reason = f"{self.dataset.label(path)} would be parsed as {builder}"
+            raise Fault("data.syntax", reason, fix, self.source.name.where)
+        raise Unchecked(f"it is parsed as {builder}, which its name does not suggest")
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        source, where = self.source, self.source.name.where
+        try:
+            yield
+        except datasets.OverLimit:
+            limit = size(MOST_DOWNLOAD)
+            raise Unchecked(f"reading on would download more than the limit of {limit}") from None
+        except hub.NotFetched:
+            fix = "run the preflight without --quick"
+            raise Unchecked("it is in no local cache, and --quick uses no network", fix) from None
+        except (hub.Unreachable, datasets.Unsupported) as error:
+            raise Unchecked(error.message, error.fix) from None
+        except datasets.BadSelection as error:
+            key = source.split.key if error.key == "split" else source.keys.get(error.key)
+            fix = f"{key}: {error.fix}" if key else str(error.fix)
+            where = source.split.where if error.key == "split" else where
+            raise Fault("data.missing", error.message, fix, where) from None
+        except hub.HubError as error:
+            raise Fault("data.missing", error.message, str(error.fix), where) from None
+        except BadFile as error:
+            place = Place.of(self._reading, error.line)
+            raise Fault("data.syntax", error.reason, str(error.fix), (place,)) from None
+        except OSError as error:
+            reason = f"{error.filename} cannot be read: {error.strerror}"
+            raise Fault("data.missing", reason, "make it readable", where) from None
+
+
+def _merge_shape(shapes: dict[str, str], value: Any, name: str) -> None:
+    """Arrow gives each column, and each field within one, a single type."""
+    if value is None:
+        return
+    if (first := shapes.setdefault(name, kind_of(value))) != kind_of(value):
+        reason = f"{name} is {kind_of(value)}, and in an earlier row {first}"
+        raise Fault("data.bad-field", reason, f"give {name} the same type of value in every row")
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            _merge_shape(shapes, inner, f"{name}.{key}" if name else key)
+    elif isinstance(value, list):
+        for inner in value:
+            _merge_shape(shapes, inner, f"{name}[]")
+
+
+@functools.lru_cache(maxsize=16)
+def _is_json(path: Path) -> bool:
+    return _BUILDERS.get(suffix_of(path), "json") == "json"

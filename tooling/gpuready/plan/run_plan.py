@@ -1,0 +1,232 @@
+"""The one description of a run. Checks, the memory trace, the rehearsal and `train` all read it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+from gpuready.findings import Place
+from gpuready.machine.gpu import Gpu, Pair
+from gpuready.plan.hardware import Hardware
+from gpuready.recipe.recognise import TITLES
+from gpuready.workers.messages.training import Dtype
+
+T = TypeVar("T", covariant=True)
+NewT = TypeVar("NewT")
+
+Method = Literal["sft", "pretrain", "dpo", "kto", "orpo", "grpo", "reward", "other"]
+Adapter = Literal["lora", "qlora", "full", "other"]
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    """A value with the key that sets it, so that a finding can speak in the user's own keys."""
+
+    value: T
+    key: str
+    where: tuple[Place, ...] = ()  # the key's line, or for a default where it would go
+    is_default: bool = True
+
+    def to(self, value: NewT) -> Setting[NewT]:
+        return Setting(value, self.key, self.where, self.is_default)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lora:
+    rank: Setting[int]
+    alpha: Setting[float]
+    dropout: Setting[float]
+    bias: str = "none"
+    # As peft takes them: "all-linear", a regular expression or a list of names. With an empty
+    # list it chooses for the model's family.
+    targets: Setting[str | tuple[str, ...]]
+    target_parameters: tuple[str, ...] = ()  # fused experts, which are no modules
+    modules_to_save: Setting[tuple[str, ...]] | None = None  # trained whole, beside the adapter
+    special_tokens: tuple[str, ...] = ()  # added to the tokenizer, with their rows trained
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantization:
+    """bitsandbytes' settings, which count only when `bits` is set."""
+
+    bits: Setting[int | None]
+    quant_type: str = "nf4"
+    double_quant: bool = True
+    compute_dtype: Setting[Dtype]
+    is_bitsandbytes: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    epochs: Setting[float]
+    max_steps: Setting[int | None]
+    scheduler: Setting[str]
+    warmup: Setting[float]  # steps, or below 1 a share of them
+
+    def warmup_steps(self, steps: int) -> int:
+        if self.scheduler.value == "constant":
+            return 0
+        warmup = self.warmup.value
+        return math.ceil(warmup * steps) if warmup < 1 else int(warmup)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sharding:
+    library: Setting[Literal["deepspeed", "fsdp"]]
+    stage: int  # ZeRO's: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too
+    offloads_optimizer: bool = False
+    offloads_weights: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Need:
+    """A setting that works only with a package, or on some GPUs."""
+
+    setting: Setting[object]
+    name: str
+    way_out: str  # a remedy that does without it
+    packages: tuple[str, ...] = ()  # any one will do; the first is the one to install
+    capability: Pair | None = None
+    is_optional: bool = False  # without the package, the trainer goes on another way
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edits:
+    """Changes that a remedy may ask for, as this trainer's file spells them."""
+
+    checkpointing: str
+    four_bit: str
+    unquantized: str
+    bfloat16: str
+    float16: str
+    float32: str
+    sdpa: str
+    lora: str | None = None  # in place of full tuning
+    half_weights: str | None = None
+    sharding: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPlan:
+    trainer: str
+    config: Path
+    base_model: Setting[str]
+    trust_remote_code: Setting[bool]
+    method: Method
+    lora: Lora | None  # None trains the model's own weights
+    quantization: Quantization
+    precision: Setting[Dtype]
+    attention: Setting[str | None]  # None leaves it to the model
+    gradient_checkpointing: Setting[bool]
+    optimizer: Setting[str]
+    learning_rate: Setting[float]
+    max_seq_length: Setting[int | None]  # None is no limit
+    batch_size: Setting[int]  # for one device
+    gradient_accumulation_steps: Setting[int]
+    schedule: Schedule
+    output_dir: Setting[Path]
+    checkpoints_kept: int
+    hardware: Hardware  # what the run will use, which may be less than the machine has
+    edits: Edits
+    other_adapter: Setting[str] | None = None  # such as OFT, or some layers only
+    weights_dtype: Dtype | Literal["auto"] | None = None  # as loaded; None is the precision
+    trains_in_float32: bool = False  # of the model's own weights; an adapter's always are
+    chunked_loss: bool = False  # the logits are never held whole
+    pads_batches: bool = True  # to their longest row
+    chooses_checkpointing: bool = False  # it is on only until a trace shows that it is not needed
+    fills_rows: bool = False  # packing or padding makes each as long as the limit
+    drops_last_batch: bool = False  # if it is not full
+    has_reference: bool = False  # the loss compares with the model as it was
+    sharding: Sharding | None = None
+    extends_context: bool = False  # the config scales RoPE, or changes the model's config
+    needs: tuple[Need, ...] = ()
+    unmodelled: tuple[Setting[object], ...] = ()  # they change memory, and we cannot say how
+    unchecked_keys: tuple[str, ...] = ()
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return self.hardware.gpus
+
+    @property
+    def adapter(self) -> Adapter:
+        if self.lora is None:
+            return "other" if self.other_adapter else "full"
+        return "qlora" if self.quantization.bits.value == 4 else "lora"
+
+    @property
+    def sequences_a_row(self) -> int:
+        """A preference pair's two sides go through the model together."""
+        return 2 if self.method in ("dpo", "orpo", "reward") else 1
+
+    @property
+    def needs_bitsandbytes(self) -> bool:
+        optimizer = self.optimizer.value
+        of_torchao = optimizer.startswith(("adamw_torch_", "ao_"))
+        quantizes = bool(self.quantization.bits.value) and self.quantization.is_bitsandbytes
+        return quantizes or ("bit" in optimizer and not of_torchao)
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """The user's key for each setting, by the name that a signature's remedy gives it."""
+        lora = vars(self.lora) if self.lora else {}
+        settings = {**vars(self), **{f"lora_{name}": value for name, value in lora.items()}}
+        return {name: value.key for name, value in settings.items() if isinstance(value, Setting)}
+
+    def steps(self, rows: int) -> int:
+        """Optimizer steps for this many training rows, as transformers' Trainer counts them."""
+        if self.schedule.max_steps.value:
+            return self.schedule.max_steps.value
+        rounded = math.floor if self.drops_last_batch else math.ceil
+        batches = rounded(rows / (self.batch_size.value * self.hardware.world_size))
+        each_epoch = math.ceil(batches / self.gradient_accumulation_steps.value)
+        return math.ceil(self.schedule.epochs.value * each_epoch)
+
+    def with_batch(self, size: int) -> RunPlan:
+        """The same rows in each step, in batches of this size."""
+        rows = self.batch_size.value * self.gradient_accumulation_steps.value
+        return replace(
+            self,
+            batch_size=self.batch_size.to(size),
+            gradient_accumulation_steps=self.gradient_accumulation_steps.to(rows // size),
+        )
+
+    def describe(self) -> str:
+        """What will run, in one line."""
+        tuning = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}.get(
+            self.adapter, "tuning"
+        )
+        method = "" if self.method in ("sft", "other") else f" ({self.method})"
+        trainer = f" with {TITLES[self.trainer]}" if self.trainer in TITLES else ""
+        count = self.hardware.world_size
+        device = (
+            f"{f'{count}x' if count > 1 else 'one'} {self.gpus[0].name}" if self.gpus else "CPU"
+        )
+        how = f" in {self.precision.value} on {device}{', sharded' if self.sharding else ''}"
+        if self.hardware.driver and not self.gpus:  # a GPU is wanted, and none can be used
+            how = ""
+        rows = self.batch_size.value * self.gradient_accumulation_steps.value * count
+        return (
+            f"{tuning}{method} of {self.base_model.value}{trainer}{how}, effective batch {rows:,}"
+        )
+
+    def without_checkpointing(self) -> RunPlan:
+        setting = self.gradient_checkpointing.to(False)
+        return replace(self, gradient_checkpointing=setting, chooses_checkpointing=False)
+
+    def to_json(self, steps: int | None = None) -> dict[str, Any]:
+        return {
+            "trainer": self.trainer,
+            "base_model": self.base_model.value or None,
+            "method": self.method,
+            "adapter": self.adapter,
+            "precision": self.precision.value,
+            "max_seq_length": self.max_seq_length.value,
+            "batch_size": self.batch_size.value,
+            "gradient_accumulation_steps": self.gradient_accumulation_steps.value,
+            "gradient_checkpointing": self.gradient_checkpointing.value,
+            "gpus": len(self.gpus) * self.hardware.nodes,
+            "steps": steps or self.schedule.max_steps.value,
+            "unchecked_keys": list(self.unchecked_keys),
+        }

@@ -1,0 +1,113 @@
+"""transformers' TrainingArguments, whose keys LLaMA-Factory and TRL take as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpuready.findings import Finding
+from gpuready.plan.run_plan import RunPlan, Schedule, Setting, Sharding
+from gpuready.trainers import side_files
+from gpuready.trainers.config_file import Amount, ConfigFile, Count
+from gpuready.workers.messages.training import Dtype
+
+if TYPE_CHECKING:
+    from gpuready.trainers.schema import Keys
+
+# Typed as "this enum, or any text", and then converted to the enum.
+_ENUMS = (
+    "optim", "lr_scheduler_type", "eval_strategy", "save_strategy", "logging_strategy",
+    "hub_strategy",
+)  # fmt: skip
+# What a rehearsal sets. It has no evaluation, saves one checkpoint, and tells nobody.
+_TRIAL: dict[str, Any] = {
+    "output_dir": "output", "max_steps": 2, "gradient_accumulation_steps": 1, "logging_steps": 1,
+    "report_to": "none", "push_to_hub": False, "eval_strategy": "no", "save_strategy": "steps",
+    "save_steps": 2,
+    **dict.fromkeys((
+        "hub_model_id", "hub_token", "resume_from_checkpoint", "logging_dir", "do_eval",
+        "do_predict", "eval_on_start", "load_best_model_at_end", "metric_for_best_model",
+        "trackio_space_id", "dataloader_num_workers", "dataloader_prefetch_factor",
+        "dataloader_persistent_workers", "warmup_steps", "warmup_ratio", "model_revision",
+        "evaluation_strategy", "eval_steps",
+    )),
+}  # fmt: skip
+_TRIAL_ON_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
+SEVERAL_PROCESSES = ("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend")
+
+
+def schedule(file: ConfigFile) -> Schedule:
+    steps = file.get("max_steps", int, -1)
+    return Schedule(
+        epochs=file.get("num_train_epochs", Amount, 3.0),
+        max_steps=steps.to(steps.value if steps.value > 0 else None),
+        scheduler=file.get("lr_scheduler_type", str, "linear"),
+        warmup=file.get(file.first("warmup_steps", "warmup_ratio"), Amount, 0.0),
+    )
+
+
+def precision(file: ConfigFile, *, bf16: bool) -> Setting[Dtype]:
+    """`bf16` is that key's default."""
+    if file.flag("fp16").value:
+        return file.setting("fp16", "float16")
+    return file.setting("bf16", "bfloat16" if file.flag("bf16", bf16).value else "float32")
+
+
+def output_dir(file: ConfigFile) -> Setting[Path]:
+    setting = file.get("output_dir", str, "trainer_output")
+    return setting.to(file.resolve(Path(setting.value).expanduser()))
+
+
+def checkpoints_kept(file: ConfigFile) -> int:
+    """The least, where there is no limit."""
+    if file["save_strategy"] in ("no", False):
+        return 0
+    return max(file.get("save_total_limit", int, 1).value, 1)
+
+
+def batch_size(file: ConfigFile) -> Setting[int]:
+    return file.get("per_device_train_batch_size", Count, 8)
+
+
+def fsdp_options(file: ConfigFile) -> dict[str, Any]:
+    return side_files.fsdp_options(side_files.read_mapping(file, "fsdp_config"))
+
+
+def sharding(file: ConfigFile) -> Sharding | None:
+    if file["fsdp"]:
+        return side_files.fsdp(file.setting("fsdp", None), fsdp_options(file), file["fsdp"])
+    return side_files.deepspeed(file, "deepspeed")
+
+
+def close_choices(keys: Keys) -> Keys:
+    for name in _ENUMS:
+        if name in keys and keys[name].choices:
+            keys[name].kinds = []
+    return keys
+
+
+def faults(file: ConfigFile, plan: RunPlan) -> Iterator[Finding]:
+    if file["bf16"] and file["fp16"]:
+        yield file.fault("fp16", "bf16 and fp16 are both true", "keep one of them")
+    if file["deepspeed"] and file["fsdp"]:
+        yield file.fault("fsdp", "deepspeed and fsdp are both set", "keep one of them")
+    yield from side_files.deepspeed_faults(file, "deepspeed", plan)
+    if file["load_best_model_at_end"]:
+        saves = file["save_strategy"] or "steps"
+        evaluates = file[file.first("eval_strategy", "evaluation_strategy")] or "no"
+        every, after = file["save_steps"] or 500, file["eval_steps"] or file["logging_steps"]
+        if saves not in ("best", evaluates):
+            detail = (
+                f"load_best_model_at_end needs one strategy; save_strategy is {saves}, and"
+                f" eval_strategy is {evaluates}"
+            )
+            yield file.fault("load_best_model_at_end", detail, f"set eval_strategy: {saves}")
+        elif saves == "steps" and type(every) is type(after) is int and every % after:
+            detail = "load_best_model_at_end needs save_steps to be a multiple of eval_steps"
+            yield file.fault("save_steps", detail, f"set save_steps: {after}")
+
+
+def trial_changes(plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
+    batch = {"per_device_train_batch_size": min(plan.batch_size.value, 2)}
+    return _TRIAL | batch | ({} if on_gpu else _TRIAL_ON_CPU)

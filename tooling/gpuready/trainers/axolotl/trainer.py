@@ -1,0 +1,170 @@
+"""axolotl: its keys, its command and its rehearsal."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from gpuready.findings import Finding
+from gpuready.plan.hardware import Hardware
+from gpuready.plan.run_plan import Method, RunPlan
+from gpuready.trainers import side_files
+from gpuready.trainers.axolotl import plan as planning
+from gpuready.trainers.axolotl import rules
+from gpuready.trainers.axolotl.rows import AxolotlRows
+from gpuready.trainers.schema import Key, Keys, keys_of, members
+from gpuready.trainers.source import Source
+from gpuready.trainers.trainer import Launch, Trainer
+
+if TYPE_CHECKING:
+    from gpuready.model.files import ModelFiles
+    from gpuready.model.tokenizer import Tokenizer
+
+_CORE = "config"
+_SCHEMAS = ("axolotl.utils.schemas.config", "axolotl.utils.config.models.input.v0_4_1")
+_OWN_SCHEDULERS = ["one_cycle", "rex", "log_sweep"]
+_TRACKER_KEYS = (
+    "wandb_", "mlflow_", "hf_mlflow_", "comet_", "trackio_", "swanlab_", "otel_", "hub_",
+    "lm_eval_", "use_wandb", "use_mlflow", "use_comet", "use_trackio", "use_swanlab", "use_otel",
+    "use_tensorboard", "push_dataset_to_hub",
+)  # fmt: skip
+_NOT_IN_A_TRIAL = (
+    "resume_from_checkpoint", "auto_resume_from_checkpoints", "base_model_config", "batch_size",
+    "revision_of_model", "model_revision", "eval_steps", "evals_per_epoch", "eval_strategy",
+    "evaluation_strategy", "do_bench_eval", "do_causal_lm_eval", "early_stopping_patience",
+    "load_best_model_at_end", "metric_for_best_model", "saves_per_epoch",
+    "warmup_ratio", "dataset_processes", "generate_samples", "profiler_steps", "tokenizer_config",
+    "loss_watchdog_threshold", "dynamic_checkpoint",
+)  # fmt: skip
+
+
+class Axolotl(Trainer):
+    name = "axolotl"
+    row_rules = AxolotlRows
+    drops_unknown_keys = checks_types = True
+    model_key = "base_model"
+    revision_keys = ("revision_of_model", "model_revision")
+    several_processes = (
+        "deepspeed", "deepcompile", "fsdp", "fsdp_config", "fsdp_version", "dp_shard_size",
+        "dp_replicate_size", "context_parallel_size", "sequence_parallel_degree", "use_ray", "ddp",
+        "tensor_parallel_size", "expert_parallel_size", "fp32_norms",
+        "fp8_enable_fsdp_float8_all_gather",
+    )  # fmt: skip
+    real_weights = (
+        "lora_model_dir", "gptq", "model_quantization_config", "model_quantization_config_kwargs",
+        "peft_layers_to_transform", "peft_layers_pattern", "peft_layer_replication",
+        "unfrozen_parameters", "lisa_n_layers", "lisa_step_interval", "use_kernels",
+    )  # fmt: skip
+    only_on_gpu = (
+        "tf32", "fp8", "fp8_config", "bfloat16", "float16", "torch_compile", "sdpa_varlen",
+        "torch_compile_options", "activation_offloading", "layer_offloading", "batch_flattening",
+        "flash_attn_cross_entropy", "flash_attn_fuse_mlp", "fused_attn_kernel", "tiled_mlp",
+        "gemma4_hybrid_attn_impl", "quantize_moe_experts", "experts_implementation", "qat",
+        "plugins",
+    )  # fmt: skip
+
+    @property
+    def method(self) -> Method:
+        return planning.method(self.file)
+
+    @property
+    def tokenizer_name(self) -> str | None:
+        return self.file.get("tokenizer_config", str, None).value
+
+    def launcher(self, offered: Hardware) -> side_files.Launcher:
+        return side_files.default_launcher(self.file, offered)
+
+    def read(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
+        return planning.read(self.file, hardware, launcher)
+
+    def faults(self, plan: RunPlan) -> Iterator[Finding]:
+        return rules.faults(self.file, plan)
+
+    def newer_faults(self, plan: RunPlan) -> Iterator[Finding]:
+        return rules.newer_faults(self.file, plan)
+
+    def model_faults(
+        self, plan: RunPlan, model: ModelFiles, tokenizer: Tokenizer
+    ) -> Iterator[Finding]:
+        return rules.token_faults(self.file, plan, str(model.config.get("model_type")), tokenizer)
+
+    def remedy_for_key(self, key: str) -> str:
+        plugins = (part for part, keys in self.known.parts.items() if part != _CORE and key in keys)
+        plugin = next(plugins, None)
+        return f"add the {plugin} plugin to plugins, or remove it" if plugin else "remove it"
+
+    @property
+    def parts(self) -> list[str]:
+        return [_CORE, *planning.plugins(self.file)]
+
+    @classmethod
+    def all_parts(cls, source: Source) -> list[str]:
+        folder = source.file("axolotl/integrations")
+        plugins = (
+            sorted(path.parent.name for path in folder.glob("*/__init__.py")) if folder else []
+        )
+        return [_CORE, *plugins]
+
+    @classmethod
+    def read_keys(cls, source: Source, part: str) -> Keys:
+        if part != _CORE:
+            return _plugin_keys(source, part)
+        schemas = (keys_of(source, module, ["AxolotlInputConfig"]) for module in _SCHEMAS)
+        keys = next(filter(None, schemas), {})
+        # These are any text to axolotl, which hands them to transformers.
+        optimizers = members(source, "transformers.training_args", "OptimizerNames")
+        schedulers = members(source, "transformers.trainer_utils", "SchedulerType")
+        if keys and optimizers and schedulers:
+            keys["optimizer"] = Key(choices=sorted({*keys["optimizer"].choices, *optimizers}))
+            keys["lr_scheduler"] = Key(choices=schedulers + _OWN_SCHEDULERS)
+        return keys
+
+    def launch(self, config: str, hardware: Hardware) -> Launch:
+        return Launch(["axolotl", "train", config])
+
+    def trial_launch(self, config: str) -> Launch:
+        """What `axolotl train` has accelerate start."""
+        return Launch(["-m", "axolotl.cli.train", config])
+
+    def trial_changes(self, plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
+        written = self.file.values
+        changes: dict[str, Any] = {
+            **dict.fromkeys(key for key in written if key.startswith(_TRACKER_KEYS)),
+            **dict.fromkeys(_NOT_IN_A_TRIAL),
+            "output_dir": "output",
+            "dataset_prepared_path": "prepared",
+            "dataset_num_proc": 1,
+            "max_steps": 2,
+            "warmup_steps": 0,
+            "logging_steps": 1,
+            "save_strategy": "steps",
+            "save_steps": 2,
+            "gradient_accumulation_steps": 1,
+            "micro_batch_size": min(plan.batch_size.value, 2),
+        }
+        plugins = planning.plugins(self.file)
+        if on_gpu:
+            quiet = [s.value for name, s in plugins.items() if name not in ("swanlab", "lm_eval")]
+            changes["plugins"] = quiet or None
+        else:
+            changes |= {"bf16": False, "fp16": False} | dict.fromkeys(planning.LORA_KERNELS, False)
+        if self.trial_needs_sdpa(plan, on_gpu):
+            changes |= dict.fromkeys(planning.ATTENTION_FLAGS) | {"attn_implementation": "sdpa"}
+        return changes
+
+
+def _plugin_keys(source: Source, plugin: str) -> Keys:
+    """A plugin's `get_input_args` returns the dotted name of its arguments' class."""
+    for file in ("", ".plugin", ".plugins"):
+        for node in ast.walk(source.tree(f"axolotl.integrations.{plugin}{file}")):
+            match node:
+                case ast.FunctionDef(
+                    name="get_input_args", body=[*_, ast.Return(ast.Constant(str(dotted)))]
+                ):
+                    module, _, name = dotted.rpartition(".")
+                    return keys_of(source, module, [name])
+    return {}
+
+
+TRAINER = Axolotl

@@ -1,0 +1,205 @@
+"""A LLaMA-Factory config as a plan, with its defaults."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpuready.model.layers import ALL_LINEAR
+from gpuready.plan.hardware import Hardware
+from gpuready.plan.run_plan import (
+    Edits,
+    Lora,
+    Method,
+    Need,
+    Quantization,
+    RunPlan,
+    Setting,
+    Sharding,
+)
+from gpuready.trainers import arguments, needs, side_files
+from gpuready.trainers.config_file import Amount, ConfigFile, Count
+from gpuready.workers.messages.training import Dtype
+
+_STAGES: dict[str, Method] = {
+    "pt": "pretrain", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto",
+}  # fmt: skip
+_PREFERENCE_LOSSES: dict[str, Method] = {"orpo": "orpo", "simpo": "other"}
+_ATTENTION = {
+    "disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3",
+}  # fmt: skip
+_SWITCHES = {
+    "use_unsloth": "unsloth", "enable_liger_kernel": "liger-kernel", "use_galore": "galore-torch",
+    "use_apollo": "apollo-torch", "use_badam": "badam", "use_adam_mini": "adam-mini",
+    "use_swanlab": "swanlab", "plot_loss": "matplotlib", "mixture_of_depths": "mixture-of-depth",
+    "use_kt": "kt-kernel",
+}  # fmt: skip
+
+
+def is_v1(file: ConfigFile) -> bool:
+    """Its second layout, which `USE_V1=1` turns on."""
+    return "train_dataset" in file.values
+
+
+def method(file: ConfigFile) -> Method:
+    stage = _STAGES.get(file.get("stage", str, "sft").value, "other")
+    return _PREFERENCE_LOSSES.get(str(file["pref_loss"]), stage) if stage == "dpo" else stage
+
+
+def names(file: ConfigFile, key: str, default: str = "") -> Setting[tuple[str, ...]]:
+    """A list, or names with commas."""
+    setting = file.get(key, str | tuple[str, ...], default)
+    listed = setting.value.split(",") if isinstance(setting.value, str) else setting.value
+    return setting.to(tuple(filter(None, map(str.strip, listed))))
+
+
+def read(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
+    tuning = file.get("finetuning_type", str, "lora")
+    pure, precision = file.flag("pure_bf16"), arguments.precision(file, bf16=False)
+    precision = pure.to("bfloat16") if pure.value else precision
+    attention = file.get("flash_attn", str, "auto")
+    disabled = file.flag("disable_gradient_checkpointing")
+    bits = file.get("quantization_bit", Count, None)
+    is_bnb = file["quantization_method"] in (None, "bnb", "bitsandbytes")
+    packs = (
+        file["packing"] or file["neat_packing"] or (kind == "pretrain" and file["packing"] is None)
+    )
+    file.acknowledge("do_train", "gradient_checkpointing", "upcast_layernorm")
+    plan = RunPlan(
+        trainer="llamafactory",
+        config=file.path,
+        base_model=file.get("model_name_or_path", str, ""),
+        trust_remote_code=file.flag("trust_remote_code"),
+        method=kind,
+        lora=_lora(file) if tuning.value == "lora" else None,
+        other_adapter=tuning if tuning.value not in ("lora", "full") else None,
+        quantization=Quantization(
+            bits=bits,
+            quant_type=file.get("quantization_type", str, "nf4").value,
+            double_quant=file.flag("double_quantization", True).value,
+            compute_dtype=precision,
+            is_bitsandbytes=is_bnb,
+        ),
+        precision=precision,
+        attention=attention.to(_ATTENTION.get(attention.value)),
+        gradient_checkpointing=disabled.to(not disabled.value),
+        optimizer=file.get("optim", str, "adamw_torch_fused"),
+        learning_rate=file.get("learning_rate", Amount, 5e-5),
+        max_seq_length=file.get("cutoff_len", Count, 2048),
+        batch_size=arguments.batch_size(file),
+        gradient_accumulation_steps=file.get("gradient_accumulation_steps", Count, 1),
+        schedule=arguments.schedule(file),
+        output_dir=arguments.output_dir(file),
+        checkpoints_kept=arguments.checkpoints_kept(file),
+        hardware=hardware,
+        edits=_edits(file),
+        weights_dtype="auto",
+        trains_in_float32=not pure.value,
+        chunked_loss=file.flag("enable_liger_kernel").value and kind in ("sft", "pretrain"),
+        fills_rows=bool(packs),
+        has_reference=kind in ("dpo", "kto"),
+        sharding=arguments.sharding(file),
+        extends_context=bool(file["rope_scaling"]),
+        unmodelled=() if is_bnb or not bits.value else (file.setting("quantization_method", True),),
+    )
+    return replace(plan, needs=tuple(_needs(file, plan)))
+
+
+def _lora(file: ConfigFile) -> Lora:
+    rank = file.get("lora_rank", Count, 8)
+    return Lora(
+        rank=rank,
+        alpha=file.get("lora_alpha", Amount, 2.0 * rank.value),
+        dropout=file.get("lora_dropout", Amount, 0.0),
+        targets=_targets(file, "lora_target"),
+        modules_to_save=names(file, "additional_target"),
+    )
+
+
+def _targets(file: ConfigFile, key: str) -> Setting[str | tuple[str, ...]]:
+    targets = names(file, key, "all")
+    return targets.to(ALL_LINEAR) if targets.value == ("all",) else targets
+
+
+def _edits(file: ConfigFile) -> Edits:
+    impure = " and pure_bf16: false" if file["pure_bf16"] else ""
+    return Edits(
+        checkpointing="disable_gradient_checkpointing: false",
+        four_bit="quantization_bit: 4",
+        unquantized="quantization_bit: null",
+        bfloat16="bf16: true and fp16: false",
+        float16=f"bf16: false and fp16: true{impure}",
+        float32=f"bf16: false and fp16: false{impure}",
+        sdpa="flash_attn: sdpa",
+        lora="finetuning_type: lora and lora_rank: 16",
+    )
+
+
+def _needs(file: ConfigFile, plan: RunPlan) -> Iterator[Need]:
+    for need in needs.attention_needs(plan.attention, plan.edits.sdpa):
+        yield replace(need, packages=need.packages[:1], is_optional=True)
+    yield from needs.shared_needs(file, plan)
+    yield from needs.switch_needs(file, _SWITCHES)
+    yield from needs.tracker_needs(file)
+
+
+def read_v1(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
+    """It has a trainer of its own, whose memory and data we do not model."""
+    tuning = file.get("peft_config.name", str, "full")
+    precision = file.flag("bf16", True)
+    batch = file.get("micro_batch_size", Count, 1)
+    each_step = batch.value * hardware.world_size
+    whole = file.get("global_batch_size", Count, each_step)
+    bits = file.get("quant_config.quantization_bit", Count, 4 if file["quant_config"] else None)
+    dtype: Setting[Dtype] = precision.to("bfloat16" if precision.value else "float32")
+    lora = Lora(
+        rank=file.get("peft_config.r", Count, 8),
+        alpha=file.get("peft_config.lora_alpha", Amount, 16.0),
+        dropout=file.get("peft_config.lora_dropout", Amount, 0.05),
+        targets=_targets(file, "peft_config.target_modules"),
+    )
+    plan = RunPlan(
+        trainer="llamafactory",
+        config=file.path,
+        base_model=file.get("model", str, ""),
+        trust_remote_code=file.flag("trust_remote_code"),
+        method=kind,
+        lora=lora if tuning.value == "lora" else None,
+        other_adapter=tuning if tuning.value not in ("lora", "full") else None,
+        quantization=Quantization(bits=bits, compute_dtype=dtype),
+        precision=dtype,
+        attention=file.get("flash_attn", str, None),
+        gradient_checkpointing=file.flag("enable_activation_checkpointing", True),
+        optimizer=file.get("optim_config.name", str, "adamw_torch"),
+        learning_rate=file.get("learning_rate", Amount, 1e-4),
+        max_seq_length=file.get("cutoff_len", Count, 2048),
+        batch_size=batch,
+        gradient_accumulation_steps=whole.to(math.ceil(whole.value / each_step)),
+        schedule=arguments.schedule(file),
+        output_dir=arguments.output_dir(file),
+        checkpoints_kept=1,
+        hardware=hardware,
+        edits=Edits(
+            checkpointing="enable_activation_checkpointing: true",
+            four_bit="quant_config: {name: bnb, quantization_bit: 4}",
+            unquantized="quant_config: null",
+            bfloat16="bf16: true",
+            float16="bf16: false",
+            float32="bf16: false",
+            sdpa="flash_attn: sdpa",
+        ),
+        sharding=_v1_sharding(file),
+        unmodelled=(file.setting("train_dataset", True),),
+    )
+    wanted = (
+        *needs.attention_needs(plan.attention, plan.edits.sdpa),
+        *needs.shared_needs(file, plan),
+    )
+    return replace(plan, needs=wanted)
+
+
+def _v1_sharding(file: ConfigFile) -> Sharding | None:
+    if file["dist_config.name"] == "deepspeed":
+        return side_files.deepspeed(file, "dist_config.config_file")
+    return side_files.fsdp(file.setting("dist_config", None), {}) if file["dist_config"] else None

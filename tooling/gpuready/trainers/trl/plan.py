@@ -1,0 +1,135 @@
+"""A TRL config as a plan, with TRL's defaults."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+from gpuready.model.layers import ALL_LINEAR
+from gpuready.plan.hardware import Hardware
+from gpuready.plan.run_plan import Edits, Lora, Method, Need, Quantization, RunPlan, Setting
+from gpuready.trainers import arguments, needs, side_files
+from gpuready.trainers.config_file import Amount, ConfigFile, Count
+from gpuready.workers.messages.training import Dtype
+
+# The file does not say, so the first method with one of its own keys is taken.
+_SIGNS: dict[Method, tuple[str, ...]] = {
+    "grpo": ("num_generations", "reward_funcs", "use_vllm", "reward_model_name_or_path"),
+    "kto": ("desirable_weight", "undesirable_weight"),
+    "reward": ("center_rewards_coefficient",),
+    "dpo": ("beta", "label_smoothing", "precompute_ref_log_probs", "sync_ref_model", "ld_alpha"),
+}
+_SFT_LOSSES = (None, "nll", "dft", "chunked_nll")
+_RATES = {"sft": 2e-5, "reward": 1e-4}
+_EDITS = Edits(
+    checkpointing="gradient_checkpointing: true",
+    four_bit="load_in_4bit: true",
+    unquantized="load_in_4bit: false and load_in_8bit: false",
+    bfloat16="bf16: true and fp16: false",
+    float16="bf16: false and fp16: true",
+    float32="bf16: false and fp16: false",
+    sdpa="attn_implementation: sdpa",
+    lora="use_peft: true and lora_target_modules: all-linear",
+    half_weights="dtype: bfloat16",
+)
+
+
+def guess_method(file: ConfigFile) -> Method:
+    for method, keys in _SIGNS.items():
+        if any(key in file.values for key in keys):
+            return method
+    return "sft" if file["loss_type"] in _SFT_LOSSES else "dpo"
+
+
+def read(
+    file: ConfigFile, hardware: Hardware, launcher: side_files.Launcher, method: Method, fused: bool
+) -> RunPlan:
+    """`fused` says that this release computes the loss without holding the logits."""
+    weights = _weights(file)
+    precision = arguments.precision(file, bf16=True)
+    checkpointing = file.flag(
+        file.first("gradient_checkpointing", "activation_checkpointing"), True
+    )
+    by_fsdp = launcher.checkpoints_activations or arguments.fsdp_options(file).get(
+        "activation_checkpointing"
+    )
+    liger = file.flag(file.first("use_liger_kernel", "use_liger")).value
+    eight = " and load_in_8bit: false" if file["load_in_8bit"] else ""
+    plan = RunPlan(
+        trainer="trl",
+        config=file.path,
+        base_model=file.get("model_name_or_path", str, ""),
+        trust_remote_code=file.flag("trust_remote_code"),
+        method=method,
+        lora=_lora(file) if file.flag("use_peft").value else None,
+        quantization=Quantization(
+            bits=_bits(file),
+            quant_type=file.get("bnb_4bit_quant_type", str, "nf4").value,
+            double_quant=file.flag("use_bnb_nested_quant").value,
+            compute_dtype=precision if weights.value == "auto" else weights.to(weights.value),
+        ),
+        precision=precision,
+        attention=file.get("attn_implementation", str, None),
+        gradient_checkpointing=checkpointing.to(checkpointing.value or bool(by_fsdp)),
+        optimizer=file.get("optim", str, "adamw_torch_fused"),
+        learning_rate=file.get("learning_rate", Amount, _RATES.get(method, 1e-6)),
+        max_seq_length=_length(file, method),
+        batch_size=arguments.batch_size(file),
+        gradient_accumulation_steps=file.get("gradient_accumulation_steps", Count, 1),
+        schedule=arguments.schedule(file),
+        output_dir=arguments.output_dir(file),
+        checkpoints_kept=arguments.checkpoints_kept(file),
+        hardware=hardware,
+        edits=replace(_EDITS, four_bit=_EDITS.four_bit + eight),
+        weights_dtype=weights.value,
+        chunked_loss=(fused or liger) and not file["label_smoothing_factor"],
+        fills_rows=file.flag("packing").value,
+        has_reference=method in ("dpo", "kto") and not file["precompute_ref_log_probs"],
+        sharding=arguments.sharding(file) or launcher.sharding,
+    )
+    return replace(plan, needs=tuple(_needs(file, plan)))
+
+
+def _weights(file: ConfigFile) -> Setting[Dtype | Literal["auto"]]:
+    return file.get(file.first("dtype", "torch_dtype"), Dtype | Literal["auto"], "float32")
+
+
+def _length(file: ConfigFile, method: Method) -> Setting[int | None]:
+    key = file.first("max_length", "max_seq_length")
+    unlimited = method == "grpo" or file.values.get(key, 0) is None
+    return file.get(key, Count, None if unlimited else 1024)
+
+
+def _bits(file: ConfigFile) -> Setting[int | None]:
+    if file.flag("load_in_4bit").value:
+        return file.setting("load_in_4bit", 4)
+    return file.setting("load_in_8bit", 8 if file.flag("load_in_8bit").value else None)
+
+
+def _lora(file: ConfigFile) -> Lora:
+    targets = _listed(file, "lora_target_modules")
+    alone = targets.value[0] if len(targets.value) == 1 else ""
+    is_pattern = alone == ALL_LINEAR or (alone and not re.fullmatch(r"[\w.]+", alone))
+    return Lora(
+        rank=file.get("lora_r", Count, 16),
+        alpha=file.get("lora_alpha", Amount, 32.0),
+        dropout=file.get("lora_dropout", Amount, 0.05),
+        targets=targets.to(alone) if is_pattern else targets,
+        target_parameters=_listed(file, "lora_target_parameters").value,
+        modules_to_save=_listed(file, "lora_modules_to_save"),
+    )
+
+
+def _listed(file: ConfigFile, key: str) -> Setting[tuple[str, ...]]:
+    setting = file.get(key, str | tuple[str, ...], ())
+    return setting.to((setting.value,) if isinstance(setting.value, str) else setting.value)
+
+
+def _needs(file: ConfigFile, plan: RunPlan) -> Iterator[Need]:
+    yield from needs.attention_needs(plan.attention, plan.edits.sdpa)
+    yield from needs.shared_needs(file, plan)
+    switches = {"use_peft": "peft", "use_liger_kernel": "liger-kernel", "use_vllm": "vllm"}
+    yield from needs.switch_needs(file, switches)
+    yield from needs.tracker_needs(file)

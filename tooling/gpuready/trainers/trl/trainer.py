@@ -1,0 +1,158 @@
+"""TRL: its keys, what it refuses, its command and its rehearsal."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import Any, cast
+
+from gpuready.findings import Finding
+from gpuready.plan.hardware import Hardware
+from gpuready.plan.run_plan import Method, RunPlan, Sharding
+from gpuready.trainers import arguments, side_files
+from gpuready.trainers.config_file import Count
+from gpuready.trainers.generation import group_faults
+from gpuready.trainers.schema import Key, Keys, keys_of, listed_classes
+from gpuready.trainers.source import Source
+from gpuready.trainers.trainer import Launch, Trainer
+from gpuready.trainers.trl import plan as planning
+from gpuready.trainers.trl.rows import TrlRows
+
+_COMMANDS = ("sft", "dpo", "kto", "grpo", "reward")
+_LAUNCHER = "launcher"
+# The accelerate configs that come with TRL, by library and stage. Each starts 8 processes.
+_BUILT_IN = {
+    "zero1": ("deepspeed", 1), "zero2": ("deepspeed", 2), "zero3": ("deepspeed", 3),
+    "fsdp1": ("fsdp", 3), "fsdp2": ("fsdp", 3), "multi_gpu": None, "single_gpu": None,
+}  # fmt: skip
+
+
+class Trl(Trainer):
+    name = "trl"
+    row_rules = TrlRows
+    several_processes = (
+        *arguments.SEVERAL_PROCESSES, "accelerate_config", "config_file", "num_processes",
+        "nproc_per_node", "num_machines", "nnodes",
+    )  # fmt: skip
+    real_weights = ()
+    only_on_gpu = (
+        "use_liger_kernel",
+        "liger_kernel_config",
+        "activation_offloading",
+        "torch_compile",
+    )
+
+    @property
+    def method(self) -> Method:
+        return cast(Method, self.named_method or planning.guess_method(self.file))
+
+    @property
+    def guesses_method(self) -> bool:
+        return self.named_method is None
+
+    def remedy_for_key(self, key: str) -> str:
+        parts = (
+            part for part in _COMMANDS if part != self.method and key in self.known.parts[part]
+        )
+        if self.guesses_method and (method := next(parts, None)):
+            return f"remove it, or if this run is {method}, pass --method {method}"
+        return "remove it, or if your own script reads it, pass --ignore config.unknown-key"
+
+    def launcher(self, offered: Hardware) -> side_files.Launcher:
+        """`trl` hands the keys that it does not know to its launcher."""
+        file = self.file
+        named = file.get(file.first("accelerate_config", "config_file"), str, "")
+        if not named.value:
+            launcher = side_files.default_launcher(file, offered)
+        elif file.resolve(named.value).is_file():
+            launcher = side_files.read_launcher(file, file.resolve(named.value))
+        elif named.value in _BUILT_IN:
+            library, stage = _BUILT_IN[named.value] or (None, 0)
+            sharding = library and Sharding(library=named.to(cast(Any, library)), stage=stage)
+            processes = named.to(1 if named.value == "single_gpu" else 8)
+            launcher = side_files.Launcher(processes, sharding=sharding or None)
+        else:
+            detail = f"{named.key} is {named.value}, which is no file and none of TRL's own"
+            fix = f"correct the path, or use one of: {', '.join(_BUILT_IN)}"
+            file.side_problems[named.key] = file.fault(named.key, detail, fix)
+            launcher = side_files.NO_LAUNCHER
+        count = file.get(file.first("num_processes", "nproc_per_node"), Count, None)
+        return launcher._replace(processes=count) if count.value else launcher
+
+    def read(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
+        return planning.read(self.file, hardware, launcher, self.method, self._fuses_loss)
+
+    @property
+    def _fuses_loss(self) -> bool:
+        if self.source is None:
+            return True
+        trainer = self.source.file(f"trl/trainer/{self.method}_trainer.py")
+        return trainer is not None and b"add_fused_lm_head(" in trainer.read_bytes()
+
+    def faults(self, plan: RunPlan) -> Iterator[Finding]:
+        file = self.file
+        if file["load_in_4bit"] and file["load_in_8bit"]:
+            detail = "load_in_4bit and load_in_8bit are both true"
+            yield file.fault("load_in_8bit", detail, "keep one of them")
+        if (bits := plan.quantization.bits).value and not plan.lora:
+            detail = "quantized weights cannot be trained, and there is no adapter"
+            yield file.fault(bits.key, detail, "set use_peft: true")
+        in_fp16 = plan.weights_dtype == "float16" and plan.precision.value == "float16"
+        if in_fp16 and not plan.lora and not plan.sharding:
+            detail = "fp16 training cannot unscale the gradients of float16 weights"
+            yield file.fault(file.first("dtype", "torch_dtype"), detail, "set it to float32")
+        if plan.method == "grpo":
+            known = plan.hardware.world_size if plan.gpus and plan.hardware.is_counted else None
+            yield from group_faults(file, plan, "", known or (None if plan.gpus else 1))
+        yield from arguments.faults(file, plan)
+
+    @property
+    def parts(self) -> list[str]:
+        return [self.method, _LAUNCHER]
+
+    @classmethod
+    def all_parts(cls, source: Source) -> list[str]:
+        return [*_COMMANDS, _LAUNCHER]
+
+    @classmethod
+    def read_keys(cls, source: Source, part: str) -> Keys:
+        if part == _LAUNCHER:
+            flags = (
+                *_flags(source, "accelerate.commands.launch"),
+                *_flags(source, "torch.distributed.run"),
+            )
+            return {name: Key(["any"]) for name in sorted({*flags, "env", "accelerate_config"})}
+        script = f"trl.scripts.{part}"
+        keys = keys_of(source, script, listed_classes(source, script, "dataclass_types"))
+        return arguments.close_choices(keys) if "learning_rate" in keys else {}
+
+    def launch(self, config: str, hardware: Hardware) -> Launch | None:
+        if self.method not in _COMMANDS:
+            return None
+        return Launch(["trl", self.method, "--config", config])
+
+    def trial_launch(self, config: str) -> Launch | None:
+        """What `trl` starts."""
+        script = f"trl.scripts.{self.method}"
+        return Launch(["-m", script, "--config", config]) if self.method in _COMMANDS else None
+
+    def trial_changes(self, plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
+        # Its `env` could undo the rehearsal's own, and any other launcher key start more processes.
+        launcher = self.known.parts[_LAUNCHER].keys() - self.known.parts["sft"].keys()
+        changes = dict.fromkeys(launcher) | arguments.trial_changes(plan, on_gpu)
+        changes["dataset_num_proc"] = None
+        if self.trial_needs_sdpa(plan, on_gpu):
+            changes["attn_implementation"] = "sdpa"
+        return changes
+
+
+def _flags(source: Source, module: str) -> Iterator[str]:
+    for node in ast.walk(source.tree(module)):
+        match node:
+            case ast.Call(func=ast.Attribute(attr="add_argument"), args=names):
+                texts = (name.value for name in names if isinstance(name, ast.Constant))
+                flags = (str(text) for text in texts if str(text).startswith("--"))
+                yield from (flag[2:].replace("-", "_") for flag in flags)
+
+
+TRAINER = Trl
