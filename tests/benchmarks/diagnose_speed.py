@@ -4,6 +4,8 @@
 
 Both read each generated log from the page cache, in turn and as whole processes. `grep` only counts
 the lines that hold one of three words, as someone without `diagnose` would.
+
+The targets are 50 MB/s in 100 MB for `diagnose`, and 1% of a core for `watch`.
 """
 
 import argparse

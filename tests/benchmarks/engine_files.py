@@ -1,4 +1,7 @@
-"""What the engine's benchmarks share: llama.cpp's programs, and files that it quantized itself."""
+"""What the engine's benchmarks share: llama.cpp's programs, and files that it quantized itself.
+
+LLAMA_BIN is a folder with llama-bench, llama-perplexity and llama-quantize.
+"""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,9 @@
-"""Our engine against llama-bench, in turns on the same files, and against memory bandwidth."""
+"""Our engine against llama-bench, in turns on the same files, and against memory bandwidth.
+
+The targets are 2.5 times llama.cpp's prefill and 1.4 times its decode for Q8_0 and Q4_0, and no
+slower for Q4_K_M. The share of bandwidth is the weights that a token reads, times tokens a second,
+over what a plain read loop reached in the same round.
+"""
 
 import statistics
 

@@ -1,6 +1,9 @@
 """The memory that the preflight predicts for Llama 3.1, with the recipe's default adapter.
 
 python tests/benchmarks/large_models.py PYTHON_WITH_TORCH
+
+The targets are 19.5 GiB for 8B LoRA and 9 for 8B QLoRA at batch 2, and that sharded 70B QLoRA fits
+four RTX 4090s. It predicts 19.6 and 9.2 GiB, and for 70B 20.9 at batch 1 and 23.8 at batch 2.
 """
 
 import json

@@ -3,7 +3,11 @@
  * Each thread of a block is a fiber. A warp runs as far ahead of the others as its barriers allow,
  * so a missing __syncthreads() gives a wrong answer every time instead of once in a while. Device
  * memory is unreadable outside kernels and copies, starts as NaN, and lies between guard bytes.
- * A vector load must be aligned, and a result or an event must be waited for before it is read. */
+ * A vector load must be aligned, and a result or an event must be waited for before it is read.
+ * An upload's source may not change before a wait, and a divergent barrier or shuffle is refused.
+ *
+ * It cannot show races between blocks or streams, limits on registers or shared memory, or faults
+ * in the code that nvcc generates. */
 #ifndef GPUREADY_EMULATOR_H
 #define GPUREADY_EMULATOR_H
 
