@@ -52,7 +52,6 @@ FILES = {
     "plain.jsonl": JSONL,
     "windows.jsonl": ("\n" + JSONL + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "utf16.jsonl": JSONL.encode("utf-16"),
-    "unmarked-utf16.jsonl": JSONL.encode("utf-16-be"),
     "lines.json": JSONL,
     "array.jsonl": json.dumps(FLAT),
     "pretty.json": json.dumps(FLAT, indent=2),

@@ -102,13 +102,10 @@ def test_only_the_headers_own_padding_is_taken_from_cells(read, text, completion
 
 def test_a_windows_1252_table_is_refused_whole(read):
     text = "prompt,completion\n" + "a,b\n" * 500 + "café,c\n"
-    with pytest.raises(BadFile, match=r"a.csv:502: byte 0xe9.*\nfix: save it as CSV UTF-8"):
+    with pytest.raises(BadFile, match=r"a.csv:502: byte 0xe9.*\nfix: save the file as UTF-8"):
         read("a.csv", text.encode("cp1252"))
 
 
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_every_unicode_encoding_reads_alike(read, encoding, mark):
-    assert cells(read("a.csv", f"{mark}prompt,completion\n語,é\n".encode(encoding))) == [
-        ("語", "é")
-    ]
+def test_every_unicode_encoding_reads_alike(read, encoding):
+    assert cells(read("a.csv", "\ufeffprompt,completion\n語,é\n".encode(encoding))) == [("語", "é")]

@@ -57,7 +57,6 @@ def test_a_billion_merges_of_one_key_are_that_key():
         ("- &a0 x\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(99)), "50 levels"),
         ("[" * 900, "50 levels"),
         ("a: 1\n---\nb: 2", "second document"),
-        ("a:\xa01\nb:\xa02", "no-break space"),
         (r'a: "\UFFFFFFFF"', ""),
     ],
     ids=lambda value: value[:20],

@@ -84,7 +84,7 @@ def test_all_mistakes_are_reported_at_once_in_order(read):
     assert [problem.where[0].line for problem in read(text).problems] == [None, 2, 3, 6]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_values_as_people_write_them(read, encoding):
     text = (
         "training:\n  learning_rate: 2e-4\n  seed: 010\n  output_dir:"
@@ -128,3 +128,12 @@ def test_every_key_is_documented():
     assert [
         key for s in filter(None, sections) for key in s.__struct_fields__ if f"`{key}`" not in page
     ] == []
+
+
+def test_a_config_that_is_all_no_break_spaces_is_told_so(read):
+    assert "no-break space" in read("a:\xa01\nb:\xa02").problems[0].detail
+
+
+def test_a_no_break_space_in_a_text_is_not_blamed_for_another_error(read):
+    text = f"{BASE}note: |\n  said:\xa0this\n  and\n  more\nlora:\n\tr: 8\n"
+    assert "tab" in read(text).problems[0].detail

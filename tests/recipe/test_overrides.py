@@ -115,3 +115,9 @@ def test_the_function_takes_every_flag_of_the_task(small_project):
     task = next(task for task in collection().to_contexts() if task.name == "preflight")
     keywords = {*api.preflight.__annotations__, *api.api.torchrun.HELP}
     assert task.as_kwargs.keys() - keywords <= {"json", "markdown", "junit", "verbose"}
+
+
+@pytest.mark.parametrize("text", ["\xa0out", "run:\xa0one", "out\xa0"])
+def test_a_value_may_hold_a_no_break_space(small_project, text):
+    recipe = Project.find(overrides=[f"training.output_dir={text}"]).require_recipe()
+    assert recipe.training.output_dir == text

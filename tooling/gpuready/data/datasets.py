@@ -215,10 +215,7 @@ def open_dataset(
 
 
 def _card(store: _Folder | _Repository) -> str:
-    if not store.glob(CARD):
-        return ""
-    with textfile.open_text(store.fetch(CARD)) as file:
-        return file.read().encode(errors="replace").decode()
+    return textfile.read_text(store.fetch(CARD)) if store.glob(CARD) else ""
 
 
 def _select(store: _Folder | _Repository, splits: dict[str, list[str]], split: str) -> Dataset:

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from gpuready.base import textfile
 from gpuready.data.formats import Columns, field_name
-from gpuready.data.read_text import require_utf8
 from gpuready.data.record import (
     MAX_RECORD_CHARACTERS,
     BadFile,
@@ -48,7 +47,7 @@ def read_table(path: Path, columns: Columns) -> Iterator[Record]:
         if [field_name(cell[:200]) for cell in cells[: len(header.names)]] == header.names:
             yield Record(line, header.delimiter.join(cells), "repeats the header")
         elif any(cell.strip() for cell in cells):
-            yield _record(path, line, cells, header)
+            yield _record(line, cells, header)
 
 
 def read_raw_table(path: Path, delimiter: str) -> Iterator[Record]:
@@ -57,7 +56,7 @@ def read_raw_table(path: Path, delimiter: str) -> Iterator[Record]:
     if first := next(rows, None):
         header = _Header(first.line, first.cells, delimiter)
         for line, cells, _ in rows:
-            record = _record(path, line, cells, header)
+            record = _record(line, cells, header)
             if not record.error:
                 record = Record(line, {n: record.value.get(n) or None for n in header.names})
             yield record
@@ -73,9 +72,8 @@ def has_header(path: Path, columns: Columns) -> bool:
     return any(len(c.names) > 1 and columns.holds_chats(c.names) for c in _candidates(path))
 
 
-def _record(path: Path, line: int, cells: list[str], header: _Header) -> Record:
+def _record(line: int, cells: list[str], header: _Header) -> Record:
     text = header.delimiter.join(cells)
-    require_utf8(path, line, text, "save it as CSV UTF-8")
     if any(cell.strip() for cell in cells[len(header.names) :]):
         counts = f"has {len(cells)} cells, and the header {len(header.names)}"
         return Record(line, text, f"{counts}: a cell that holds {header.delimiter!r} needs quotes")
@@ -124,7 +122,6 @@ def _find_header(path: Path, columns: Columns) -> _Header | None:
         likeliest = max(
             candidates[: len(_DELIMITERS) * 3], key=lambda c: (len(c.names) > 1, -c.line)
         )
-        require_utf8(path, likeliest.line, "".join(likeliest.names), "save it as CSV UTF-8")
         reason, fix = columns.complaint(likeliest.names)
         raise UnknownColumns(path, likeliest.line, reason, fix, likeliest.names)
     # A title may be one word that names a column.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuready.base import textfile
-from gpuready.data.record import BadFile, Record, bounded_lines
+from gpuready.data.record import Record, bounded_lines
 
 _PART = 100_000  # characters; a longer file is several documents, so that some can be held out
 
@@ -21,7 +21,6 @@ def read_documents(path: Path) -> Iterator[Record]:
             )
             end = next((at for at in breaks if at > _PART // 2), _PART)
             part, text = (text, "") if len(text) < 2 * _PART else (text[:end], text[end:])
-            require_utf8(path, line, part, "save it as UTF-8")
             if part.strip():
                 yield Record(line, {"text": part})
             line += part.count("\n")
@@ -30,13 +29,4 @@ def read_documents(path: Path) -> Iterator[Record]:
 def read_lines(path: Path) -> Iterator[Record]:
     with textfile.open_text(path) as file:
         for number, line in enumerate(bounded_lines(path, file, "break it into lines"), 1):
-            require_utf8(path, number, line, "save it as UTF-8")
             yield Record(number, {"text": line.removesuffix("\n")})
-
-
-def require_utf8(path: Path, line: int, text: str, fix: str) -> None:
-    """One such byte shows that the whole file is in some other encoding."""
-    if textfile.undecoded(text):
-        for number, one in enumerate(text.split("\n"), line):
-            if problem := textfile.undecoded(one):
-                raise BadFile(path, number, problem, fix)

@@ -58,6 +58,13 @@ def read_raw_records(path: Path) -> Iterator[Record]:
             yield from read_raw_table(path, "\t" if suffix_of(path) == ".tsv" else ",")
 
 
+def require_utf8(path: Path) -> None:
+    """`datasets` takes no other encoding, whatever the byte-order mark says."""
+    with _plain_errors(path):
+        if not _magic(path).startswith(_COLUMNAR):
+            textfile.read_text(path, 0, only_utf8=True)
+
+
 def _told_apart(records: Iterator[Record]) -> Iterator[Record]:
     """An array on one line, as `json.dump` writes it, has its rows numbered as Parquet's are."""
     for number, record in enumerate(records, 1):
@@ -93,10 +100,8 @@ def _plain_errors(path: Path) -> Iterator[None]:
         raise BadFile(
             path, None, f"the gzip data is damaged ({error})", "copy the file again"
         ) from None
-    except UnicodeError as error:
-        raise BadFile(
-            path, None, f"the text is damaged ({error})", "save it again as UTF-8"
-        ) from None
+    except textfile.NotText as error:
+        raise BadFile(path, error.line, error.reason, error.remedy) from None
 
 
 def _magic(path: Path) -> bytes:
@@ -111,5 +116,4 @@ def _magic(path: Path) -> bytes:
 def _is_json(path: Path) -> bool:
     if suffix_of(path) in (".jsonl", ".ndjson", ".json"):
         return True
-    with textfile.open_text(path) as file:
-        return "".join(file.read(4096).split()).startswith(('{"', "[{"))
+    return "".join(textfile.read_text(path, 4096).split()).startswith(('{"', "[{"))

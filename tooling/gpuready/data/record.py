@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TextIO
 
 import msgspec
 
-from gpuready.base import textfile
 from gpuready.base.errors import UserError
 from gpuready.findings import Place
 
@@ -77,8 +76,6 @@ def parse_json(text: str) -> Any:
 
 
 def _parse_slowly(text: str) -> Any:
-    if problem := textfile.undecoded(text):
-        raise ValueError(problem)
     try:
         value = LENIENT_JSON.decode(text)
         json.dumps(value, ensure_ascii=False).encode()

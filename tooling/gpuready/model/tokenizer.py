@@ -168,11 +168,10 @@ class Tokenizer:
 
 
 def _read_template(path: Path) -> str:
-    with textfile.open_text(path) as file:
-        text = file.read()
-    if problem := textfile.undecoded(text):
-        raise Damaged(f"{short_path(path)}: {problem}", "save it as UTF-8")
-    return text
+    try:
+        return textfile.read_text(path)
+    except textfile.NotText as error:
+        raise Damaged(error.message, error.remedy) from None
 
 
 def _content(token: Any) -> Any:

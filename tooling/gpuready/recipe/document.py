@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -70,41 +71,46 @@ def dotted(path: KeyPath) -> str:
     return "".join(parts).removeprefix(".")
 
 
-def read(path: Path) -> Document:
+def read(path: Path, *, only_utf8: bool = False) -> Document:
     try:
-        with textfile.open_text(path) as file:
-            text = file.read(MOST_CHARACTERS + 1)
-    except (UnicodeError, EOFError) as error:
+        text = textfile.read_text(path, MOST_CHARACTERS + 1, only_utf8=only_utf8)
+    except textfile.NotText as error:
+        raise Unreadable(error.reason, error.remedy, error.line) from error
+    except EOFError as error:
         raise Unreadable(str(error), "save the file as UTF-8 YAML text") from error
     if len(text) > MOST_CHARACTERS:
         raise Unreadable("a config is under a megabyte, and this file is not", "name a YAML config")
-    for line, content in enumerate(text.split("\n"), 1):
-        if problem := textfile.undecoded(content):
-            raise Unreadable(problem, "save the file as UTF-8 YAML text", line)
-    return parse(text)
+    lines = dict(enumerate(text.split("\n"), 1))
+    try:
+        content = parse(text)
+    except Unreadable as error:
+        # YAML may notice a line or two late.
+        near = range(error.line - 2, error.line + 2) if error.line else ()
+        raise _pasted(lines, (1, *near)) or error from None
+    # Indented with no-break spaces, a key is no error to YAML: it moves out, under another name.
+    odd = [line for key, line in content.lines.items() if "\xa0" in str(key[-1])]
+    if pasted := _pasted(lines, lines if isinstance(content.value, str) else odd):
+        raise pasted
+    return content
 
 
 def parse(text: str) -> Document:
     try:
         root = yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        raise _pasted(text) or _explain(error) from error
+        raise _explain(error) from error
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         detail = str(error).partition("\n")[0]
         raise Unreadable(detail, "save the file as UTF-8 YAML text") from error
     walk = _Walk()
     value = None if root is None else walk.value(root, ())
-    # Indented with no-break spaces, a key is no error to YAML: it moves out, under another name.
-    keys = (part for path in walk.lines for part in path[-1:] if isinstance(part, str))
-    if (isinstance(value, str) or any("\xa0" in key for key in keys)) and (pasted := _pasted(text)):
-        raise pasted
     return Document(value, walk.lines, tuple(walk.problems))
 
 
-def _pasted(text: str) -> Unreadable | None:
+def _pasted(lines: dict[int, str], suspects: Iterable[int]) -> Unreadable | None:
     """What a web page or a chat leaves in a config that was copied from it."""
-    for line, content in enumerate(text.split("\n"), 1):
-        if content.startswith("```"):
+    for line in suspects:
+        if (content := lines.get(line, "")).startswith("```"):
             return Unreadable("this is Markdown's code fence", "remove the ``` lines", line)
         if re.match(r" *(- +)?([\w.]+:|-)?\xa0", content):
             fix = "replace each one with a plain space"

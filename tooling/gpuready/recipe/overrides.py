@@ -34,12 +34,12 @@ def apply(content: Document, overrides: Sequence[str]) -> Document:
 
 def as_lines(overrides: Sequence[str]) -> str:
     """As a remedy spells settings: `a: 1 and b: 2`."""
-    last = {key.strip(): text.strip() for key, _, text in (o.partition("=") for o in overrides)}
+    last = {key.strip(): text.strip(" ") for key, _, text in (o.partition("=") for o in overrides)}
     return " and ".join(f"{key}: {text or 'null'}" for key, text in last.items())
 
 
 def _parse(override: str) -> tuple[KeyPath, Any]:
-    key, equals, text = (part.strip() for part in override.partition("="))
+    key, equals, text = (part.strip(" ") for part in override.partition("="))
     parts = re.findall(r"[\w-]+", key)
     if not equals or not _KEY.fullmatch(key) or len(parts) > document.MOST_LEVELS:
         raise UserError(

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpuready.base import textfile
 from gpuready.base.commands import short_path
 from gpuready.findings import Finding, Place, failed
 from gpuready.plan.hardware import Hardware
@@ -25,7 +26,11 @@ def read_mapping(file: ConfigFile, key: str) -> dict[str, Any]:
     if not isinstance(value, str) or not value:
         return value if isinstance(value, dict) else {}
     try:
-        content = json.loads(value if value.startswith("{") else file.resolve(value).read_bytes())
+        is_inline = value.startswith("{")
+        text = value if is_inline else textfile.read_text(file.resolve(value), only_utf8=True)
+        content = json.loads(text)
+    except textfile.NotText as error:
+        detail, fix = error.message, error.remedy
     except OSError:
         detail = f"{key} names {value}, and there is no such file in {Path.cwd()}"
         fix = "correct the path, or work from the folder where it starts"
@@ -146,7 +151,7 @@ def default_launcher(file: ConfigFile, offered: Hardware) -> Launcher:
 def read_launcher(file: ConfigFile, path: Path) -> Launcher:
     """Its problems are noted with those of `file`."""
     try:
-        content = document.read(path)
+        content = document.read(path, only_utf8=True)
         if not isinstance(content.value, dict):
             raise document.Unreadable("it has no `key: value` lines", "name an accelerate config")
     except document.Unreadable as error:

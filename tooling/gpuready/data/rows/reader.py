@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import functools
 import itertools
@@ -16,7 +15,7 @@ import msgspec
 from gpuready.base.console import size
 from gpuready.data import datasets
 from gpuready.data.read_table import read_raw_table
-from gpuready.data.readers import read_raw_records, read_records, suffix_of
+from gpuready.data.readers import read_raw_records, read_records, require_utf8, suffix_of
 from gpuready.data.record import BadFile, Record, Row
 from gpuready.data.rows.csv_types import typed
 from gpuready.data.rows.faults import Fault, Unchecked
@@ -135,9 +134,7 @@ class Reader:
 
     def _read(self, path: Path) -> Iterator[Record]:
         self._reading = path
-        with path.open("rb") as file:
-            if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-                raise BadFile(path, None, "it is in UTF-16", "save it as UTF-8")
+        require_utf8(path)
         builder, named = self._location.builder, _BUILDERS.get(suffix_of(path))
         if named == "csv" and builder in (None, named):
             # The csv builder splits at commas whatever the file is called.

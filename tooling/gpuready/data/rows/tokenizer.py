@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tokenizers import AddedToken
 
 from gpuready.base import textfile
+from gpuready.data.rows.faults import Fault
 from gpuready.data.word_cache import CachingEncoder
 from gpuready.model.errors import NoTemplate
 from gpuready.model.named_templates import NAMED_TEMPLATES
@@ -82,9 +83,11 @@ class RowTokenizer:
         return ChatTemplate(own.source, self.special, own.tool_source)
 
     def template(self, source: str | Path) -> ChatTemplate:
-        if isinstance(source, Path):
-            with textfile.open_text(source) as file:
-                return ChatTemplate(file.read(), self.special)
+        try:
+            if isinstance(source, Path):
+                source = textfile.read_text(source, only_utf8=True)
+        except textfile.NotText as error:
+            raise Fault("model.no-template", error.message, error.remedy) from None
         return ChatTemplate(source, self.special)
 
     def stand_in_template(self) -> ChatTemplate:

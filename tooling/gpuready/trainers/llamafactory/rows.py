@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from gpuready.base import textfile
 from gpuready.base.commands import short_path
 from gpuready.base.suggestions import suggest
 from gpuready.data.record import Row
@@ -186,10 +187,13 @@ class FactoryRows(RowRules):
             raise Unchecked(f"dataset_dir names a {INFO} on the Hub, which is not fetched")
         path = self.file.resolve(folder.value) / INFO
         try:
-            text = path.read_text(encoding="utf-8")
+            text = textfile.read_text(path, only_utf8=True)
             entries = json.loads(text)
         except OSError:
             raise missing(self.file, folder, os.path.join(folder.value, INFO)) from None
+        except textfile.NotText as error:
+            where = (Place.of(path, error.line),)
+            raise Fault("data.syntax", error.reason, error.remedy, where) from None
         except (ValueError, RecursionError) as error:
             place = Place.of(path, getattr(error, "lineno", None))
             reason = f"{INFO} is not valid JSON: {getattr(error, 'msg', error)}"
