@@ -13,7 +13,6 @@ import pytest
 CHECKOUT, TORCH = map(Path, sys.argv[1:])
 sys.path.insert(0, str(CHECKOUT / "tests"))
 
-from repair.test_fix_torch import KILLED_AT  # noqa: E402
 from standins import project as small  # noqa: E402
 from standins import wheels  # noqa: E402
 from standins.index import Index  # noqa: E402
@@ -23,6 +22,18 @@ TRAINING = {
     "learning_rate": 0.01, "per_device_train_batch_size": 2, "save_steps": 2, "logging_steps": 1,
     "warmup_steps": 1,
 }  # fmt: skip
+KILLED_AT = """
+import os, sys
+from gpuready import cli
+from gpuready.repair.transaction import Transaction
+enter = Transaction._enter
+def enter_and_die(self, phase):
+    enter(self, phase)
+    if phase.value == sys.argv[1]:
+        os.kill(os.getpid(), 9)
+Transaction._enter = enter_and_die
+cli.main(sys.argv[1:])
+"""
 KEPT_STATE = (".gpuready/baseline/", ".gpuready/regression/history.jsonl")
 
 

@@ -1,9 +1,11 @@
 """`fix-torch` from the command line, with real pip, small wheels and a stand-in driver."""
 
 import io
+import multiprocessing
+import os
 import shlex
 import shutil
-import subprocess
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -21,31 +23,19 @@ from standins.wheels import (
 )
 
 CUDA_13 = {"nvidia_cusparse_cu13-13.1", "nvidia_nvjitlink_cu13-13.1", "nvidia_nccl_cu13-2.13"}
-KILLED_AT = """
-import os, sys
-from gpuready import cli
-from gpuready.repair.transaction import Transaction
-from gpuready.repair import survey
-real = survey.Machine
-survey.Machine = lambda **machine: real(**machine | {"python": (3, 11)})
-enter = Transaction._enter
-def enter_and_die(self, phase):
-    enter(self, phase)
-    if phase.value == sys.argv[1]:
-        os.kill(os.getpid(), 9)
-Transaction._enter = enter_and_die
-if sys.argv[1] == "staging":
-    Transaction.swap = lambda *_: os.kill(os.getpid(), 9)
-cli.main(sys.argv[1:])
-"""
 
 
 @pytest.fixture
-def fix(gpuready, machine, environment, index):
+def cold_fix(gpuready, machine, environment, index):
     torch, *nvidia = torch_wheels("2.5.1+cu121")
     index.publish(torch, at="whl/cu121")
     index.publish(*nvidia, wheel("setuptools", "80.0"))
     return lambda *flags: gpuready("fix-torch", "--json", "--python", environment.python, *flags)
+
+
+@pytest.fixture
+def fix(cold_fix, warm_pip):
+    return cold_fix
 
 
 @pytest.fixture
@@ -129,9 +119,10 @@ def test_nothing_happens_without_consent(fix, environment, broken, monkeypatch, 
     assert (fix().code, environment.snapshot()) == (1, broken)
 
 
-def test_a_label_in_pips_own_sources_comes_first(fix, index, broken):
+def test_a_label_in_pips_own_sources_comes_first(cold_fix, index, broken):
+    """This one starts pip as the product does."""
     index.publish(*torch_wheels("2.5.1+cu121"))
-    assert fix("--yes").code == 0
+    assert cold_fix("--yes").code == 0
     assert not any("/whl/" in path for path in index.requests)
 
 
@@ -168,25 +159,31 @@ def test_trouble_before_the_swap_changes_nothing(
     assert "Traceback" not in result.err
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork")  # the other thread only serves the index
 @pytest.mark.parametrize(
     "stage",
     ["staging", "setting-aside", "installing", "verifying", "done", "removing", "restoring"],
 )
-def test_the_next_run_recovers_from_a_kill(fix, gpuready, environment, broken, monkeypatch, stage):
-    with monkeypatch.context() as patch:
+def test_the_next_run_recovers_from_a_kill(fix, gpuready, environment, broken, stage):
+    def repair_until_killed():
+        enter = Transaction._enter
+
+        def enter_and_die(self, phase):
+            enter(self, phase)
+            if phase.value == stage:
+                signal.raise_signal(signal.SIGKILL)
+
+        Transaction._enter = enter_and_die
+        if stage == "staging":
+            Transaction.swap = lambda *_: signal.raise_signal(signal.SIGKILL)
         if stage in ("removing", "restoring"):
-            patch.setenv("STANDIN_KERNEL", "CUDA error")
-        command = [
-            sys.executable,
-            "-c",
-            KILLED_AT,
-            stage,
-            "fix-torch",
-            "--yes",
-            "--python",
-            environment.python,
-        ]
-        assert subprocess.run(command, capture_output=True).returncode == -9
+            os.environ["STANDIN_KERNEL"] = "CUDA error"
+        fix("--yes")
+
+    child = multiprocessing.get_context("fork").Process(target=repair_until_killed)
+    child.start()
+    child.join()
+    assert child.exitcode == -signal.SIGKILL
     if stage not in ("staging", "verifying", "done"):
         report = gpuready("preflight", "--quick", "--json", "--python", environment.python)
         assert "interrupted" in report.check("torch.damaged")["detail"]

@@ -13,7 +13,7 @@ from standins.wheels import Environment, stack_wheels, torch_wheels, wheel
 
 
 @pytest.fixture
-def setup(gpuready, machine, index):
+def setup(gpuready, machine, index, warm_pip):
     for torch in ("2.5.1", "2.13.0"):
         index.publish(
             *stack_wheels(**stack_for(Version(torch), (3, 11))),

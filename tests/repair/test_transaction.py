@@ -30,8 +30,7 @@ def write(folder, files):
 
 
 @pytest.fixture
-def transaction(environment, monkeypatch):
-    monkeypatch.setattr(os, "sync", lambda: None)
+def transaction(environment):
     write(environment.site, OLD)
     return Transaction(read_interpreter(environment.python))
 
