@@ -1,5 +1,7 @@
+import compileall
 import json
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +10,7 @@ import pytest
 from gpuready import cli
 from gpuready.machine.target import read_setup_record
 from gpuready.project import Project
+from gpuready.workers import client
 from standins import project as small
 from standins.hub import Hub
 from standins.index import Index
@@ -19,6 +22,33 @@ REPOSITORY = Path(__file__).parent.parent
 
 # The models are tiny, and threads that wait by spinning crawl when tests share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_configure(config):
+    """Under PYTHONDONTWRITEBYTECODE, every process that a test starts would compile gpuready."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(REPOSITORY / "tooling", quiet=2)
+
+
+@pytest.fixture(scope="session")
+def share_builds(tmp_path_factory):
+    """Gives a project the engines, and the other named caches, that other tests have made.
+
+    The engines are kept between runs, and the rest for one run. gpuready locks each cache, so
+    xdist's workers can share them.
+    """
+    run = tmp_path_factory.getbasetemp()
+    run = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
+
+    def share(root, *caches):
+        state = Project(root).state()
+        # make dislikes such a name.
+        (state / "engine").symlink_to(Project(REPOSITORY).state("the tests' éngines"))
+        for name in caches:
+            (run / name).mkdir(exist_ok=True)
+            (state / name).symlink_to(run / name)
+
+    return share
 
 
 @pytest.fixture(scope="session")
@@ -39,8 +69,15 @@ def warm_server(torch_python):
 
 @pytest.fixture
 def warm_workers(warm_server, torch_python, monkeypatch):
-    """Workers then start in a moment. They do not see the test's environment variables."""
+    """Workers that need torch then start in a moment."""
+    cold = client.call
     warm_server.serve(monkeypatch)
+    warm = client.call
+
+    def call(python, *arguments, **options):
+        return (cold if python == sys.executable else warm)(python, *arguments, **options)
+
+    monkeypatch.setattr(client, "call", call)
     return torch_python
 
 

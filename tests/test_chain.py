@@ -10,9 +10,10 @@ def statuses(result):
 
 
 def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
-    gpuready, small_project, machine, torch_python
+    gpuready, small_project, machine, warm_workers, share_builds
 ):
     machine.no_gpu()
+    share_builds(small_project.root, "references")
     write_lines(small_project.root / "raw.jsonl", map(chat, range(10)))
     small_project.set(
         data={
@@ -22,7 +23,7 @@ def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
         }
     )
     small_project.set(training={"num_train_epochs": 1, "per_device_train_batch_size": 4})
-    first = gpuready("all", "--train", "--python", torch_python, "--json")
+    first = gpuready("all", "--train", "--python", warm_workers, "--json")
     assert (first.code, "No GPU" in first.err) == (0, True), first.err
     assert "nox >" not in first.err
     assert statuses(first) == {

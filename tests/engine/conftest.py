@@ -1,1 +1,1 @@
-from engine.support import cpu, emulated, project, tiny  # noqa: F401
+from engine.support import command, cpu, emulated, project, tiny  # noqa: F401

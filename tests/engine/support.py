@@ -1,14 +1,11 @@
 """Fixtures and helpers for the tests of the engine, its telemetry and its regressions."""
 
-import json
 import shutil
-import sys
 
 import gguf
 import numpy as np
 import pytest
 
-from gpuready.base import process
 from gpuready.engine.build import build
 from gpuready.engine.models import open_source
 from gpuready.engine.runner import Engine
@@ -18,11 +15,12 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not in
 
 
 @pytest.fixture(scope="session")
-def project(tmp_path_factory):
-    """One for the whole run, so that each engine is built once. make dislikes such a name."""
+def project(tmp_path_factory, share_builds):
     root = tmp_path_factory.getbasetemp() / "an engine's projéct"
-    root.mkdir(exist_ok=True)
-    (root / "pyproject.toml").touch()
+    if not root.exists():  # each folder of tests has its own copy of this fixture
+        root.mkdir()
+        (root / "pyproject.toml").touch()
+        share_builds(root, "references")
     return Project(root)
 
 
@@ -41,14 +39,17 @@ def tiny(project):
     return open_source(project, "tiny")
 
 
-def gpuready(project, *arguments, env=None):
-    return process.run([sys.executable, "-m", "gpuready", *arguments], cwd=project.root, env=env)
+@pytest.fixture
+def command(project, gpuready, monkeypatch):
+    """Runs the command line in that project."""
+    monkeypatch.chdir(project.root)
+    return gpuready
 
 
-def gpuready_json(project, *arguments):
-    finished = gpuready(project, *arguments, "--json")
-    assert finished.ok, finished.stderr
-    return json.loads(finished.stdout)
+def json_of(command, *arguments):
+    result = command(*arguments, "--json")
+    assert result.code == 0, result.err
+    return result.json
 
 
 def logits_of(engine, mode, model, ids, **options):

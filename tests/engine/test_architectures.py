@@ -28,9 +28,12 @@ def suite(project):
 
 
 @pytest.fixture(scope="module")
-def expected(project, suite, torch_python):
+def expected(project, suite, torch_python, warm_server):
     fixtures = [open_fixture(project, "tiny"), *suite.values()]  # as the CPU session asks for them
-    return dict(zip(SUITE, references(fixtures, read_interpreter(torch_python))[1:], strict=True))
+    with pytest.MonkeyPatch.context() as patch:
+        warm_server.serve(patch)
+        _, *logits = references(fixtures, read_interpreter(torch_python))
+    return dict(zip(SUITE, logits, strict=True))
 
 
 def test_the_suite_has_every_family_and_every_tensor_type(project, suite):

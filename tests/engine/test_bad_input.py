@@ -25,7 +25,7 @@ SMALL = ROUTED | {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers
 def sanitized_build(project, sanitizers):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SANITIZE", sanitizers)
-        patch.setenv("CFLAGS", "-O1")
+        patch.setenv("CFLAGS", "-Og -g1 -w")  # quick to compile, but it gives false warnings
         return Engine(build(project).path, timeout=120)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.support import gpuready, gpuready_json, needs_nvcc
+from engine.support import json_of, needs_nvcc
 from gpuready.base import process
 from gpuready.base.errors import UserError
 from gpuready.engine import toolkit
@@ -105,10 +105,10 @@ def test_a_missing_compiler_is_one_message(tmp_path, monkeypatch):
     assert "build-essential" in caught.value.fix
 
 
-def test_the_task_says_when_there_is_nothing_to_do(project, cpu):
-    assert gpuready_json(project, "build")["path"] == str(cpu.path)
-    assert "Unchanged" in gpuready(project, "build").stdout
-    assert "--backend cuda" in gpuready(project, "build", "--arch", "80").stderr
+def test_the_task_says_when_there_is_nothing_to_do(command, cpu):
+    assert json_of(command, "build")["path"] == str(cpu.path)
+    assert "Unchanged" in command("build").out
+    assert "--backend cuda" in command("build", "--arch", "80").err
 
 
 def test_nothing_is_built_beside_the_sources(cpu):

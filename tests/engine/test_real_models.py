@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from engine.support import gpuready_json, logits_of, squared_error
+from engine.support import json_of, logits_of, squared_error
 from gpuready.engine.models import open_source
 from gpuready.machine.interpreter import read_interpreter
 from gpuready.regression.fixtures import Fixture
@@ -16,9 +16,9 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def test_32_greedy_tokens_equal_those_of_transformers(project, torch_python):
+def test_32_greedy_tokens_equal_those_of_transformers(project, command, torch_python):
     flags = ["--model", SMOL, "--quant", "f32", "--tokens", "32", "--raw"]
-    ours = gpuready_json(project, "generate", *flags, "--prompt", "The capital of France is")
+    ours = json_of(command, "generate", *flags, "--prompt", "The capital of France is")
     job = {
         "folder": open_source(project, SMOL).files.folder,
         "ids": ours["prompt_ids"],

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 
-from engine.support import gpuready, gpuready_json
+from engine.support import json_of
 from gpuready.base.errors import UserError
 from gpuready.engine.generate import TextStream, encode_prompt
 from gpuready.model.tokenizer import Tokenizer
@@ -11,18 +11,16 @@ from gpuready.model.tokenizer import Tokenizer
 GENERATE = ("generate", "--model", "tiny", "--tokens", "12", "--prompt")
 
 
-def test_generate_uses_the_chat_template_unless_raw(project, tiny):
-    chat, raw = (
-        gpuready_json(project, *GENERATE, "$(hi) 'there'", *flag) for flag in ([], ["--raw"])
-    )
+def test_generate_uses_the_chat_template_unless_raw(command, tiny):
+    chat, raw = (json_of(command, *GENERATE, "$(hi) 'there'", *flag) for flag in ([], ["--raw"]))
     assert tiny.tokenizer.decode(chat["prompt_ids"]) == "user: $(hi) 'there'<|end|>assistant: "
     assert tiny.tokenizer.decode(raw["prompt_ids"]) == "$(hi) 'there'"
     assert len(raw["ids"]) == 12
     assert raw["text"] == tiny.tokenizer.decode(raw["ids"])
 
 
-def test_a_system_message_comes_first(project, tiny):
-    ids = gpuready_json(project, *GENERATE, "hi", "--system", "Be brief.")["prompt_ids"]
+def test_a_system_message_comes_first(command, tiny):
+    ids = json_of(command, *GENERATE, "hi", "--system", "Be brief.")["prompt_ids"]
     assert tiny.tokenizer.decode(ids) == "system: Be brief.<|end|>user: hi<|end|>assistant: "
 
 
@@ -36,11 +34,9 @@ def test_a_system_message_is_never_silently_dropped(small_project, template):
         encode_prompt(Tokenizer(small_project.model), "hi", raw=False, system="hi")
 
 
-def test_a_gguf_file_answers_as_its_folder_does(project, tiny):
-    by_file = gpuready_json(
-        project, "generate", "--model", str(tiny.gguf("q8_0")), *GENERATE[3:], "hi"
-    )
-    assert by_file["ids"] == gpuready_json(project, *GENERATE, "hi")["ids"]
+def test_a_gguf_file_answers_as_its_folder_does(command, tiny):
+    by_file = json_of(command, "generate", "--model", str(tiny.gguf("q8_0")), *GENERATE[3:], "hi")
+    assert by_file["ids"] == json_of(command, *GENERATE, "hi")["ids"]
 
 
 def test_text_streams_in_whole_characters_and_hides_the_end_token(tiny):
@@ -65,8 +61,8 @@ def test_a_prompt_that_ends_in_byte_tokens_does_not_garble_what_follows():
     assert stream.text == "語"
 
 
-def test_bench_times_128_and_64_tokens(project):
-    result = gpuready_json(project, "bench", "--model", "tiny", "--threads", "1")
+def test_bench_times_128_and_64_tokens(command):
+    result = json_of(command, "bench", "--model", "tiny", "--threads", "1")
     (prefill,), (decode,) = result["run"]["prefills"], result["run"]["decodes"]
     assert (prefill["tokens"], decode["tokens"], result["run"]["threads"]) == (128, 64, 1)
     assert (result["prefill_tok_s"], result["decode_tok_s"]) == (prefill["tok_s"], decode["tok_s"])
@@ -88,8 +84,8 @@ def test_bench_times_128_and_64_tokens(project):
         (["bench", "--model", "tiny", "--backend", "tpu"], "cpu, cuda, emulated"),
     ],
 )
-def test_mistakes_get_a_message(project, arguments, words):
-    finished = gpuready(project, *arguments)
-    assert (finished.returncode, finished.stdout) == (1, "")
-    assert words in finished.stderr
-    assert "Traceback" not in finished.stderr
+def test_mistakes_get_a_message(command, arguments, words):
+    finished = command(*arguments)
+    assert (finished.code, finished.out) == (1, "")
+    assert words in finished.err
+    assert "Traceback" not in finished.err

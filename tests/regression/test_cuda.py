@@ -24,6 +24,7 @@ def without_the_suite(request, monkeypatch):
     """These tests are of verdicts. One of them runs the whole session."""
     if "runs_what_it_can" not in request.node.name:
         monkeypatch.setattr(cuda.CudaFacts, "suite", [])
+        monkeypatch.setattr(cuda, "wrong_operations", lambda _: None)
 
 
 @pytest.fixture

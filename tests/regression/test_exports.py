@@ -38,11 +38,11 @@ def exported(tmp_path, monkeypatch):
     return Project(tmp_path, tmp_path / "config.yaml")
 
 
-def test_its_own_file_is_judged_on_its_rows_and_the_cost_is_told(exported, cpu, torch_python):
+def test_its_own_file_is_judged_on_its_rows_and_the_cost_is_told(exported, cpu, warm_workers):
     fixture = open_fixture(exported, "export")
     assert fixture.model == exported.root / "export/model-q4_0.gguf"
     assert (len(fixture.eval_rows.ids), len(fixture.eval_rows.ids[0])) == (3, LENGTH)
-    adapter = Native(cpu, fixture, Thresholds(), read_interpreter(torch_python))
+    adapter = Native(cpu, fixture, Thresholds(), read_interpreter(warm_workers))
     assert checks.oracle.judge(adapter).status == "pass"
     rows = adapter.comparisons[-1]
     assert (rows.label, rows.positions) == (
@@ -75,6 +75,7 @@ def test_each_target_follows_its_position(monkeypatch):
 
 def test_a_device_is_judged_on_those_rows_too(exported, emulated, monkeypatch):
     monkeypatch.setattr(cuda.CudaFacts, "suite", [])
+    monkeypatch.setattr(cuda, "wrong_operations", lambda _: None)
     monkeypatch.setattr(
         cuda, "build", lambda *_, **__: cuda.Build(emulated.path, "emulated", False)
     )

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import pytest
 
 from engine.support import needs_nvcc
-from gpuready.engine.build import build, source_folder
+from gpuready.base.files import locked
+from gpuready.engine.build import build, build_folder, source_folder
 from gpuready.engine.runner import Engine
 from gpuready.regression import baseline
 from gpuready.regression.session import regress
@@ -136,11 +137,36 @@ CUDA_FAULTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def plant(tmp_path_factory):
-    """Every fault goes into one folder, so that only what it touches is compiled again."""
-    copy = tmp_path_factory.mktemp("planted")
+# One fault for each way of catching them runs by default.
+BY_DEFAULT = {
+    "a dropped attention bias",
+    "a stale expert after eviction",
+    "a crash",
+    "a silent CPU fallback",
+    "a device that only whole models show to be wrong",
+    "no __syncthreads before a sum",
+}
 
+
+def cases(faults):
+    """In the order of their files, so that putting a file back seldom costs a compilation."""
+    names = sorted(faults, key=lambda name: faults[name].file.replace("cuda/", "~"))
+    return [pytest.param(n, marks=() if n in BY_DEFAULT else pytest.mark.slow) for n in names]
+
+
+@pytest.fixture(scope="module")
+def copy(project, cpu, emulated, tmp_path_factory):
+    """It starts with the sound build's objects, so only what a fault touches is compiled."""
+    copy = tmp_path_factory.mktemp("planted")
+    sound, faulty = (build_folder(project, sources) for sources in (source_folder(), copy))
+    with locked(sound / "lock", "copying the build"):
+        shutil.copytree(sound, faulty, dirs_exist_ok=True)
+    yield copy
+    shutil.rmtree(faulty)
+
+
+@pytest.fixture
+def plant(copy):
     def apply(file, sound, faulty):
         shutil.copytree(source_folder(), copy, dirs_exist_ok=True)
         code = (copy / "src" / file).read_text()
@@ -156,25 +182,11 @@ def failures(report):
     return [(finding.id, finding.code) for finding in report.checks if finding.blocks()]
 
 
-@pytest.mark.parametrize("name", CPU_FAULTS)
-def test_cpu_faults(project, torch_python, plant, name):
+@pytest.mark.parametrize("name", cases(CPU_FAULTS))
+def test_cpu_faults(project, warm_workers, plant, name):
     fault = CPU_FAULTS[name]
-    report = regress(project, backend="cpu", python=torch_python, sources=plant(*fault[:3]))
+    report = regress(project, backend="cpu", python=warm_workers, sources=plant(*fault[:3]))
     assert failures(report) == [(fault.check, fault.code)]
-
-
-@pytest.mark.parametrize("name", CUDA_FAULTS)
-def test_cuda_faults_need_neither_a_gpu_nor_nvcc(project, plant, monkeypatch, name):
-    fault = CUDA_FAULTS[name]
-    monkeypatch.setenv("CUDACXX", "absent")
-    report = regress(project, backend="cuda", sources=plant(*fault[:3]))
-    assert (fault.check, fault.code) in failures(report)
-
-
-@needs_nvcc
-def test_a_silent_fallback_in_the_real_cuda_build(project, plant):
-    report = regress(project, backend="cuda", sources=plant("backend.c", *FALLBACK))
-    assert ("cuda.init", "cuda.silent-fallback") in failures(report)
 
 
 @pytest.fixture
@@ -185,18 +197,33 @@ def kept(project):
 
 
 @pytest.mark.usefixtures("kept")
-def test_a_worse_eviction_policy_is_caught_by_its_exact_counts(project, torch_python, plant):
+def test_a_worse_eviction_policy_is_caught_by_its_exact_counts(project, warm_workers, plant):
     sources = plant(
         "experts.c",
         "cache->slots_per_layer; i++)\n        if (slots[i].last",
         "cache->slots_per_layer - 1; i++)\n        if (slots[i].last",
     )
-    report = regress(project, backend="cpu", python=torch_python, sources=sources)
+    report = regress(project, backend="cpu", python=warm_workers, sources=sources)
     assert failures(report) == [("engine.baseline", "engine.more-work")]
 
 
 @pytest.mark.usefixtures("kept")
-def test_a_faulty_build_is_not_saved_as_the_baseline(project, torch_python, plant):
+def test_a_faulty_build_is_not_saved_as_the_baseline(project, warm_workers, plant):
     sources = plant(*CPU_FAULTS["a RoPE angle 1% off"][:3])
-    regress(project, backend="cpu", python=torch_python, sources=sources, save_baseline=True)
+    regress(project, backend="cpu", python=warm_workers, sources=sources, save_baseline=True)
     assert baseline.find(project, "cpu", None).path.read_bytes() == build(project).path.read_bytes()
+
+
+@needs_nvcc
+@pytest.mark.slow
+def test_a_silent_fallback_in_the_real_cuda_build(project, plant):
+    report = regress(project, backend="cuda", sources=plant("backend.c", *FALLBACK))
+    assert ("cuda.init", "cuda.silent-fallback") in failures(report)
+
+
+@pytest.mark.parametrize("name", cases(CUDA_FAULTS))
+def test_cuda_faults_need_neither_a_gpu_nor_nvcc(project, plant, monkeypatch, name):
+    fault = CUDA_FAULTS[name]
+    monkeypatch.setenv("CUDACXX", "absent")
+    report = regress(project, backend="cuda", sources=plant(*fault[:3]))
+    assert (fault.check, fault.code) in failures(report)

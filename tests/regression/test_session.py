@@ -1,30 +1,41 @@
 import json
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
 import pytest
 
-from engine.support import gpuready
+from gpuready.base import process
 from gpuready.base.errors import UserError
 from gpuready.engine.tiny import DENSE, write_tiny
 from gpuready.findings.codes import CODES
 from gpuready.machine.host import Host
-from gpuready.regression import fixtures, references
+from gpuready.machine.interpreter import read_interpreter
+from gpuready.regression import baseline, fixtures, native, references
 from gpuready.regression.session import regress
 
 CPU_CHECKS = ["telemetry", "oracle", "determinism", "cache", "profile", "throughput", "disk-wait"]
+
+
+@pytest.fixture(autouse=True)
+def without_the_suite(request, warm_workers, monkeypatch):
+    """These tests are of the session's verdicts. One of them runs all of it."""
+    if "passes_a_sound_engine" not in request.node.name:
+        monkeypatch.setattr(native.Native, "_suite", [])
+        monkeypatch.setattr(native, "wrong_operations", lambda *_: None)
+    monkeypatch.setattr(baseline, "_TINY_SECONDS", 0)  # one round
 
 
 def statuses(report):
     return [(finding.id, finding.status) for finding in report.checks]
 
 
-def test_the_task_passes_a_sound_engine_and_writes_every_form(project, torch_python, tmp_path):
+def test_the_task_passes_a_sound_engine_and_writes_every_form(command, torch_python, tmp_path):
     files = ["--junit", str(tmp_path / "r.xml"), "--html", str(tmp_path / "r.html")]
-    finished = gpuready(project, "regress", "--python", str(torch_python), "--json", *files)
-    report = json.loads(finished.stdout)
-    assert (finished.returncode, report["verdict"]) == (0, "passed"), report["checks"]
+    finished = command("regress", "--python", str(torch_python), "--json", *files)
+    report = json.loads(finished.out)
+    assert (finished.code, report["verdict"]) == (0, "passed"), report["checks"]
     expected = {f"engine.{name}": "pass" for name in CPU_CHECKS} | {"engine.baseline": "skip"}
     assert {check["id"]: check["status"] for check in report["checks"]} == expected
     assert all(check["title"] for check in report["checks"])
@@ -35,19 +46,29 @@ def test_the_task_passes_a_sound_engine_and_writes_every_form(project, torch_pyt
     assert all(part in page for part in ("dense matmul", "KL divergence by", "Decode speed by"))
 
 
-def test_a_run_that_ends_in_an_error_leaves_no_earlier_result(project, tmp_path):
+def test_a_run_that_ends_in_an_error_leaves_no_earlier_result(command, tmp_path, monkeypatch):
     for file in (junit := tmp_path / "r.xml", page := tmp_path / "r.html"):
         file.write_text("passed")
-    arguments = ["regress", "--junit", str(junit), "--html", str(page)]
-    assert "needs absent" in gpuready(project, *arguments, env={"CC": "absent"}).stderr
+    monkeypatch.setenv("CC", "absent")
+    assert "needs absent" in command("regress", "--junit", junit, "--html", page).err
     assert not list(tmp_path.iterdir())
 
 
+def test_two_threads_share_one_computation_by_pytorch(project, torch_python, tmp_path, capfd):
+    fixture = fixtures.open_fixture(project, str(write_tiny(tmp_path, DENSE)))
+    interpreter = read_interpreter(torch_python)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: references.references([fixture], interpreter), "ab"))
+    assert capfd.readouterr().err.count("Computing PyTorch's logits") == 1
+
+
+@pytest.mark.slow
 def test_two_runs_at_once_share_one_computation_by_pytorch(project, torch_python, tmp_path):
     folder = write_tiny(tmp_path, DENSE)
-    arguments = ["regress", "--python", str(torch_python), "--model", str(folder)]
+    arguments = [sys.executable, "-m", "gpuready", "regress", "--python", torch_python]
+    arguments += ["--model", folder]
     with ThreadPoolExecutor() as pool:
-        runs = list(pool.map(lambda _: gpuready(project, *arguments), "ab"))
+        runs = list(pool.map(lambda _: process.run(arguments, cwd=project.root), "ab"))
     assert [run.returncode for run in runs] == [0, 0]
     assert sum(f"Computing PyTorch's logits for {folder.name}" in run.stderr for run in runs) == 1
 

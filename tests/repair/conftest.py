@@ -15,8 +15,10 @@ def pip_server():
 
 
 @pytest.fixture
-def warm_pip(pip_server, monkeypatch):
-    pip_server.serve(monkeypatch)
+def warm_pip(request, pip_server, monkeypatch):
+    """Given False, pip starts as it does in the product."""
+    if getattr(request, "param", True):
+        pip_server.serve(monkeypatch)
 
 
 @pytest.fixture

@@ -22,20 +22,16 @@ from standins.wheels import (
     wheel,
 )
 
+SLOW = pytest.mark.slow
 CUDA_13 = {"nvidia_cusparse_cu13-13.1", "nvidia_nvjitlink_cu13-13.1", "nvidia_nccl_cu13-2.13"}
 
 
 @pytest.fixture
-def cold_fix(gpuready, machine, environment, index):
+def fix(gpuready, machine, environment, index, warm_pip):
     torch, *nvidia = torch_wheels("2.5.1+cu121")
     index.publish(torch, at="whl/cu121")
     index.publish(*nvidia, wheel("setuptools", "80.0"))
     return lambda *flags: gpuready("fix-torch", "--json", "--python", environment.python, *flags)
-
-
-@pytest.fixture
-def fix(cold_fix, warm_pip):
-    return cold_fix
 
 
 @pytest.fixture
@@ -46,6 +42,7 @@ def broken(environment):
     ).snapshot()
 
 
+@pytest.mark.parametrize("warm_pip", [True, pytest.param(False, marks=SLOW)], indirect=True)
 def test_a_repair_moves_everything_is_proven_and_can_be_undone(
     fix, gpuready, environment, index, broken
 ):
@@ -119,10 +116,9 @@ def test_nothing_happens_without_consent(fix, environment, broken, monkeypatch, 
     assert (fix().code, environment.snapshot()) == (1, broken)
 
 
-def test_a_label_in_pips_own_sources_comes_first(cold_fix, index, broken):
-    """This one starts pip as the product does."""
+def test_a_label_in_pips_own_sources_comes_first(fix, index, broken):
     index.publish(*torch_wheels("2.5.1+cu121"))
-    assert cold_fix("--yes").code == 0
+    assert fix("--yes").code == 0
     assert not any("/whl/" in path for path in index.requests)
 
 
@@ -162,7 +158,10 @@ def test_trouble_before_the_swap_changes_nothing(
 @pytest.mark.filterwarnings("ignore:.*use of fork")  # the other thread only serves the index
 @pytest.mark.parametrize(
     "stage",
-    ["staging", "setting-aside", "installing", "verifying", "done", "removing", "restoring"],
+    [
+        *("staging", "installing", "done", "restoring"),
+        *(pytest.param(stage, marks=SLOW) for stage in ("setting-aside", "verifying", "removing")),
+    ],
 )
 def test_the_next_run_recovers_from_a_kill(fix, gpuready, environment, broken, stage):
     def repair_until_killed():

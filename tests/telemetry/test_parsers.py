@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from engine.support import gpuready, gpuready_json
+from engine.support import json_of
 from gpuready.engine import events
 from gpuready.telemetry import colibri, llamacpp, parse_run
 from gpuready.telemetry.summary import describe, parse_any, read_log
@@ -101,15 +101,15 @@ def test_a_log_is_read_with_its_twin_whatever_its_bytes(tmp_path):
         assert read_log(tmp_path / name).mismatches == {4: 8}
 
 
-def test_the_task_summarises_a_log(project, ours, tmp_path):
+def test_the_task_summarises_a_log(command, ours, tmp_path):
     (log := tmp_path / "run.jsonl").write_text(ours)
-    report = gpuready_json(project, "telemetry", str(log))
+    report = json_of(command, "telemetry", str(log))
     assert (report["verdict"], len(report["run"]["tokens"])) == ("parsed", 4)
-    shown = gpuready(project, "telemetry", str(log)).stdout
+    shown = command("telemetry", str(log)).out
     assert all(word in shown for word in ("Decode: 3 tokens", "Latency", "hits", "Peak memory"))
 
     log.write_text(ours[:-40])
-    finished = gpuready(project, "telemetry", str(log), "--json")
-    assert (finished.returncode, json.loads(finished.stdout)["cause"]) == (1, "engine.garbled")
-    missing = gpuready(project, "telemetry", "absent.log")
-    assert (missing.returncode, missing.stderr.splitlines()[-1]) == (1, "fix: correct the path")
+    finished = command("telemetry", str(log), "--json")
+    assert (finished.code, json.loads(finished.out)["cause"]) == (1, "engine.garbled")
+    missing = command("telemetry", "absent.log")
+    assert (missing.code, missing.err.splitlines()[-1]) == (1, "fix: correct the path")

@@ -63,6 +63,15 @@ def capabilities(driver: Driver) -> list[Pair]:
     return [gpu.capability for gpu in driver.visible or driver.nvml.gpus if gpu.capability]
 
 
+def build_folder(project: Project, sources: Path) -> Path:
+    """Each folder of sources, compiler and set of flags has its own."""
+    compiler = _require(os.environ.get("CC", "cc"))
+    flags = [os.environ.get(name) for name in _FLAG_VARIABLES]
+    # A folder without that list could hold sources that are gone, so its name is in the key.
+    identity = fingerprint(sources, compiler, flags, platform.machine(), _COPIED)
+    return project.state("engine", identity)
+
+
 def build(
     project: Project,
     backend: str = "cpu",
@@ -75,11 +84,7 @@ def build(
     """`arch` lists CUDA targets such as "86", or is ("all",); by default, the local GPUs'."""
     sources = sources or source_folder()
     _require("make")
-    compiler = _require(os.environ.get("CC", "cc"))
-    flags = [os.environ.get(name) for name in _FLAG_VARIABLES]
-    # A folder without that list could hold sources that are gone, so its name is in the key.
-    identity = fingerprint(sources, compiler, flags, platform.machine(), _COPIED)
-    folder = project.state("engine", identity)
+    folder = build_folder(project, sources)
     # The rest of what this back end's own objects depend on.
     inputs: list[object] = [] if backend == "cpu" else [_require(os.environ.get("CXX", "g++"))]
     environment: dict[str, str | None] = {"MAKEFLAGS": None}
