@@ -1,14 +1,23 @@
 PYTHON ?= python3
 VENV := .venv
 INSTALLED := $(VENV)/.installed
+NOX := $(VENV)/bin/python -m nox
 
-.PHONY: run check engine
+.PHONY: run check static torch engine
 
 run: $(INSTALLED)
 	$(VENV)/bin/invoke all $(ARGS)
 
+# The static checks and the installation of torch each use one core, so they run side by side.
 check: $(INSTALLED)
-	$(VENV)/bin/python -m nox --session lint typecheck tests installed
+	$(MAKE) --no-print-directory --jobs=2 static torch
+	$(NOX) --session tests
+
+static: $(INSTALLED)
+	$(NOX) --session lint typecheck
+
+torch: $(INSTALLED)
+	@test -n "$$GPUREADY_TEST_PYTHON" || $(VENV)/bin/gpuready setup
 
 engine: $(INSTALLED)
 	$(VENV)/bin/invoke build $(ARGS)

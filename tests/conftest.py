@@ -19,6 +19,11 @@ from standins.warm_workers import WarmWorkers
 from standins.wheels import Environment, on_python_3_11
 
 REPOSITORY = Path(__file__).parent.parent
+# xdist hands out whole files. With the short ones last, its workers finish together.
+LONGEST_FIRST = (
+    "regression/test_blind_spots", "training", "hardware", "test_chain", "test_installed",
+    "engine", "regression", "repair", "trainers", "checks",
+)  # fmt: skip
 
 # The models are tiny, and threads that wait by spinning crawl when tests share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -85,6 +90,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "torch_python" in item.fixturenames:
             item.add_marker("torch")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=_rank)
+
+
+def _rank(item):
+    places = (n for n, name in enumerate(LONGEST_FIRST) if item.nodeid.startswith(f"tests/{name}"))
+    return next(places, len(LONGEST_FIRST))
 
 
 class Result(NamedTuple):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.installed
 REPOSITORY = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_in_another_project(tmp_path, torch_python, source):
     venv.create(tmp_path / "env")
     programs, project = tmp_path / "env/bin", tmp_path / "mön projet"
@@ -34,7 +34,8 @@ def test_in_another_project(tmp_path, torch_python, source):
         (project / name / "__init__.py").write_text("raise RuntimeError('not for gpuready')")
 
     def run(program, *arguments):
-        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
+        env["CFLAGS"] = "-O0 -w"  # this engine is never run
         done = subprocess.run(
             [programs / program, *arguments], cwd=project, env=env, capture_output=True, text=True
         )
