@@ -2,6 +2,11 @@ import json
 import subprocess
 import sys
 
+import pytest
+
+from gpuready.engine.build import build
+from gpuready.project import Project
+from gpuready.workflow import chain
 from standins.project import chat, write_lines
 
 
@@ -9,11 +14,17 @@ def statuses(result):
     return {step["name"]: step["status"] for step in result.json["steps"]}
 
 
+@pytest.mark.parametrize("from_nothing", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
-    gpuready, small_project, machine, warm_workers, share_builds
+    gpuready, small_project, machine, warm_workers, share_builds, monkeypatch, from_nothing
 ):
+    """By default the CPU engine is already built, and the CUDA session finds no compilers."""
     machine.no_gpu()
-    share_builds(small_project.root, "references")
+    if not from_nothing:
+        share_builds(small_project.root, "references")
+        build(Project(small_project.root))
+        for compiler in ("CXX", "CUDACXX"):
+            monkeypatch.setenv(compiler, "absent")
     write_lines(small_project.root / "raw.jsonl", map(chat, range(10)))
     small_project.set(
         data={
@@ -32,7 +43,7 @@ def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
         "preflight": "passed",
         "train": "passed",
         "export": "passed",
-        "build": "passed",
+        "build": "passed" if from_nothing else "unchanged",
         "cpu_regression": "passed",
         "cuda_regression": "skipped",
         "evaluate": "passed",
@@ -41,6 +52,7 @@ def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
     judged = json.loads((small_project.root / ".gpuready/regression/cpu.json").read_text())
     assert any("export" in check["detail"] for check in judged["checks"])
 
+    monkeypatch.setattr(chain.Chain, "_regress", lambda *_: chain.Outcome("passed", "as before"))
     again = gpuready("all", "--json")
     assert [statuses(again)[name] for name in ("setup", "prepare", "build")] == ["unchanged"] * 3
     assert "Rehearsing" not in again.err

@@ -54,7 +54,7 @@ def test_a_run_that_ends_in_an_error_leaves_no_earlier_result(command, tmp_path,
     assert not list(tmp_path.iterdir())
 
 
-def test_two_threads_share_one_computation_by_pytorch(project, torch_python, tmp_path, capfd):
+def test_two_callers_share_one_computation_by_pytorch(project, torch_python, tmp_path, capfd):
     fixture = fixtures.open_fixture(project, str(write_tiny(tmp_path, DENSE)))
     interpreter = read_interpreter(torch_python)
     with ThreadPoolExecutor() as pool:
