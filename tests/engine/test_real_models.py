@@ -16,7 +16,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-def test_32_greedy_tokens_equal_those_of_transformers(project, command, torch_python):
+def test_32_greedy_tokens_equal_those_of_transformers(project, command, warm_workers):
     flags = ["--model", SMOL, "--quant", "f32", "--tokens", "32", "--raw"]
     ours = json_of(command, "generate", *flags, "--prompt", "The capital of France is")
     job = {
@@ -24,16 +24,16 @@ def test_32_greedy_tokens_equal_those_of_transformers(project, command, torch_py
         "ids": ours["prompt_ids"],
         "greedy": 32,
     }
-    theirs = client.call(torch_python, REFERENCE, [job], timeout=600).result()
+    theirs = client.call(warm_workers, REFERENCE, [job], timeout=600).result()
     assert ours["text"].startswith(" Paris")
     assert ours["ids"] == theirs[: len(ours["ids"])]
     assert len(ours["ids"]) == 32 or ours["stop"] == "stop"
 
 
 @pytest.mark.parametrize("name", [SMOL, GRANITE])
-def test_logits_match_transformers(project, cpu, torch_python, name):
+def test_logits_match_transformers(project, cpu, warm_workers, name):
     fixture = Fixture(open_source(project, name), ("bf16",))  # which is how both are published
-    expected = references([fixture], read_interpreter(torch_python))[0]["bf16"]
+    expected = references([fixture], read_interpreter(warm_workers))[0]["bf16"]
     assert squared_error(logits_of(cpu, "teacher", fixture.model, fixture.ids), expected) < 1e-6
 
 

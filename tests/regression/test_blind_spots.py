@@ -13,6 +13,7 @@ from gpuready.engine.bench import random_ids
 from gpuready.engine.build import CompileError, build, source_folder
 from gpuready.engine.models import open_tiny
 from gpuready.engine.runner import Engine
+from gpuready.project import Project
 from gpuready.regression import cuda, session
 from gpuready.regression.suite import SUITE
 from gpuready.telemetry.thresholds import Thresholds
@@ -23,6 +24,12 @@ pytestmark = pytest.mark.slow
 SAMPLE = int(os.environ.get("GPUREADY_MUTANTS", "60"))
 SEED = int(os.environ.get("GPUREADY_MUTANT_SEED", "0"))
 BY_THE_CLOCK = ("engine.too-slow", "engine.disk-bound", "engine.bad-profile")
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """With builds of its own: one that was kept would hold the counts of an earlier run."""
+    return Project(tmp_path_factory.mktemp("blind spots"))
 
 
 def cpu_session(project, python, sources=None):
@@ -36,10 +43,10 @@ def cuda_session(project, sources=None):
 
 
 @pytest.mark.skipif(not shutil.which("gcov"), reason="gcov is not installed")
-def test_the_sessions_reach_every_line(project, torch_python, monkeypatch):
+def test_the_sessions_reach_every_line(project, warm_workers, monkeypatch):
     for name in ("CFLAGS", "CXXFLAGS", "LDFLAGS"):
         monkeypatch.setenv(name, "--coverage -O1 -w")
-    assert cpu_session(project, torch_python) + cuda_session(project) == []
+    assert cpu_session(project, warm_workers) + cuda_session(project) == []
     out = build(project).path.parents[1]
     reached = Counter()
     for data in out.rglob("*.gcda"):
@@ -82,15 +89,15 @@ def other_outputs(project, path, backend):
 
 
 def test_the_sessions_catch_95_percent_of_the_mutants_that_change_any_output(
-    project, torch_python, tmp_path, monkeypatch
+    project, warm_workers, tmp_path, monkeypatch
 ):
     """A mutant that a session passes counts as missed if it changes one bit of other work."""
     for name in ("CFLAGS", "CXXFLAGS"):
         monkeypatch.setenv(name, "-O1 -Wno-unused -Wno-unused-parameter -Wno-empty-body")
     for module in (session, cuda):
-        monkeypatch.setattr(module, "TIMEOUT", 90)
+        monkeypatch.setattr(module, "TIMEOUT", 30)  # a sound run takes a second or two
     copy = shutil.copytree(source_folder(), tmp_path / "engine")
-    assert cpu_session(project, torch_python, copy) + cuda_session(project, copy) == []
+    assert cpu_session(project, warm_workers, copy) + cuda_session(project, copy) == []
 
     def outputs(backend):
         return other_outputs(project, build(project, backend, sources=copy).path, backend)
@@ -101,7 +108,7 @@ def test_the_sessions_catch_95_percent_of_the_mutants_that_change_any_output(
             build(project, backend, sources=copy)
         except CompileError:
             return "invalid"
-        if backend == "cpu" and cpu_session(project, torch_python, copy):
+        if backend == "cpu" and cpu_session(project, warm_workers, copy):
             return "caught"
         shared = not mutant.file.startswith("cpu/")
         if shared and cuda_session(project, copy):
