@@ -81,9 +81,10 @@ def measure(job_file):
 def compare(folder, python, model, precision, batch, length, checkpointing, four_bit, sharded):
     from gpuready.facts import Facts, Options
     from gpuready.plan.cluster import Cluster
-    from gpuready.plan.jobs import traced_step, training_job
+    from gpuready.plan.jobs import traced_step
     from gpuready.plan.sharding import on_each_gpu
     from gpuready.project import Project
+    from gpuready.trainers.recipe.job import training_job
     from gpuready.workers import client
     from gpuready.workers.messages.training import MEMORY_TRACE
 
@@ -98,7 +99,7 @@ def compare(folder, python, model, precision, batch, length, checkpointing, four
     cluster = Cluster(nodes=1, processes=2) if sharded else None
     options = Options(python=python, device="cpu", cluster=cluster)
     facts = Facts(Project.find(folder / "recipe.yaml"), options)
-    job = training_job(facts.plan, facts.inputs)
+    job = training_job(facts.trainer, facts.plan)
     job["model"]["precision"] = precision  # as a GPU's job would have
     if four_bit:
         job["model"]["quantization"]["compute_dtype"] = precision

@@ -80,7 +80,7 @@ def test_padding_is_that_of_batches_drawn_at_random(small_project):
     lengths = [10, 10, 30, 200]
     sequences = Sequences({10: 200, 30: 100, 200: 100}, 25_000, 5_000)
     ours = Work(plan_for(batch=4), size_of("Qwen 7B"), sequences)
-    padded = replace(ours, plan=replace(ours.plan, pads_batches=True))
+    padded = replace(ours, plan=replace(ours.plan, is_lean=False))
     longest = statistics.mean(map(max, itertools.product(lengths, repeat=4)))
     assert (ours.batch.tokens, ours.batch.head_tokens) == pytest.approx((250, 50))
     assert (padded.batch.tokens, padded.batch.head_tokens) == pytest.approx((4 * longest,) * 2)
@@ -137,7 +137,7 @@ def judge(small_project):
 
     def run(*overrides, config=None, **options):
         project = Project.find(config, overrides=overrides)
-        return duration.estimate.judge(Facts(project, Options(device="cpu", **options)))
+        return duration.estimate.run(Facts(project, Options(device="cpu", **options)))
 
     return run
 
@@ -151,7 +151,7 @@ def test_a_price_gives_the_cost(gpuready, small_project, torch_python):
     assert estimate["step_seconds"] == pytest.approx(estimate["seconds"] / 120, rel=0.01)
     assert all(words in detail for words in ("120 steps", "$", "RTX 4090", "mag-/gpu_benchmark"))
     assert "--price 3600" in result.json["next"]
-    lengths = Facts(Project.find(), Options(device="cpu")).scans.train.summary.lengths
+    lengths = Facts(Project.find(), Options(device="cpu")).data.scans[0].summary.lengths
     assert estimate["tokens"] == 3 * sum(length * count for length, count in lengths.items())
 
 

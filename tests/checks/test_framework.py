@@ -5,7 +5,7 @@ import pytest
 
 from gpuready.base.errors import UserError
 from gpuready.checks import preflight
-from gpuready.checks.config_checks import RECIPE_CHECKS, TRAINER_CHECKS
+from gpuready.checks.config_checks import CONFIG_CHECKS
 from gpuready.checks.framework import check, run_checks
 from gpuready.findings import explain, failed, not_applicable, passed, skipped
 from gpuready.findings.codes import CODES
@@ -55,7 +55,7 @@ def test_a_skip_names_what_blocked_it():
 
 
 def test_every_check_has_a_title():
-    every = (*preflight.MACHINE_CHECKS, *RECIPE_CHECKS, *TRAINER_CHECKS)
+    every = (*preflight.MACHINE_CHECKS, *CONFIG_CHECKS)
     assert [item.id for item in every if not item.title] == []
 
 

@@ -179,7 +179,7 @@ def test_a_selected_check_fails_with_its_prerequisite(gpuready, machine, environ
 @pytest.mark.parametrize(
     ("flags", "message"),
     [(["--only", "gpus"], "did you mean gpu?"), (["--ignore", "gpu.bussy"], "gpu.busy"),
-     (["--device", "tpu"], "cuda, cpu"), (["--only", "data"], "needs a recipe"),
+     (["--device", "tpu"], "cuda, cpu"), (["--only", "data"], "needs a config"),
      (["--config", "nowhere.yaml"], "no recipe at"), (["--quik"], "--quik")],
 )  # fmt: skip
 def test_a_usage_error_exits_1_so_that_2_means_the_gpu(gpuready, flags, message):

@@ -1,5 +1,6 @@
 """The config, model, data, corpus and safety checks, each on a project with one fault."""
 
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -78,21 +79,22 @@ def test_independent_faults_are_all_reported_at_once(preflight, small_project):
     }
 
 
-def test_a_shared_prompt_warns_and_a_shared_row_fails(preflight, small_project):
+def test_a_shared_prompt_is_told_from_a_shared_row(preflight, small_project):
     small_project.put(
         2, turns(chat(5)["messages"][0]["content"].upper(), "other"), small_project.eval
     )
     assert preflight().raised == {"data.leakage": "warn"}
     small_project.put(6, chat(7), small_project.eval)
-    finding = preflight().check("data.leakage")
-    assert (finding["status"], lines(finding)) == ("fail", [6, 2])
+    row, prompt = (f for f in preflight().json["checks"] if f["code"] == "data.leakage")
+    assert (row["detail"].rpartition(" ")[2], lines(row)) == ("row", [6])
+    assert (prompt["detail"].rpartition(" ")[2], lines(prompt)) == ("prompt", [2])
 
 
 def test_the_length_that_is_suggested_keeps_the_rows(preflight, small_project):
     small_project.set(model={"max_seq_length": 20})
     finding = preflight().check("data.truncated")
     assert finding["status"] == "fail"
-    enough = int(finding["fix"].split()[-3])
+    enough = int(re.search(r"(\d+) to keep every row", finding["fix"])[1])
     small_project.set(model={"max_seq_length": enough - 1})
     assert "data.truncated" in preflight().raised
     small_project.set(model={"max_seq_length": enough})

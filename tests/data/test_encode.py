@@ -8,13 +8,12 @@ import pytest
 from tokenizers import AddedToken
 
 from gpuready.base.files import hash_file
-from gpuready.data import scan
+from gpuready.data import cache
 from gpuready.data.encode import Encoder
 from gpuready.data.word_cache import CachingEncoder
 from gpuready.facts import Facts, Options
 from gpuready.model.files import open_model
 from gpuready.model.tokenizer import Tokenizer
-from gpuready.plan.inputs import Inputs
 from gpuready.project import Project
 from gpuready.workers.token_store import TokenReader
 from standins import sentencepiece
@@ -210,7 +209,7 @@ def test_inspect_shows_the_very_tokens_that_the_trainer_reads(
     gpuready, small_project, completions_only
 ):
     small_project.set(training={"train_on_completions_only": completions_only})
-    stored = TokenReader(Facts(Project.find(), Options()).scans.train.folder)[6]
+    stored = TokenReader(Facts(Project.find(), Options()).data.scans[0].folder)[6]
     shown = gpuready("inspect", "--row", "7", "--json").json
     assert stored == {"input_ids": shown["input_ids"], "labels": shown["labels"]}
     assert (-100 in stored["labels"]) == completions_only
@@ -218,14 +217,14 @@ def test_inspect_shows_the_very_tokens_that_the_trainer_reads(
 
 def test_the_token_cache_is_not_used_by_other_code(small_project, monkeypatch):
     def folder():
-        scan._code_version.cache_clear()
-        return Inputs(Project.find()).scans.train.folder
+        cache._code_version.cache_clear()
+        return Facts(Project.find(), Options(device="cpu")).data.scans[0].folder
 
     def edited(path):
         return "other" if path.name == "answers.py" else hash_file(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(scan, "hash_file", edited)
+        patch.setattr(cache, "hash_file", edited)
         other = folder()
     assert other != folder() == folder()
 

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from gpuready.facts import Facts, Options
 from gpuready.model.weights import read_weights
-from gpuready.plan.inputs import Inputs
 from gpuready.project import Project
 from gpuready.workers.token_store import TokenReader
 from standins.project import CHATML, WIDTH, WORDS, chat, read_lines, turns, write_lines
@@ -216,17 +216,17 @@ class TestPlainText:
         assert gpuready("prepare", "--json").json["train"] == 2
         result = preflight()
         assert (result.code, result.raised) == (0, {})
-        assert "1 document split" in result.check("data.length")["detail"]
-        inputs = Inputs(Project.find())
-        stored = TokenReader(inputs.scans.train.folder)
+        assert " sequences" in result.check("data.length")["detail"]
+        facts = Facts(Project.find(), Options(device="cpu"))
+        stored = TokenReader(facts.data.scans[0].folder)
         *parts, _ = (stored[n] for n in range(len(stored)))
-        expected = [0] * with_bos + inputs.tokenizer.encode(f"{self.LONG}<|im_end|>")
+        expected = [0] * with_bos + facts.tokenizer.encode(f"{self.LONG}<|im_end|>")
         assert [token for part in parts for token in part["labels"][1:]] == expected[1:]
         assert max(len(part["labels"]) for part in parts) == 128
         assert {part["input_ids"][0] == 0 for part in parts} == {with_bos}
         shown = gpuready("inspect", "--json").json
         assert (shown["input_ids"], shown["sequences"]) == (parts[0]["input_ids"], len(parts))
-        assert shown["parts"][0]["text"].endswith(f"{self.LONG}<|im_end|>")
+        assert [part["labels"] for part in shown["each"]] == [part["labels"] for part in parts]
 
     def test_before_prepare_no_template_is_asked_for(self, preflight):
         assert preflight().raised == {"data.missing": "fail"}

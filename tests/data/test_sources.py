@@ -180,7 +180,7 @@ def test_init_writes_the_columns_that_the_data_needs(gpuready, tmp_path, name, t
     ("content", "words"),
     [
         (b"x,y,z\n1,2,3\n", "set data.columns"),
-        (b"prompt,completion\ncaf\xe9,b\n", "CSV UTF-8"),
+        (b"prompt,completion\ncaf\xe9,b\n", "as UTF-8"),
         (b"prompt,chosen,rejected\na,b,c\n", "DPO"),
     ],
 )

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuready.model.consistency import require_trainable
+from gpuready.model.consistency import require_whole
 from gpuready.model.errors import Damaged
 
 CONFIG = {"model_type": "any", "num_hidden_layers": 4}
@@ -16,7 +16,7 @@ def layers(*parts_of_each):
 
 def test_a_tensor_that_one_layer_lacks_is_named():
     with pytest.raises(Damaged, match=r"no model\.layers\.2\.k\.weight"):
-        require_trainable(CONFIG, layers("q k", "q k", "q", "q k"))
+        require_whole(CONFIG, layers("q k", "q k", "q", "q k"))
 
 
 @pytest.mark.parametrize(
@@ -30,4 +30,4 @@ def test_a_tensor_that_one_layer_lacks_is_named():
     ids=["a dense first layer", "shared keys", "an extra first norm", "a spare last layer"],
 )
 def test_layers_may_differ_by_design(shapes):
-    assert require_trainable(CONFIG, shapes) is None
+    assert require_whole(CONFIG, shapes) is None

@@ -50,7 +50,7 @@ class Machine:
 
     def host(self, **facts):
         host = Host(**{"memory": 64 << 30, "shared_memory": 8 << 30, **facts})
-        self._monkeypatch.setattr("gpuready.facts.read_host", lambda: host)
+        self._monkeypatch.setattr("gpuready.facts.facts.read_host", lambda: host)
 
     def smi(self, script):
         (self.folder / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")

@@ -63,7 +63,7 @@ class Case:
 def rows_of(run, method="sft"):
     """The scan of a project, from within its folder."""
     project = Project.find(run.path, method=method if "max_length" in run.settings else None)
-    return Facts(project, Options(python=str(run.python), device="cpu")).rows
+    return Facts(project, Options(python=str(run.python), device="cpu")).data
 
 
 def texts(number):

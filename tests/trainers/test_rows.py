@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gpuready.data.rows import reader
+from gpuready.trainers.sample import write_sample
 from gpuready.trainers.trl import rows_template
 from standins.project import CHATML, read_lines, turns, write_lines
 from standins.row_cases import CASES, CHAT, LONG, MARKED, ONLY, TEXT, Case, put, rows_of, typed
@@ -243,12 +244,17 @@ def test_inspect_takes_a_row_from_the_file_named(config):
     assert inspected(run, 1, "--file", "b.jsonl").json["parts"][0]["text"] == "oak b<|im_end|>"
 
 
+def sample_of(run, folder, sequences, longest):
+    data = rows_of(run)
+    return write_sample(data, data.rules, folder, sequences, longest)
+
+
 def test_a_sample_has_the_longest_kept_row_and_no_dropped_one(config, tmp_path):
     longest = {"messages": turns("elm " * 90, "red")}
     Case(put(put(CHAT, 2, turns(LONG, "red")), 20, longest), settings={"val_set_size": 2}).write(
         run := config("axolotl")
     )
-    overrides = rows_of(run).write_sample(tmp_path / "sample", 4, longest=512)
+    overrides = sample_of(run, tmp_path / "sample", 4, longest=512)
     (entry,) = overrides["datasets"]
     rows = read_lines(tmp_path / entry["path"])
     assert (len(rows), rows[0], overrides["val_set_size"]) == (4, longest, 0)
@@ -257,13 +263,13 @@ def test_a_sample_has_the_longest_kept_row_and_no_dropped_one(config, tmp_path):
 
 def test_a_sample_lowers_the_length_limit(config, tmp_path):
     run = written(config, "trl", "no limit")
-    overrides = rows_of(run).write_sample(tmp_path, 30, longest=100)
+    overrides = sample_of(run, tmp_path, 30, longest=100)
     rows = read_lines(tmp_path / overrides["datasets"][0]["data_files"])
     assert (overrides["max_length"], len(rows)) == (100, 30)
     assert all(row in CHAT for row in rows)
 
 
 def test_a_sample_is_written_for_a_type_that_we_do_not_know(config, tmp_path):
-    overrides = rows_of(config("axolotl", **typed("my_module.load"))).write_sample(tmp_path, 3, 512)
+    overrides = sample_of(config("axolotl", **typed("my_module.load")), tmp_path, 3, 512)
     assert overrides["datasets"][0]["type"] == "my_module.load"
     assert len(read_lines(tmp_path / overrides["datasets"][0]["path"])) == 3

@@ -124,9 +124,9 @@ def test_llamafactory_will_not_overwrite_a_result(config):
     project = config("llamafactory")
     (project.root / "out").mkdir()
     (project.root / "out/adapter_model.safetensors").touch()
-    assert project.preflight().raised == {"config.bad-value": "fail"}
+    assert project.preflight("host.output").raised == {"config.bad-value": "fail"}
     (project.root / "out/checkpoint-5").mkdir()
-    assert "will resume" in project.preflight().check("config.bad-value")["detail"]
+    assert "will resume" in project.preflight("host.output").check("config.bad-value")["detail"]
 
 
 @pytest.mark.parametrize(

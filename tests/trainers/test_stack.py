@@ -100,3 +100,20 @@ def test_flash_attn_built_for_another_torch(installed, environment, tmp_path, de
     )
     flash = wheel("flash-attn", "2.8.3", {"flash_attn_2_cuda.so": extension})
     assert installed("trl", flash, attn_implementation="flash_attention_2").raised == raised
+
+
+@pytest.mark.parametrize(
+    ("torch", "in_4_bits", "needed"),
+    [("2.7.1", False, ">=2.8"), ("2.8.0", False, None), ("2.11.0", True, ">=2.12.1")],
+)
+def test_the_torch_that_our_sharding_needs(
+    gpuready, small_project, environment, torch, in_4_bits, needed
+):
+    environment.install(*torch_wheels(f"{torch}+cu128"), *stack_wheels())
+    small_project.set(training={"sharding": "fsdp"}, quantization={"load_in_4bit": in_4_bits})
+    flags = ("--python", environment.python, "--only", "stack.versions")
+    finding = gpuready("preflight", "--json", "--quick", "--device", "cpu", *flags).check(
+        "stack.versions"
+    )
+    assert finding["status"] == ("fail" if needed else "pass")
+    assert needed is None or needed in finding["fix"]

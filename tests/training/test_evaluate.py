@@ -228,14 +228,14 @@ def test_the_tokens_are_those_that_training_reads(small_project, completions_onl
     write_lines(small_project.eval, [*rows, {"messages": 1}, {"text": "fir " * 300}, chat(1)])
     small_project.set(training={"train_on_completions_only": completions_only})
     facts = facts_of()
-    chosen = choose_rows(facts.scans.eval, facts.recipe, facts.tokenizer, 100)
+    chosen = choose_rows(small_project.eval, [1, 2, 3, 4, 6, 7], facts.recipe, facts.tokenizer, 100)
     assert [
         {
             "input_ids": list(item.ids),
             "labels": [t if on else -100 for t, on in zip(item.ids, item.trained, strict=True)],
         }
         for item in chosen
-    ] == list(TokenReader(facts.scans.eval.folder))
+    ] == list(TokenReader(facts.data.scans[1].folder))
     prompt, reference = map(facts.tokenizer.decode, (chosen[0].prompt, chosen[0].reference))
     assert prompt == facts.tokenizer.template.render(chats[0][:3], add_generation_prompt=True)
     assert reference == "oak elm<|im_end|>"

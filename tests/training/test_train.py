@@ -9,8 +9,8 @@ import pytest
 
 from gpuready.catalog.cards import find_card
 from gpuready.facts import Facts, Options
-from gpuready.plan.jobs import training_job
 from gpuready.project import Project
+from gpuready.trainers.recipe.job import training_job
 from gpuready.workers.token_store import TokenReader
 
 STEPS = "40"
@@ -46,7 +46,7 @@ def with_trainer(tuning, code):
             Project.find(__file__).root / "tooling",
             tuning.output,
         ],
-        input=json.dumps(training_job(facts.plan, facts.inputs)),
+        input=json.dumps(training_job(facts.trainer, facts.plan)),
         capture_output=True,
         text=True,
         check=True,
@@ -137,8 +137,8 @@ def test_a_failed_preflight_stops_it(tuning):
 def test_the_end_token_is_trained_although_it_is_also_the_padding(tuning):
     batch, facts = with_trainer(tuning, BATCH)
     stored, pad_id = (
-        TokenReader(facts.scans.train.folder),
-        training_job(facts.plan, facts.inputs)["pad_id"],
+        TokenReader(facts.data.scans[0].folder),
+        training_job(facts.trainer, facts.plan)["pad_id"],
     )
     for labels, row in zip(batch["labels"], (stored[0], stored[11]), strict=True):
         assert labels == row["labels"] + [-100] * (len(labels) - len(row["labels"]))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         Finding,
         Place,
         Report,
+        RunPlan,
         UserError,
         check,
         failed,
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
-    "Facts", "Finding", "Place", "Report", "UserError", "check", "failed", "passed", "preflight",
-    "skipped", "warned",
+    "Facts", "Finding", "Place", "Report", "RunPlan", "UserError", "check", "failed", "passed",
+    "preflight", "skipped", "warned",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:

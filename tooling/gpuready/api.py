@@ -17,13 +17,14 @@ from gpuready.checks.framework import Check, check
 from gpuready.checks.preflight import run_preflight
 from gpuready.facts import Facts
 from gpuready.findings import Finding, Place, failed, passed, skipped, warned
+from gpuready.plan.run_plan import RunPlan
 from gpuready.report.output import as_text, write_junit
 from gpuready.tasks import torchrun
 from gpuready.tasks.diagnose import facts_for
 
 __all__ = [
-    "Facts", "Finding", "Place", "Report", "UserError", "check", "failed", "passed", "preflight",
-    "skipped", "warned",
+    "Facts", "Finding", "Place", "Report", "RunPlan", "UserError", "check", "failed", "passed",
+    "preflight", "skipped", "warned",
 ]  # fmt: skip
 
 

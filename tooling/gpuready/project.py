@@ -15,16 +15,16 @@ from gpuready.base.errors import UserError
 from gpuready.base.files import fingerprint, nearest_existing
 from gpuready.base.process import Command, quote
 from gpuready.base.suggestions import suggest
-from gpuready.recipe.recognise import TRAINERS, OtherConfig
 
 if TYPE_CHECKING:
+    from gpuready.recipe.document import Document
     from gpuready.recipe.load import Loaded
     from gpuready.recipe.schema import Recipe
 
 DEFAULT_RECIPE = Path("training/config.yaml")
+USUAL_NAMES = ("config.yaml", "config.yml")
 STATE_FOLDER = ".gpuready"
 _ROOT_MARKERS = ("tasks.py", "pyproject.toml", ".git")
-_MOST_OFFERED = 20  # YAML files that are opened in search of a config
 _METHODS = ("sft", "dpo", "kto", "orpo", "grpo", "reward")
 _READ_ANY_CONFIG = ("preflight", "inspect", "train", "all")
 TAKE_OVERRIDES = (
@@ -50,32 +50,33 @@ class Project:
         overrides: Sequence[str] | None = None,
     ) -> Project:
         """The project of the recipe named, or of the working folder, which may have no recipe."""
-        for flag, value, allowed in (("trainer", trainer, TRAINERS), ("method", method, _METHODS)):
-            if value is not None and value not in allowed:
-                raise UserError(f"--{flag} cannot be {value!r:.80}", suggest(value, allowed))
+        if method is not None and method not in _METHODS:
+            raise UserError(f"--method cannot be {method!r:.80}", suggest(method, _METHODS))
         project = cls(*_locate(config), trainer, method, tuple(overrides or ()))
-        if overrides and project._config is None:  # reading it also refuses a malformed --set
+        if overrides and not any(project._config):  # reading it also refuses a malformed --set
             raise UserError(
                 "--set changes a recipe, and there is none here", "name one with --config"
             )
         return project
 
     @cached_property
-    def _config(self) -> Loaded | OtherConfig | None:
+    def _config(self) -> tuple[Loaded | None, Document | None]:
         if self.recipe_path is None:
-            return None
-        from gpuready.recipe.load import load
+            return None, None
+        from gpuready.recipe.load import Loaded, load
 
-        return load(self.recipe_path, self.named_trainer, self.overrides)
+        found = load(self.recipe_path, self.named_trainer, self.overrides)
+        return (found, None) if isinstance(found, Loaded) else (None, found)
 
     @property
     def loaded(self) -> Loaded | None:
         """The recipe with all that is wrong with it, or None if the project has none."""
-        return None if isinstance(self._config, OtherConfig) else self._config
+        return self._config[0]
 
     @property
-    def other_config(self) -> OtherConfig | None:
-        return self._config if isinstance(self._config, OtherConfig) else None
+    def other_config(self) -> Document | None:
+        """The values of a config that is not a recipe."""
+        return self._config[1]
 
     @property
     def recipe(self) -> Recipe | None:
@@ -85,27 +86,16 @@ class Project:
     def require_recipe(self) -> Recipe:
         if self.recipe_path and self.other_config:
             raise UserError(
-                f"{short_path(self.recipe_path)} is for {self.other_config.title}, and this"
-                " command needs a recipe of gpuready's own",
+                f"{short_path(self.recipe_path)} is not a recipe of gpuready's own, which this"
+                " command needs",
                 f"check it with `{self.command('preflight')}`, or run `{command('init')}`",
             )
         if (recipe := self.recipe) is None:
             fix = f"go to your project, name its recipe with --config, or run `{command('init')}`"
-            if offered := self.offered_config:
-                fix = f"to use the file that is here, add {quote(['--config', offered])}"
+            if here := next((name for name in USUAL_NAMES if Path(name).is_file()), None):
+                fix = f"to use the file that is here, add {quote(['--config', here])}"
             raise UserError(f"there is no {DEFAULT_RECIPE} in {self.root}", fix)
         return recipe
-
-    @cached_property
-    def offered_config(self) -> str | None:
-        """With no recipe, the file in the working folder that was probably meant."""
-        if self.recipe_path or not (files := sorted(Path.cwd().glob("*.y*ml"))):
-            return None
-        from gpuready.recipe.load import is_for_a_trainer
-
-        named = [file for file in files if file.stem == "config" and file.is_file()]
-        likely = named or [file for file in files[:_MOST_OFFERED] if is_for_a_trainer(file)]
-        return likely[0].name if likely else None
 
     def resolve(self, path: str | Path) -> Path:
         """A path as written in the config. Other trainers start theirs at the working folder."""

@@ -1,4 +1,4 @@
-"""The checks of a recipe or another trainer's config. `--quick` without one never loads them."""
+"""The checks of a config, whichever trainer it is for. `--quick` without one never loads them."""
 
 from __future__ import annotations
 
@@ -10,38 +10,39 @@ from gpuready.checks import (
     host,
     memory,
     model,
-    output,
+    prepared,
     rehearsal,
     safety,
+    stack,
     steps,
     targets,
-    trainer_config,
-    trainer_data,
-    trainer_rehearsal,
-    trainer_stack,
 )
 from gpuready.checks.framework import Check
-from gpuready.checks.machine_checks import MACHINE_CHECKS
 from gpuready.facts import Facts
 
-RECIPE_CHECKS: tuple[Check[Facts], ...] = (
-    config.recipe,
+CONFIG_CHECKS: tuple[Check[Facts], ...] = (
+    config.keys,
+    config.together,
+    data.settings,
     config.suits_gpu,
     model.files,
+    stack.knows_model,
     model.precision,
     model.context,
     targets.match,
-    model.tokenizer,
-    model.template,
-    output.usable,
+    model.vocabulary,
+    model.suits_model,
+    data.template,
+    host.output,
     host.disk,
     host.memory,
     data.files,
-    data.fresh,
+    prepared.fresh,
     data.rows,
     data.rendering,
     data.length,
     data.tokens,
+    data.split,
     steps.enough,
     data.duplicates,
     data.leakage,
@@ -50,29 +51,5 @@ RECIPE_CHECKS: tuple[Check[Facts], ...] = (
     corpus.agreement,
     rehearsal.runs,
     memory.fits,
-    duration.estimate,
-)
-# For another trainer's config. Its stack takes the place of ours.
-_TRAINER_STACK = {item.id: item for item in trainer_stack.CHECKS}
-TRAINER_CHECKS: tuple[Check[Facts], ...] = (
-    trainer_config.readable,
-    *(_TRAINER_STACK.get(item.id, item) for item in MACHINE_CHECKS),
-    trainer_config.keys,
-    trainer_config.options,
-    trainer_data.settings,
-    config.suits_gpu,
-    model.files,
-    trainer_stack.knows_model,
-    model.precision,
-    model.context,
-    targets.match,
-    model.tokenizer,
-    trainer_config.suits_model,
-    *trainer_data.CHECKS,
-    steps.enough_for_trainer,
-    host.disk,
-    host.memory,
-    trainer_rehearsal.runs,
-    memory.fits_for_trainer,
     duration.estimate,
 )

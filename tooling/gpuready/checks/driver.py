@@ -6,9 +6,8 @@ from pathlib import Path
 
 from gpuready.base.process import Command
 from gpuready.checks.framework import check
-from gpuready.checks.gpu import CPU_RUN, mask_hides_all
+from gpuready.checks.gpu import mask_hides_all
 from gpuready.checks.health import REBOOT
-from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, warned
 from gpuready.machine import library_path
 from gpuready.machine.driver import TIMEOUT_VARIABLE, Driver, timeout
@@ -26,8 +25,8 @@ _WINDOWS = (
 
 
 @check("driver.status", title="The driver works", needs=["gpu.present"])
-def status(facts: Facts) -> Finding:
-    return diagnose(facts.driver, facts.host) if facts.on_gpu else CPU_RUN
+def status(driver: Driver, host: Host) -> Finding:
+    return diagnose(driver, host)
 
 
 def diagnose(driver: Driver, host: Host) -> Finding:

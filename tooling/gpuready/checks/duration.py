@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpuready.base.console import plural, say, size
 from gpuready.base.errors import UserError
@@ -15,14 +14,21 @@ from gpuready.catalog.cards import CARDS
 from gpuready.checks.framework import check
 from gpuready.checks.memory import NEAR, unmodelled
 from gpuready.checks.proof import QUICK
-from gpuready.facts import WORKER_TIMEOUT, Facts
+from gpuready.facts import Facts, Options
 from gpuready.findings import Finding, not_applicable, passed, skipped
+from gpuready.machine.proofs import WORKER_TIMEOUT
+from gpuready.machine.target import Target
 from gpuready.plan.estimate.pace import Pace, duration
 from gpuready.plan.estimate.published import published_pace
 from gpuready.plan.estimate.work import Sequences, Size, Unknown, Work
 from gpuready.plan.hardware import Hardware
+from gpuready.plan.run_plan import RunPlan
 from gpuready.report.terminal import table
 from gpuready.workers import client
+
+if TYPE_CHECKING:
+    from gpuready.data.scan import DataScan
+    from gpuready.model.files import ModelFiles
 
 _OFTEN_RENTED = (
     "T4", "L4", "A10G", "RTX 3090", "RTX 4090", "RTX 5090", "L40S", "RTX A6000", "A100", "H100",
@@ -34,18 +40,25 @@ _CARDS_NAMED = 6
 @check(
     "run.time",
     title="The run's time and cost are estimated",
-    needs=["model.files"],
     after=["data.steps", "run.memory"],
 )
-def estimate(facts: Facts) -> Finding:
-    card, price = facts.options.for_gpu, facts.options.price
-    if not facts.options.estimates_time:
+def estimate(
+    plan: RunPlan,
+    model: ModelFiles,
+    data: DataScan,
+    options: Options,
+    target_or_error: Target | UserError,
+    findings: Sequence[Finding],
+) -> Finding:
+    card, price = options.for_gpu, options.price
+    if not options.estimates_time:
         return not_applicable("the run itself shows the time that is left")
-    if facts.options.quick and not card:
+    if options.quick and not card:
         return QUICK
     try:
-        work = _work(facts)
-        time = (published_pace(work, card) if card else _timed_pace(facts, work)).estimate(work)
+        work = _work(plan.settled_by(findings), model, data)
+        pace = published_pace(work, card) if card else _timed_pace(work, model, target_or_error)
+        time = pace.estimate(work)
     except Unknown as reason:
         return skipped(str(reason))
     except UserError as error:
@@ -57,55 +70,33 @@ def estimate(facts: Facts) -> Finding:
     return replace(finding, figures={"estimate": time.to_json(price)})
 
 
-def _work(facts: Facts) -> Work:
-    plan, model = facts.plan, facts.model
+def _work(plan: RunPlan, model: ModelFiles, data: DataScan) -> Work:
     if unknown := unmodelled(plan, model):
         raise Unknown(f"time is not modelled for {', '.join(unknown)}")
     if (sharding := plan.sharding) and (sharding.offloads_optimizer or sharding.offloads_weights):
         raise Unknown("time is not modelled for offloading to the CPU")
-    sequences = _trainers_sequences(facts) if facts.trainer else _our_sequences(facts)
-    if sequences is None or not sequences.tokens:
+    if not ((totals := data.totals) and totals.complete and totals.tokens):
         raise Unknown("the number of rows is unknown")
+    sequences = Sequences(data.sequences, totals.tokens, totals.trained_tokens)
     work = Work(plan, Size.of(model.config, model.weights.shapes), sequences)
     if not work.steps:
         raise Unknown("the run has no steps")
     return work
 
 
-def _our_sequences(facts: Facts) -> Sequences | None:
-    from gpuready.workers.token_store import TokenReader
-
-    try:
-        scan = facts.scans.train
-        rows = TokenReader(scan.folder)
-    except FileNotFoundError:
-        return None
-    lengths = Counter(map(rows.length, range(len(rows))))
-    tokens = sum(length * count for length, count in lengths.items())
-    return Sequences(lengths, tokens, scan.summary.trained_tokens)
-
-
-def _trainers_sequences(facts: Facts) -> Sequences | None:
-    if (totals := facts.rows.totals) is None or not totals.complete or not totals.sequences:
-        return None
-    lengths = {round(totals.tokens / totals.sequences): totals.sequences}
-    if totals.sequences == totals.rows:  # so they are not packed
-        examples, _ = facts.rows.divided
-        lengths = Counter(examples["longest"][examples["kept"]].tolist())
-    return Sequences(lengths, totals.tokens, totals.trained_tokens)
-
-
-def _timed_pace(facts: Facts, work: Work) -> Pace:
+def _timed_pace(work: Work, model: ModelFiles, target: Target | UserError) -> Pace:
     from gpuready.plan.estimate.timed import timed_pace, timing_request
     from gpuready.workers.messages.timing import TIMING
 
-    hardware = facts.plan.hardware
-    if facts.on_gpu and not hardware.gpus:
+    if isinstance(target, UserError):
+        raise target
+    hardware = work.plan.hardware
+    if hardware.driver and not hardware.gpus:
         raise Unknown("there is no usable GPU")
     variables = dict(hardware.first(1).variables)
     if hardware.processes > 1:  # as torchrun does
         variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
-    python, request = facts.interpreter.executable, timing_request(work, facts.model)
+    python, request = target.python, timing_request(work, model)
     say("Timing a few layers of the model...")
     reply = client.call(python, TIMING, request, timeout=WORKER_TIMEOUT, env=variables)
     if reply.problem:
@@ -123,12 +114,12 @@ def cards_that_fit(facts: Facts, findings: Sequence[Finding]) -> Cards | None:
     memory = next((f.figures["memory"] for f in findings if "memory" in f.figures), None)
     if not memory or not facts.options.for_gpu:
         return None
-    plan, needed, rows, listed = facts.plan, memory["total"], [], []
+    plan, needed, rows, listed = facts.plan.settled_by(findings), memory["total"], [], []
     common = [card for card in CARDS if card.name.rpartition(" ")[0] in _OFTEN_RENTED]
     fitting = [card for card in common if needed <= NEAR * (card.total or 0)]
     work = None
     with contextlib.suppress(Unknown, UserError):
-        work = _work(facts)
+        work = _work(plan, facts.model, facts.data)
     for card in sorted(fitting, key=lambda card: card.total or 0):
         time = None
         with contextlib.suppress(Unknown):

@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar, cast, get_args
+from typing import Any, Generic, TypeVar, cast, get_args
 
 from gpuready.base.errors import EXIT_TERMINATED, UserError
 from gpuready.base.suggestions import suggest
-from gpuready.findings import Finding, Place, skipped_for
+from gpuready.findings import Finding, Place, not_applicable, skipped_for
 from gpuready.findings.finding import Status
 
+CPU_RUN = not_applicable("the device is cpu")
+
 FactsT = TypeVar("FactsT")
-Judge = Callable[[FactsT], Finding | Iterable[Finding]]
+Judge = Callable[..., Finding | Iterable[Finding]]
+
+# A check names its inputs as its parameters, and any other parameter gets all the facts. Each
+# input is the attribute of that name, and comes with the check that must get through first.
+INPUTS = {
+    **dict.fromkeys(("project", "options", "on_gpu", "host", "gpus", "hardware")),
+    "driver": None,  # a check that takes it does not apply to a run on the CPU
+    **dict.fromkeys(("target_or_error", "any_python", "trainer", "reading", "commands")),
+    **dict.fromkeys(("interpreter", "environment", "kernels", "proofs"), "python.version"),
+    "torch": "torch.installed",
+    **dict.fromkeys(("plan", "recipe"), "config.recipe"),
+    "model": "model.files",
+    "tokenizer": "model.tokenizer",
+    "data": "config.data",
+    "findings": None,  # of the checks before it
+}
 
 
 @dataclass(frozen=True)
 class Check(Generic[FactsT]):
     id: str
-    judge: Judge[FactsT]
+    judge: Judge
     # Checks that must have passed, warned or been beside the point, for this one to mean anything.
     needs: tuple[str, ...] = ()
     # Checks that explain this one's failure if they failed, but may have been skipped.
@@ -27,13 +45,40 @@ class Check(Generic[FactsT]):
     title: str = ""  # what is true when it passes, in one line
     # Like `after`, but only their own failure counts, and not one that they were skipped for.
     unless_failed: tuple[str, ...] = ()
+    inputs: tuple[str | None, ...] = (None,)  # None stands for all the facts
+
+    def run(self, facts: FactsT, findings: Sequence[Finding] = ()) -> Finding | Iterable[Finding]:
+        def given(name: str | None) -> object:
+            return findings if name == "findings" else getattr(facts, name) if name else facts
+
+        if "driver" in self.inputs and not given("on_gpu"):
+            return CPU_RUN
+        return self.judge(*map(given, self.inputs))
 
 
 def check(
-    check_id: str, *, title: str = "", needs: Sequence[str] = (), after: Sequence[str] = ()
-) -> Callable[[Judge[FactsT]], Check[FactsT]]:
+    check_id: str,
+    *,
+    title: str = "",
+    needs: Sequence[str] = (),
+    after: Sequence[str] = (),
+    unless_failed: Sequence[str] = (),
+) -> Callable[[Judge], Check[Any]]:
     """Turn a function that returns or yields findings into a check named `family.subject`."""
-    return lambda judge: Check(check_id, judge, tuple(needs), tuple(after), title)
+
+    def declare(judge: Judge) -> Check[Any]:
+        inputs = tuple(
+            name if name in INPUTS and "Facts" not in str(parameter.annotation) else None
+            for name, parameter in inspect.signature(judge).parameters.items()
+            if parameter.default is parameter.empty
+        )
+        implied = filter(None, (INPUTS[name] for name in inputs if name))
+        needed = tuple(dict.fromkeys((*needs, *implied)))
+        return Check(
+            check_id, judge, needed, tuple(after), title, tuple(unless_failed), inputs or (None,)
+        )
+
+    return declare
 
 
 def run_checks(
@@ -45,7 +90,8 @@ def run_checks(
     for item in checks:
         start = time.perf_counter()
         obstacle = _obstacle(item, results, obstacles)
-        outcome = [_skip_for(obstacle)] if obstacle else _judge(item, facts)
+        earlier = [finding for outcome in results.values() for finding in outcome]
+        outcome = [_skip_for(obstacle)] if obstacle else _judge(item, facts, earlier)
         seconds = round((time.perf_counter() - start) / len(outcome), 4)
         results[item.id] = [
             replace(
@@ -111,9 +157,9 @@ def _skip_for(root: Finding) -> Finding:
     )
 
 
-def _judge(item: Check[FactsT], facts: FactsT) -> list[Finding]:
+def _judge(item: Check[FactsT], facts: FactsT, earlier: Sequence[Finding]) -> list[Finding]:
     try:
-        outcome: object = item.judge(facts)
+        outcome: object = item.run(facts, earlier)
         many = isinstance(outcome, Iterable) and not isinstance(outcome, str | bytes | dict)
         findings = list(cast("Iterable[object]", outcome)) if many else [outcome]
     except UserError as error:

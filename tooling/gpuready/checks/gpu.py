@@ -9,14 +9,15 @@ from dataclasses import replace
 from gpuready.base import system
 from gpuready.base.console import plural, size
 from gpuready.base.process import Command, quote
-from gpuready.checks.commands import command_for
 from gpuready.checks.framework import check
-from gpuready.facts import Facts
+from gpuready.facts.commands import Commands
+from gpuready.facts.options import Options
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import Gpu, dotted
-
-CPU_RUN = not_applicable("the device is cpu")
+from gpuready.machine.host import Host
+from gpuready.plan.hardware import Hardware
+from gpuready.project import Project
 
 _STUB, _NO_DEVICE, _INVALID_DEVICE = 34, 100, 101
 _EXCLUSIVE_MODES, _PROHIBITED_MODE = (1, 3), 2
@@ -29,16 +30,13 @@ _OTHER_ACCELERATORS = {
 
 
 @check("gpu.present", title="The machine has an NVIDIA GPU")
-def present(facts: Facts) -> Finding:
-    if not facts.on_gpu:
-        return CPU_RUN
+def present(driver: Driver, host: Host, project: Project, commands: Commands) -> Finding:
     # With a config, someone on a laptop wants it judged for the card that they will rent.
-    is_laptop = not system.is_linux() and facts.project.recipe_path
+    is_laptop = not system.is_linux() and project.recipe_path
     flags = ("--for-gpu", "RTX 4090") if is_laptop else ("--device", "cpu")
-    instead = command_for(facts, "preflight", *flags)
+    instead = commands.ours("preflight", *flags)
     if system.is_windows():
         return failed("gpu.none", f"checking a GPU needs Linux: {system.way_to_linux()}", instead)
-    host, driver = facts.host, facts.driver
     has_nvidia = bool(host.nvidia_devices or host.kernel_driver) or _shows_a_gpu(driver)
     if host.other_accelerator and (host.other_accelerator == "Jetson" or not has_nvidia):
         return failed("gpu.other-vendor", _OTHER_ACCELERATORS[host.other_accelerator], instead)
@@ -83,10 +81,8 @@ def mask_hides_all(driver: Driver) -> bool:
 
 
 @check("gpu.visible", title="CUDA_VISIBLE_DEVICES selects a GPU", needs=["driver.status"])
-def visible(facts: Facts) -> Finding:
-    if not facts.on_gpu:
-        return CPU_RUN
-    driver, offered = facts.driver, len(facts.gpus)
+def visible(driver: Driver) -> Finding:
+    offered = len(driver.visible)
     if driver.mask is None:
         return passed(f"CUDA offers {plural(offered, 'GPU')}")
     setting = f"CUDA_VISIBLE_DEVICES={driver.mask!r}"
@@ -108,15 +104,13 @@ def visible(facts: Facts) -> Finding:
         detail = (
             f"{setting} ends at {entries[offered]!r}: {offered} of {len(entries)} selected{valid}"
         )
-        return warned("gpu.hidden", detail, _select(facts.gpus))
+        return warned("gpu.hidden", detail, _select(driver.visible))
     return passed(f"{setting} selects {plural(offered, 'GPU')}")
 
 
 @check("gpu.free", title="No other process holds the GPU", needs=["gpu.visible"])
-def free(facts: Facts) -> Finding:
-    if not facts.on_gpu:
-        return CPU_RUN
-    gpus = facts.hardware.gpus
+def free(driver: Driver, hardware: Hardware, options: Options) -> Finding:
+    gpus = hardware.gpus
     findings = {gpu: finding for gpu in gpus if (finding := _occupied(gpu))}
     if not findings:
         known = [gpu.free for gpu in gpus if gpu.used is not None and gpu.free is not None]
@@ -124,8 +118,8 @@ def free(facts: Facts) -> Finding:
             return skipped("the driver does not say how much memory is in use")
         return passed(f"{size(min(known))} free" + (" or more on each" if len(known) > 1 else ""))
     worst = min(findings.values(), key=lambda finding: finding.status != "fail")
-    idle = tuple(gpu for gpu in facts.gpus if not _occupied(gpu))
-    if len(idle) >= (facts.options.cluster.processes if facts.options.cluster else 1):
+    idle = tuple(gpu for gpu in driver.visible if not _occupied(gpu))
+    if len(idle) >= (options.cluster.processes if options.cluster else 1):
         return replace(worst, fix=_select(idle))
     return worst
 

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 from gpuready.base.process import quote
 from gpuready.checks.framework import check
-from gpuready.checks.gpu import CPU_RUN
-from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import HARDWARE_HEAT, POWER_BRAKE, Gpu, slowdowns
+from gpuready.plan.hardware import Hardware
 
 REBOOT = "reboot the host; if that does not clear it, ask for another machine"
 FEW_LANES = 4
@@ -25,10 +24,8 @@ _RECOVERY_ACTIONS = {
 
 
 @check("gpu.health", title="The driver reports no faults", needs=["gpu.visible"])
-def health(facts: Facts) -> Finding | list[Finding]:
-    if not facts.on_gpu:
-        return CPU_RUN
-    driver, gpus = facts.driver, facts.hardware.gpus
+def health(driver: Driver, hardware: Hardware) -> Finding | list[Finding]:
+    gpus = hardware.gpus
     if driver.nvml.source != "NVML" or driver.nvml.state != "ok":
         return skipped("NVML is not available")
     findings = [finding for gpu in gpus for finding in faults(gpu)]

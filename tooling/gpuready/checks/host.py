@@ -8,15 +8,21 @@ import shutil
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpuready.base.commands import short_path
 from gpuready.base.console import size
 from gpuready.base.files import nearest_existing
-from gpuready.checks.framework import check
-from gpuready.checks.gpu import CPU_RUN
-from gpuready.facts import Facts
+from gpuready.checks.framework import CPU_RUN, check
+from gpuready.checks.stack import ELSEWHERE
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
-from gpuready.machine.host import is_network_volume
+from gpuready.machine.host import Host, is_network_volume
+from gpuready.plan.run_plan import RunPlan
+from gpuready.project import Project
+from gpuready.trainers.trainer import Trainer
+
+if TYPE_CHECKING:
+    from gpuready.model.files import ModelFiles
 
 _GIB = 2**30
 _ENOUGH_SHARED_MEMORY = _GIB  # Docker gives 64 MiB unless told otherwise
@@ -25,31 +31,38 @@ _PYTHON_AND_TORCH = _GIB
 _NEAR = 0.9
 
 
+@check("host.output", title="The output folder holds nothing in the run's way")
+def output(plan: RunPlan, trainer: Trainer) -> Finding:
+    if plan.hardware.is_elsewhere:
+        return ELSEWHERE
+    return trainer.judge_output(plan) or not_applicable(f"{trainer.title} takes any folder")
+
+
 @check("host.shm", title="/dev/shm is large enough")
-def shared_memory(facts: Facts) -> Finding:
-    if not facts.on_gpu:
+def shared_memory(host: Host, on_gpu: bool) -> Finding:
+    if not on_gpu:
         return CPU_RUN
-    if (total := facts.host.shared_memory) is None:
+    if (total := host.shared_memory) is None:
         return not_applicable("this system has no /dev/shm")
     if total < _ENOUGH_SHARED_MEMORY:
         detail = (
             f"/dev/shm has {size(total)}; NCCL and data loaders want {size(_ENOUGH_SHARED_MEMORY)}"
         )
         docker = "start the container with `--shm-size=8g`"
-        fix = docker if facts.host.in_container else "run `sudo mount -o remount,size=8G /dev/shm`"
+        fix = docker if host.in_container else "run `sudo mount -o remount,size=8G /dev/shm`"
         return warned("host.shm", detail, fix)
     return passed(f"/dev/shm has {size(total)}")
 
 
 @check("host.disk", title="The disk has room")
-def disk_without_recipe(facts: Facts) -> Finding:
-    free = shutil.disk_usage(facts.project.root).free
+def disk_without_config(project: Project) -> Finding:
+    free = shutil.disk_usage(project.root).free
     if free < _ENOUGH_DISK_FOR_ANY_RUN:
         detail = (
             f"{size(free)} is free here; even a small run wants {size(_ENOUGH_DISK_FOR_ANY_RUN)}"
         )
         return warned("host.disk", detail, "free some space")
-    return _unknown_quota([facts.project.root]) or passed(f"{size(free)} is free here")
+    return _unknown_quota([project.root]) or passed(f"{size(free)} is free here")
 
 
 def _unknown_quota(folders: Iterable[Path], need: str = "") -> Finding | None:
@@ -60,14 +73,13 @@ def _unknown_quota(folders: Iterable[Path], need: str = "") -> Finding | None:
     return None
 
 
-@check("host.disk", title="The disk has room", needs=["model.files"], after=["model.targets"])
-def disk(facts: Facts) -> Finding:
+@check("host.disk", title="The disk has room", after=["model.targets"])
+def disk(plan: RunPlan, model: ModelFiles) -> Finding:
     from gpuready.model.hub import cache_folder
     from gpuready.plan.memory import bytes_written
 
-    if facts.plan.hardware.is_elsewhere:
-        return not_applicable("the run is for another machine")
-    plan, model = facts.plan, facts.model
+    if plan.hardware.is_elsewhere:
+        return ELSEWHERE
     needs = {plan.output_dir.value: bytes_written(plan, model.weights.shapes)}
     if model.bytes_to_download:
         needs[cache_folder()] = model.bytes_to_download
@@ -96,22 +108,22 @@ def disk(facts: Facts) -> Finding:
     return _unknown_quota(disks.values(), f"{what} {size(needed.total())}; ") or fits
 
 
-@check("host.ram", title="There is enough RAM to load the model", needs=["model.files"])
-def memory(facts: Facts) -> Finding:
+@check("host.ram", title="There is enough RAM to load the model")
+def memory(plan: RunPlan, model: ModelFiles, host: Host, on_gpu: bool) -> Finding:
     """A floor: for a GPU run, weights pass through memory a tensor at a time."""
     from gpuready.plan.memory import least_for_weights, offloaded_bytes
 
-    weights, total = facts.model.weights, facts.host.memory
+    weights, total = model.weights, host.memory
     if total is None or not weights.shapes:
         return skipped("the size of the memory or of the model is unknown")
-    if facts.plan.hardware.is_elsewhere:
-        return not_applicable("the run is for another machine")
-    if facts.on_gpu:
+    if plan.hardware.is_elsewhere:
+        return ELSEWHERE
+    if on_gpu:
         each = 4 * max(map(math.prod, weights.shapes.values()))
     else:
-        each = least_for_weights(facts.plan, weights.shapes)
-    needed = (_PYTHON_AND_TORCH + each) * facts.plan.hardware.processes
-    needed += (offloaded := offloaded_bytes(facts.plan, weights.shapes))
+        each = least_for_weights(plan, weights.shapes)
+    needed = (_PYTHON_AND_TORCH + each) * plan.hardware.processes
+    needed += (offloaded := offloaded_bytes(plan, weights.shapes))
     what = "offloading needs" if offloaded else "loading the model needs"
     detail = f"{what} at least {size(needed)} of {size(total)}"
     if needed > _NEAR * total:

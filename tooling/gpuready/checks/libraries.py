@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuready.base.console import plural
-from gpuready.checks.commands import command_for
 from gpuready.checks.framework import check
-from gpuready.facts import Facts
+from gpuready.facts.commands import Commands
+from gpuready.facts.kernels import Kernels
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.machine import library_path
 from gpuready.machine.environment import Environment
@@ -22,8 +22,8 @@ _SYMBOLS_TELL_ALL = "libnvJitLink"
 @check(
     "torch.files", title="torch's files are whole", needs=["torch.installed"], after=["torch.arch"]
 )
-def files(facts: Facts) -> Finding:
-    environment, repair = facts.environment, command_for(facts, "fix-torch")
+def files(environment: Environment, commands: Commands) -> Finding:
+    repair = commands.ours("fix-torch")
     for damage in environment.damage:
         if damage.overwritten_by:
             name = os.path.basename(damage.file)
@@ -50,33 +50,32 @@ def _supplied_elsewhere(environment: Environment, file: str) -> bool:
 
 
 @check("torch.libraries", title="The loader finds torch's own libraries", needs=["torch.files"])
-def libraries(facts: Facts) -> Finding:
-    environment = facts.environment
+def libraries(environment: Environment, kernels: Kernels, commands: Commands) -> Finding:
     trace = environment.trace
     if trace is None:
-        return passed("torch loads") if facts.kernels_ran else skipped("the loader cannot be asked")
+        return passed("torch loads") if kernels.ran else skipped("the loader cannot be asked")
     intruders = _from_library_path(environment, trace)
     # Binding every symbol is slow, so it waits for a reason to doubt them.
     bound = (
         _bind(environment) if trace.problems or intruders or environment.unmet else None
     ) or trace
-    if bound.problems and (cause := _explain(facts, bound, intruders)):
+    if bound.problems and (cause := _explain(environment, commands, bound, intruders)):
         return cause
-    repair = command_for(facts, "fix-torch")
+    repair = commands.ours("fix-torch")
     if trace.problems:
         return failed("torch.damaged", f"torch cannot load: {trace.problems[0]}", repair)
-    doubt, copy = _doubt(facts, intruders)
+    doubt, copy = _doubt(environment, intruders)
     if bound.problems:  # a build may leave a symbol to a library that is loaded before it
         doubt = warned("torch.damaged", f"torch may not load: {bound.problems[0]}", repair)
-    if doubt and not facts.kernels_ran:
+    if doubt and not kernels.ran:
         of_cudnn = any("cudnn" in name for name in (copy, *bound.problems[:1]))
-        proven = of_cudnn and not facts.options.quick and "cudnn" in _last_words(facts)
+        proven = of_cudnn and not kernels.options.quick and "cudnn" in _last_words(kernels)
         return replace(doubt, status="fail") if proven else doubt
     return passed(f"the loader finds all {len(trace.loaded)} libraries")
 
 
-def _last_words(facts: Facts) -> str:
-    return f"{facts.launch.problem} {facts.launch.finished.stderr}".lower()
+def _last_words(kernels: Kernels) -> str:
+    return f"{kernels.launch.problem} {kernels.launch.finished.stderr}".lower()
 
 
 def _bind(environment: Environment, without: tuple[str, ...] = ()) -> Trace | None:
@@ -96,8 +95,10 @@ def _from_library_path(environment: Environment, trace: Trace) -> dict[Path, lis
     return {path: entries for path, entries in offers.items() if entries}
 
 
-def _explain(facts: Facts, trace: Trace, intruders: dict[Path, list[str]]) -> Finding | None:
-    environment, repair = facts.environment, command_for(facts, "fix-torch")
+def _explain(
+    environment: Environment, commands: Commands, trace: Trace, intruders: dict[Path, list[str]]
+) -> Finding | None:
+    repair = commands.ours("fix-torch")
     # A loader that met an unreadable file lists nothing, so every entry is then a suspect.
     entries = [e for variable in library_path.VARIABLES for e in library_path.entries(variable)]
     offering = [
@@ -133,9 +134,10 @@ def _shadowed(trace: Trace, mended: Trace, suspects: tuple[str, ...]) -> Finding
     return failed("torch.shadowed", f"{detail}: {problem}", fix)
 
 
-def _doubt(facts: Facts, intruders: dict[Path, list[str]]) -> tuple[Finding | None, str]:
+def _doubt(
+    environment: Environment, intruders: dict[Path, list[str]]
+) -> tuple[Finding | None, str]:
     """What has every symbol and may still clash once it runs, and that library's name."""
-    environment = facts.environment
     for name, own in environment.wheel_libraries.items():
         # cuDNN opens its parts by name later, so the trace does not show them.
         late = library_path.entries("LD_LIBRARY_PATH") if name.startswith("libcudnn_") else []
@@ -150,7 +152,7 @@ def _doubt(facts: Facts, intruders: dict[Path, list[str]]) -> tuple[Finding | No
             detail = (
                 f"torch was built with {demand.name}{demand.specifier}; {found.version} is older"
             )
-            fix = facts.interpreter.pip_install(f"{demand.name}{demand.specifier}")
+            fix = environment.interpreter.pip_install(f"{demand.name}{demand.specifier}")
             return warned("torch.mixed-cuda", detail, fix), demand.name
     return None, ""
 

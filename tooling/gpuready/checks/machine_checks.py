@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from gpuready.checks import (
+    bitsandbytes,
+    config,
     driver,
     gpu,
     health,
@@ -20,6 +22,7 @@ from gpuready.facts import Facts
 
 MACHINE_CHECKS: tuple[Check[Facts], ...] = (
     python.version,
+    config.valid,  # what it asks for decides which GPUs and packages are judged
     gpu.present,
     driver.status,
     gpu.visible,
@@ -37,7 +40,7 @@ MACHINE_CHECKS: tuple[Check[Facts], ...] = (
     proof.kernel,
     stack.installed,
     stack.versions,
-    stack.bitsandbytes,
+    bitsandbytes.binary,
     triton.compiler,
     proof.stack_works,
     host.shared_memory,

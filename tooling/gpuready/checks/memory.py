@@ -6,67 +6,68 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gpuready.base.console import say, size
-from gpuready.checks.cache import call_cached
+from gpuready.base.console import size
 from gpuready.checks.framework import check
 from gpuready.checks.proof import QUICK
-from gpuready.checks.rehearsal import worker_failure
-from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, skipped, skipped_for, warned
+from gpuready.machine.host import Host
+from gpuready.machine.proofs import Proofs
 from gpuready.model.errors import ModelError
 from gpuready.model.layers import is_quantized_on_loading
 from gpuready.plan.memory import Estimate, least_on_each_gpu, smaller_runs, tensor_budget
 from gpuready.plan.run_plan import RunPlan, Setting, Sharding
 from gpuready.plan.sharding import on_each_gpu
+from gpuready.trainers.trainer import Trainer
 from gpuready.workers import client
 from gpuready.workers.messages.training import MEMORY_TRACE, Trace, TraceRequest
 
 if TYPE_CHECKING:
+    from gpuready.data.scan import DataScan
     from gpuready.model.files import ModelFiles
 
 _TITLE = "A training step fits in memory"
 NEAR = 0.9
 _AMPLE = 0.6  # of the free memory: a step that needs no more does without checkpointing
 _SHORTEST_USEFUL_ROW = 128
-_UNKNOWN = skipped("the free memory is unknown")
 _LARGER = "use a smaller model or more memory"
 _NO_POOLING = ", without which cards do not pool their memory"
 _FSDP = Sharding(library=Setting("fsdp", ""), stage=3)
 
 
-@check("run.memory", title=_TITLE, needs=["model.files"], after=["gpu.free", "config.gpu"])
-def weights_fit(facts: Facts) -> Finding:
+@check("run.memory", title=_TITLE, after=["gpu.free", "config.gpu"])
+def weights_fit(plan: RunPlan, model: ModelFiles, host: Host) -> Finding:
     """What `--quick` can say without a trace."""
-    if not (free := _free_memory(facts)):
-        return _UNKNOWN
-    return _weights_too_large(facts.plan, facts.model, free) or QUICK
+    free = _free_memory(plan, host)
+    return (_weights_too_large(plan, model, free) if free else None) or QUICK
 
 
-@check("run.memory", title=_TITLE, needs=["stack.works", "config.recipe"], after=["config.gpu"])
-def _fits(facts: Facts) -> Finding:
-    if (model := _described_model(facts)) is None:
-        return skipped_for("model.files")
-    if not (free := _free_memory(facts)):
-        return _UNKNOWN
-    plan, length = facts.plan, _longest_row(facts)
+# Missing data or weights do not keep a user from asking what would fit.
+@check(
+    "run.memory",
+    title=_TITLE,
+    needs=["stack.works"],
+    after=["config.gpu"],
+    unless_failed=["model.targets"],
+)
+def fits(plan: RunPlan, trainer: Trainer, host: Host, proofs: Proofs) -> Finding:
+    try:
+        model = _described_model(trainer, plan)
+    except ModelError as error:
+        return skipped_for(error.code)
+    if not (free := _free_memory(plan, host)):
+        return skipped("the free memory is unknown")
+    length = _longest_row(plan, trainer.scan(plan))
     if obstacle := _beyond_a_trace(plan, model, length):
         return _lower_bound(plan, model, free, obstacle)
     may_do_without = plan.chooses_checkpointing and _least(plan, model) <= _AMPLE * free
     plans = [plan.without_checkpointing(), plan] if may_do_without else [plan]
-    reply = _trace(
-        facts, model, [(each, length) for each in plans], _AMPLE * free * (not plan.sharding)
-    )
-    # Another trainer may know better, and a model without weights has failed already.
-    if reply.error and not facts.trainer and model.weights.shapes:
-        failure = worker_failure(facts, reply)
-        if not str(failure.code).startswith("stack."):  # what training imports is rehearsed
-            return failure
+    enough = 0 if plan.sharding else _AMPLE * free
+    reply = _trace(proofs, model, [(each, length) for each in plans], enough)
     if obstacle := reply.problem or reply.answers[-1]["obstacle"]:
         return _lower_bound(plan, model, free, f"a step cannot be traced: {obstacle}")
     trace, estimate = reply.answers[-1], _estimate(plans[0], model, length, reply.answers[0])
     if may_do_without and estimate.total <= _AMPLE * free:
-        facts.do_without_checkpointing()
-        plan, trace = facts.plan, reply.answers[0]
+        plan, trace = plans[0], reply.answers[0]
     estimate = _estimate(plan, model, length, trace)
     share = f"{size(estimate.total)} of {size(free)}"
     detail = f"{length:,} tokens a row need {share} {_where(plan)}: {estimate.describe()}"
@@ -74,23 +75,18 @@ def _fits(facts: Facts) -> Finding:
     finding = passed(detail, gist=f"{share} {kind}, for rows of {length:,} tokens")
     if estimate.total > NEAR * free:
         report = failed if estimate.total > free else warned
-        fix = _remedy(facts, model, length, free)
+        fix = _remedy(proofs, plan, model, length, free)
         fix += _more_cards(plan, model, length, trace, free)
         finding = report("run.out-of-memory", detail, fix)
     figures = {"total": estimate.total, "available": free, "length": length}
-    return replace(finding, figures={"memory": estimate.parts | figures})
+    chosen = {"gradient_checkpointing": plan.gradient_checkpointing.value}
+    return replace(finding, figures={"memory": estimate.parts | figures, **chosen})
 
 
-# Missing data or weights do not keep a user from asking what would fit.
-fits = replace(_fits, unless_failed=("model.targets", "run.rehearsal"))
-fits_for_trainer = replace(_fits, unless_failed=("model.targets",))
-
-
-def _free_memory(facts: Facts) -> int | None:
-    gpus = facts.plan.gpus
-    if gpus or facts.on_gpu:
-        return min((gpu.free or 0 for gpu in gpus), default=None)
-    return facts.host.memory and facts.host.memory // facts.plan.hardware.processes
+def _free_memory(plan: RunPlan, host: Host) -> int | None:
+    if plan.gpus or plan.hardware.driver:
+        return min((gpu.free or 0 for gpu in plan.gpus), default=None)
+    return host.memory and host.memory // plan.hardware.processes
 
 
 def _where(plan: RunPlan) -> str:
@@ -139,7 +135,7 @@ def _least(plan: RunPlan, model: ModelFiles) -> int:
 
 
 def _trace(
-    facts: Facts, model: ModelFiles, runs: Sequence[tuple[RunPlan, int]], enough: float
+    proofs: Proofs, model: ModelFiles, runs: Sequence[tuple[RunPlan, int]], enough: float
 ) -> client.Reply[Trace]:
     """Each plan with rows of that length in turn, until one needs no more than `enough`."""
     from gpuready.plan.jobs import traced_step
@@ -148,13 +144,12 @@ def _trace(
         "steps": [traced_step(plan, model, length) for plan, length in runs],
         "budget": tensor_budget(enough),
     }
-    return call_cached(
-        facts,
+    return proofs.call(
         MEMORY_TRACE,
         request,
         depends_on=model.config,
         env=client.WITHOUT_GPU,
-        announce=lambda: say("Tracing the memory of a training step..."),
+        announce="Tracing the memory of a training step...",
     )
 
 
@@ -164,44 +159,41 @@ def _estimate(plan: RunPlan, model: ModelFiles, length: int, trace: Trace) -> Es
     return on_each_gpu(plan, traced_step(plan, model, length), trace)
 
 
-def _described_model(facts: Facts) -> ModelFiles | None:
+def _described_model(trainer: Trainer, plan: RunPlan) -> ModelFiles:
     """A folder with only a config.json cannot be trained, but is enough to ask what would fit."""
     from gpuready.model.files import ModelFiles
     from gpuready.model.weights import Weights
 
+    name = plan.base_model.value
     try:
-        return facts.model if facts.model.config else None
+        model = trainer.model
     except ModelError:
-        name = facts.plan.base_model.value
-        bare = ModelFiles(name, facts.project.resolve(name), Weights({}, {}))
-    try:
-        return bare if bare.config else None
-    except ModelError:
-        return None
+        model = ModelFiles(name, trainer.project.resolve(name), Weights({}, {}))
+        if not (model.folder / "config.json").exists():
+            raise
+    model.config  # noqa: B018  # raises, if it cannot be read
+    return model
 
 
-def _longest_row(facts: Facts) -> int:
+def _longest_row(plan: RunPlan, data: DataScan) -> int:
     """Before there is data, the longest that there could be: 0 if there is no limit."""
-    limit = facts.plan.max_seq_length.value or 0
-    if facts.trainer:
-        totals = None if facts.plan.fills_rows and limit else facts.rows.totals
-        return totals.longest if totals and totals.complete and totals.longest else limit
-    try:
-        lengths = [length for scan in facts.scans.both for length in scan.summary.lengths]
-    except FileNotFoundError:
+    limit = plan.max_seq_length.value or 0
+    totals = None if plan.fills_rows and limit else data.totals
+    if not (totals and totals.complete and totals.longest):
         return limit
-    return min(max(lengths, default=limit), limit)
+    _, evaluation = data.divided
+    return max(totals.longest, int(evaluation["longest"][evaluation["kept"]].max(initial=0)))
 
 
-def _remedy(facts: Facts, model: ModelFiles, length: int, free: int) -> str:
+def _remedy(proofs: Proofs, plan: RunPlan, model: ModelFiles, length: int, free: int) -> str:
     """The first change that the trace shows to fit."""
-    smaller = list(smaller_runs(facts.plan, length, _SHORTEST_USEFUL_ROW))
+    smaller = list(smaller_runs(plan, length, _SHORTEST_USEFUL_ROW))
     # The worker can stop at the first that fits only where its trace is the whole estimate.
-    is_whole = facts.plan.lora is not None and facts.plan.sharding is None
+    is_whole = plan.lora is not None and plan.sharding is None
     # If the last and smallest does not fit, none does, and the others need not be traced.
     for tried in (smaller[-1:], smaller):
         runs = [(run.plan, run.length or length) for run in tried]
-        traces = _trace(facts, model, runs, NEAR * free * is_whole).answers if runs else []
+        traces = _trace(proofs, model, runs, NEAR * free * is_whole).answers if runs else []
         needs = {
             run.edits: _estimate(run.plan, model, run.length or length, trace).total
             for run, trace in zip(tried, traces, strict=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import socket
 from collections import Counter
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import msgspec
 from gpuready.base.console import plural, say, size
 from gpuready.base.errors import UserError
 from gpuready.base.files import fingerprint
+from gpuready.data.outputs import Outputs
 from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, passed, skipped, skipped_for, warned
 from gpuready.machine.stack import STACK
@@ -74,7 +74,10 @@ def _judge(facts: Facts, cause: Finding | None) -> tuple[list[Finding], Finding]
 
 
 def _own_report(facts: Facts, cause: Finding | None) -> NodeReport:
-    packages, recipe = facts.environment.packages, facts.recipe_if_any
+    packages, recipe = (
+        facts.environment.packages,
+        facts.project.loaded and facts.project.loaded.recipe,
+    )
     compared: dict[str, str | None] = {
         "device": facts.options.device,
         "driver": facts.driver.version if facts.on_gpu else None,
@@ -87,8 +90,7 @@ def _own_report(facts: Facts, cause: Finding | None) -> NodeReport:
             if section in ("model", "quantization", "lora", "training"):
                 compared |= {f"{section}.{key}": str(value) for key, value in settings.items()}
         del compared["training.output_dir"]
-        with contextlib.suppress(FileNotFoundError):  # which is then this node's cause
-            compared["data"] = fingerprint(facts.scans.hashes)[:8]
+        compared["data"] = fingerprint(Outputs.of(facts.project, recipe.data).hashes())[:8]
     problem = f"[{cause.code or cause.id}] {cause.detail}" if cause else None
     return {"node": 0, "host": socket.gethostname(), "cause": problem, "facts": compared}
 

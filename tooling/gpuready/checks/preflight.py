@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gpuready.base.errors import UserError
 from gpuready.base.suggestions import suggest
-from gpuready.checks import host
+from gpuready.checks import config, host
 from gpuready.checks.framework import Check, require_distinct_ids, run_checks, with_prerequisites
 from gpuready.checks.machine_checks import MACHINE_CHECKS
 from gpuready.checks.user_checks import named_checks
@@ -21,9 +21,9 @@ MACHINE_FAMILIES = ("python", "gpu", "driver", "torch")
 
 def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Report:
     if facts.options.for_gpu and facts.project.recipe_path is None:
-        facts.project.require_recipe()
+        facts.plan  # noqa: B018  # raises, and offers the config that was probably meant
     findings = gather(facts, [*own_checks, *named_checks(facts)])
-    if facts.options.cluster and not facts.trainer:
+    if facts.options.cluster and facts.trainer.joins_nodes:
         from gpuready.checks.nodes import check_nodes
 
         across = check_nodes(facts, root_cause(findings, facts.options))
@@ -31,19 +31,18 @@ def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Repo
             replace(finding, ignored=finding.code in _ignored(facts)) for finding in across
         ]
     notes, details = _notes(facts, findings) if facts.project.recipe_path else ([], [])
-    return conclude("preflight", facts, findings, notes, details)
+    return conclude("preflight", facts, findings, notes, details, _ignored(facts))
 
 
 def _notes(facts: Facts, findings: Sequence[Finding]) -> tuple[list[str], list[str]]:
     """Those to show, which help with a problem that was found, and those for `--verbose`."""
-    from gpuready.checks import data, duration, memory, trainer_data
+    from gpuready.checks import data, duration, memory
 
     notes: list[str] = []
     details: list[str] = []
     lengths = {finding.status for finding in findings if finding.id == data.length.id}
     if lengths & {"pass", "warn", "fail"}:
-        histogram = (trainer_data if facts.trainer else data).length_histogram(facts)
-        (details if lengths == {"pass"} else notes).append(histogram)
+        (details if lengths == {"pass"} else notes).append(data.length_histogram(facts.data))
     if cards := duration.cards_that_fit(facts, findings):
         fits = any(f.id == memory.fits.id and f.status == "pass" for f in findings)
         notes += [cards.line] if fits else [cards.table]
@@ -71,29 +70,32 @@ def gather(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> list[Findin
 
 
 def _built_in(facts: Facts) -> tuple[Check[Facts], ...]:
+    """All those whose inputs the project has."""
     if facts.project.recipe_path is None:
-        return (*MACHINE_CHECKS, host.disk_without_recipe)
+        return (*MACHINE_CHECKS, host.disk_without_config)
     from gpuready.checks import memory
-    from gpuready.checks.config_checks import RECIPE_CHECKS, TRAINER_CHECKS
+    from gpuready.checks.config_checks import CONFIG_CHECKS
 
-    checks = TRAINER_CHECKS if facts.project.other_config else MACHINE_CHECKS + RECIPE_CHECKS
-    if facts.options.quick:
-        return tuple(memory.weights_fit if c.id == memory.fits.id else c for c in checks)
-    return checks
+    return tuple(
+        memory.weights_fit if item is memory.fits and facts.options.quick else item
+        for item in (*MACHINE_CHECKS, *CONFIG_CHECKS)
+        if facts.project.loaded or "recipe" not in item.inputs
+    )
 
 
 def _ignored(facts: Facts) -> set[str]:
-    recipe = facts.recipe_if_any
+    recipe = facts.project.loaded and facts.project.loaded.recipe
     return {*facts.options.ignore, *(recipe.preflight.ignore if recipe else ())}
 
 
 def _select(checks: Sequence[Check[Facts]], only: Sequence[str], has_config: bool) -> set[str]:
     """`only` holds families or whole ids."""
+    checks = [item for item in checks if has_config or item is not config.valid]
     if not only:
         return {item.id for item in checks}
-    from gpuready.checks.config_checks import RECIPE_CHECKS, TRAINER_CHECKS
+    from gpuready.checks.config_checks import CONFIG_CHECKS
 
-    every = [item.id for item in (*MACHINE_CHECKS, *RECIPE_CHECKS, *TRAINER_CHECKS, *checks)]
+    every = [item.id for item in (*MACHINE_CHECKS, *CONFIG_CHECKS, *checks)]
     families = list(dict.fromkeys(name.partition(".")[0] for name in every))
     wanted: set[str] = set()
     for name in only:
@@ -105,7 +107,7 @@ def _select(checks: Sequence[Check[Facts]], only: Sequence[str], has_config: boo
             if has_config:
                 raise UserError(f"--only {name} does not apply to this config", "leave it out")
             raise UserError(
-                f"--only {name} needs a recipe, and there is none here", "name one with --config"
+                f"--only {name} needs a config, and there is none here", "name one with --config"
             )
         wanted |= found
     return wanted

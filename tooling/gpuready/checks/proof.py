@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from gpuready.checks.commands import (
-    command_for,
-    lacking_from_python,
-    mend_import,
-    reinstall_bitsandbytes,
-)
+from typing import TYPE_CHECKING
+
 from gpuready.checks.framework import check
-from gpuready.checks.stack import needs_bitsandbytes
 from gpuready.checks.variables import blame_variables
-from gpuready.facts import WORKER_TIMEOUT, Facts
-from gpuready.findings import Finding, failed, passed, skipped
-from gpuready.machine.stack import STACK
+from gpuready.facts.commands import Commands, lacking_from_python
+from gpuready.facts.kernels import Kernels
+from gpuready.facts.options import Options
+from gpuready.findings import Finding, failed, left_out, passed
+from gpuready.machine.proofs import WORKER_TIMEOUT
+from gpuready.plan.hardware import Hardware
+from gpuready.trainers.trainer import Reading, Trainer
 from gpuready.workers import client
 from gpuready.workers.messages.proofs import NF4_STAGE, STACK_TRIAL, StackRequest
 
-QUICK = skipped("--quick imports no torch")
+if TYPE_CHECKING:
+    from gpuready.machine.environment import Environment
+
+QUICK = left_out("--quick imports no torch")
+# The module of each package that a run may need, and that only works beside a GPU.
+_GPU_MODULES = {
+    "flash-attn": "flash_attn", "liger-kernel": "liger_kernel", "xformers": "xformers.ops",
+    "torchao": "torchao",
+}  # fmt: skip
 
 
 @check(
@@ -26,41 +33,41 @@ QUICK = skipped("--quick imports no torch")
     needs=["torch.installed"],
     after=["gpu.health", "gpu.free", "torch.variables", "torch.companions"],
 )
-def imports(facts: Facts) -> Finding:
-    if facts.options.quick:
+def imports(kernels: Kernels, options: Options, commands: Commands) -> Finding:
+    if options.quick:
         return QUICK
-    launch = facts.launch
+    launch = kernels.launch
     if not launch.answers:
-        fix = lacking_from_python(launch.error) or command_for(facts, "fix-torch")
+        fix = lacking_from_python(launch.error) or commands.ours("fix-torch")
         detail = f"`import torch` fails: {launch.problem}"
-        return blame_variables(facts) or failed("torch.damaged", detail, fix)
+        return blame_variables(kernels) or failed("torch.damaged", detail, fix)
     return passed(f"torch {launch.answers[0]['version']} imports")
 
 
 @check("gpu.kernel", title="Kernels launch and give the right results", needs=["torch.import"])
-def kernel(facts: Facts) -> Finding:
-    launch, expected = facts.launch, len(facts.hardware.gpus) if facts.on_gpu else 1
+def kernel(kernels: Kernels, hardware: Hardware, commands: Commands) -> Finding:
+    launch, expected = kernels.launch, len(hardware.gpus) if hardware.driver else 1
     if launch.problem:
-        return blame_variables(facts) or kernel_failure(
-            facts, f"on {launch.stage}: {launch.problem}"
+        return blame_variables(kernels) or kernel_failure(
+            commands, f"on {launch.stage}: {launch.problem}"
         )
     devices = launch.result()["devices"]
     if len(devices) < expected:
         detail = f"torch sees {len(devices)} of the {expected} GPUs that the driver offers"
-        return kernel_failure(facts, detail)
+        return kernel_failure(commands, detail)
     return passed(f"kernels give the right results on {', '.join(devices)}")
 
 
-def kernel_failure(facts: Facts, detail: str, otherwise: str | None = None) -> Finding:
+def kernel_failure(commands: Commands, detail: str, otherwise: str | None = None) -> Finding:
     from gpuready.findings.signatures import recognise
 
     signature = recognise(detail)
     code = signature.code if signature else "gpu.kernel-failed"
     if signature and code.startswith("torch."):
-        return failed(code, detail, signature.fix() or command_for(facts, "fix-torch"))
+        return failed(code, detail, signature.fix() or commands.ours("fix-torch"))
     if code in ("gpu.busy", "run.out-of-memory"):  # these kernels need almost no memory
         return failed("gpu.busy", detail, "stop what `nvidia-smi` shows to be using the GPU")
-    fix = otherwise or command_for(facts, "gpu-check", "--device", facts.options.device)
+    fix = otherwise or commands.ours("gpu-check", "--device", commands.options.device)
     return failed(code if code.startswith("gpu.") else "gpu.kernel-failed", detail, fix)
 
 
@@ -70,18 +77,22 @@ def kernel_failure(facts: Facts, detail: str, otherwise: str | None = None) -> F
     needs=["stack.versions", "gpu.kernel"],
     after=["stack.bitsandbytes", "stack.compiler"],
 )
-def stack_works(facts: Facts) -> Finding:
-    return try_stack(facts, [*STACK], needs_bitsandbytes(facts))
-
-
-def try_stack(facts: Facts, modules: list[str], nf4: bool) -> Finding:
-    request: StackRequest = {"packages": modules, "device": facts.options.device, "nf4": nf4}
+def stack_works(
+    reading: Reading,
+    trainer: Trainer,
+    environment: Environment,
+    hardware: Hardware,
+    commands: Commands,
+) -> Finding:
+    plan, packages = reading.plan, environment.packages
+    wanted = [n for need in plan.needs for n in need.packages if n in packages] if plan else []
+    modules = [name for name in trainer.imports if name in packages]
+    modules += [_GPU_MODULES[name] for name in wanted if name in _GPU_MODULES and hardware.driver]
+    nf4 = "bitsandbytes" in packages and (plan is None or plan.needs_bitsandbytes)
+    request: StackRequest = {"packages": modules, "device": hardware.local_device, "nf4": nf4}
+    python = environment.interpreter.executable
     reply = client.call(
-        facts.interpreter.executable,
-        STACK_TRIAL,
-        request,
-        timeout=WORKER_TIMEOUT,
-        env=facts.hardware.variables,
+        python, STACK_TRIAL, request, timeout=WORKER_TIMEOUT, env=hardware.variables
     )
     if not reply.problem:
         return passed(
@@ -90,5 +101,5 @@ def try_stack(facts: Facts, modules: list[str], nf4: bool) -> Finding:
     detail = f"{reply.stage} fails: {reply.problem}"
     in_bitsandbytes = reply.error and "bitsandbytes" in reply.error["modules"]
     if (reply.stage == NF4_STAGE or in_bitsandbytes) and not lacking_from_python(reply.error):
-        return failed("stack.bitsandbytes", detail, reinstall_bitsandbytes(facts))
-    return failed("stack.incompatible", detail, mend_import(facts, reply.error))
+        return failed("stack.bitsandbytes", detail, commands.reinstall_bitsandbytes())
+    return failed("stack.incompatible", detail, commands.import_error_fix(reply.error, wanted))

@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from gpuready.checks.framework import check
-from gpuready.facts import Facts
+from gpuready.data.guard import Case, GuardFailed, disagreements, read_probes
+from gpuready.data.record import BadFile
 from gpuready.findings import Finding, Place, failed, not_applicable, passed
+from gpuready.project import Project
+from gpuready.recipe.schema import Recipe
 
-if TYPE_CHECKING:
-    from gpuready.data.guard import Case
 
-
-@check("safety.probes", title="The guard blocks and allows what it must", needs=["config.recipe"])
-def probes(facts: Facts) -> Iterator[Finding]:
-    from gpuready.data.guard import GuardFailed, disagreements, read_probes
-    from gpuready.data.record import BadFile
-
-    if (safety := facts.recipe.safety) is None:
+@check("safety.probes", title="The guard blocks and allows what it must")
+def probes(recipe: Recipe, project: Project, any_python: Path) -> Iterator[Finding]:
+    if (safety := recipe.safety) is None:
         yield not_applicable("the recipe has no safety section")
         return
-    path = facts.project.resolve(safety.probes)
+    path = project.resolve(safety.probes)
     try:
         cases = read_probes(path)
-        wrong = list(disagreements(facts.project, facts.any_python, safety, cases))
+        wrong = list(disagreements(project, any_python, safety, cases))
     except (BadFile, GuardFailed) as error:
         place = error.place if isinstance(error, GuardFailed) else Place.of(path, error.line)
         yield failed("safety.bypassed", error.message, error.fix, [place])

@@ -1,65 +1,83 @@
-"""Is the training stack there, and do its files say that it can work?"""
+"""Is the trainer installed, with the packages and versions that this run needs?"""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gpuready.base.commands import short_path
+from packaging.requirements import Requirement
+
 from gpuready.base.process import Command
-from gpuready.checks.commands import (
-    command_for,
-    install_beside_torch,
-    install_tested_set,
-    reinstall_bitsandbytes,
-)
 from gpuready.checks.framework import check
-from gpuready.checks.gpu import CPU_RUN
-from gpuready.facts import Facts
-from gpuready.findings import Finding, failed, not_applicable, passed, warned
-from gpuready.machine import stack
-from gpuready.machine.architectures import listed, read_architectures
-from gpuready.machine.gpu import Pair, dotted
-from gpuready.machine.packages import Package
+from gpuready.facts.commands import Commands
+from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
+from gpuready.machine.packages import Packages, parse_version, satisfies
+from gpuready.machine.stack import CORE, FOR_TRACING, conflicts
+from gpuready.plan.run_plan import Need, RunPlan
+from gpuready.trainers.trainer import Reading, Trainer
 
-_FIRST_TO_SHARD = (2, 7)  # with the FSDP2 calls that we make
-_TESTED_SHARDING = ">=2.13"
-_FIRST_TO_TRY_NEIGHBOURS = (0, 50)  # older bitsandbytes needs a binary for the exact CUDA version
+if TYPE_CHECKING:
+    from gpuready.machine.environment import Environment
+    from gpuready.machine.torch_build import TorchBuild
+    from gpuready.model.files import ModelFiles
+    from gpuready.trainers.source import Source
 
-
-def needs_bitsandbytes(facts: Facts) -> bool:
-    plan = facts.plan_if_any
-    return plan is None or plan.needs_bitsandbytes
-
-
-@check("stack.installed", title="The training stack is installed", needs=["torch.installed"])
-def installed(facts: Facts) -> Finding:
-    packages = facts.environment.packages
-    if missing := stack.missing(packages):
-        fix = facts.project.command("setup", "--python", short_path(facts.interpreter.executable))
-        return failed("stack.missing", f"not installed: {', '.join(missing)}", fix)
-    found = [str(packages[name]) for name in stack.STACK]
-    return _recipes_needs(facts) or passed(", ".join(found), gist=", ".join(found[:3]))
+ELSEWHERE = not_applicable("the run is for another machine")
+_COMPILED = ("flash-attn", "flash-attn-3", "sageattention")
+_CUT_CROSS_ENTROPY = (
+    "cut-cross-entropy[transformers] @ git+https://github.com/axolotl-ai-cloud/ml-cross-entropy.git"
+)
 
 
-def _recipes_needs(facts: Facts) -> Finding | None:
-    if (plan := facts.plan_if_any) is None or plan.hardware.is_elsewhere:
-        return None
-    if plan.sharding and facts.torch.version.release < _FIRST_TO_SHARD:
-        detail = (
-            f"sharding needs torch {dotted(_FIRST_TO_SHARD)} or later, and this is {facts.torch}"
-        )
-        repair = command_for(facts, "fix-torch", "--torch", _TESTED_SHARDING)
-        return failed("stack.incompatible", detail, repair, plan.sharding.library.where)
-    for need in (need for need in plan.needs if need.setting is not plan.attention):
-        if not any(name in facts.environment.packages for name in need.packages):
-            fix = f"run `{install_beside_torch(facts, need.packages[0])}`, or {need.way_out}"
-            detail = f"{need.name} needs {need.packages[0]}, which is not installed"
-            return failed("stack.missing", detail, fix, need.setting.where)
-        if "wandb" in need.packages and not _can_reach_wandb():
-            fix = f"run `wandb login`, set WANDB_API_KEY or WANDB_MODE=offline, or {need.way_out}"
-            return failed("config.bad-value", "wandb is not logged in", fix, need.setting.where)
+@check(
+    "stack.installed",
+    title="The trainer and the packages that the run needs are installed",
+    needs=["torch.installed", "config.recipe"],
+)
+def installed(
+    reading: Reading, trainer: Trainer, environment: Environment, commands: Commands
+) -> Iterable[Finding]:
+    plan, packages = reading.plan, environment.packages
+    needs = [need for need in plan.needs if need.packages] if plan else []
+    if plan and plan.hardware.is_elsewhere:
+        if missing := [name for name in FOR_TRACING if name not in packages]:
+            detail = f"tracing memory needs {', '.join(missing)}"
+            return [failed("stack.missing", detail, commands.install_missing(missing))]
+        names = sorted({need.packages[0] for need in needs})
+        return [passed(f"that machine will need {', '.join([trainer.name, *names])}")]
+    if missing := lacking(trainer, plan, packages):
+        detail = f"not installed: {', '.join(Requirement(line).name for line in missing)}"
+        findings = [failed("stack.missing", detail, commands.install_missing(missing))]
+    else:
+        findings = []
+    if trainer.package not in missing:
+        findings += filter(None, (_unmet(need, packages, trainer, commands) for need in needs))
+    used = (trainer.package, *trainer.imports, *(name for need in needs for name in need.packages))
+    found = [str(packages[name]) for name in dict.fromkeys(used) if name and name in packages]
+    return findings or [passed(", ".join(found), gist=", ".join(found[:3]))]
+
+
+def lacking(trainer: Trainer, plan: RunPlan | None, packages: Packages) -> list[str]:
+    """The requirements without which the run cannot start, even in miniature."""
+    missing = trainer.missing(packages)
+    if plan and plan.needs_bitsandbytes and "bitsandbytes" not in (*packages, *missing):
+        missing.append(_as_trainer_asks(trainer.source, "bitsandbytes"))
+    return missing
+
+
+def _unmet(need: Need, packages: Packages, trainer: Trainer, commands: Commands) -> Finding | None:
+    if not any(name in packages for name in need.packages):
+        detail = f"{need.name} needs {need.packages[0]}, which is not installed"
+        detail += ", so the run goes without it" if need.is_optional else ""
+        fix = f"run `{_install(need.packages[0], trainer.source, commands)}`, or {need.way_out}"
+        report = warned if need.is_optional else failed
+        return report("stack.missing", detail, fix, need.setting.where)
+    if need.logs_in and not _can_reach_wandb():
+        fix = f"run `wandb login`, set WANDB_API_KEY or WANDB_MODE=offline, or {need.way_out}"
+        return failed("config.bad-value", "wandb is not logged in", fix, need.setting.where)
     return None
 
 
@@ -73,72 +91,105 @@ def _can_reach_wandb() -> bool:
     )
 
 
+def _install(name: str, source: Source | None, commands: Commands) -> Command:
+    if name == "cut-cross-entropy":  # axolotl takes only its fork, at the commit that it names
+        plugin = source and source.file("axolotl/integrations/cut_cross_entropy/__init__.py")
+        commit = plugin and re.search(rb"ml-cross-entropy\.git(@\w+)", plugin.read_bytes())
+        return commands.install(_CUT_CROSS_ENTROPY + (commit[1].decode() if commit else ""))
+    flags = ["--no-build-isolation"] if name in _COMPILED else []
+    return commands.install(*flags, _as_trainer_asks(source, name))
+
+
+def _as_trainer_asks(source: Source | None, name: str) -> str:
+    """With the range that the trainer declares for it, even in an extra."""
+    for line in source.package.declared if source else ():
+        if re.match(rf"{name.replace('-', '[-_]')}\s*[<>=!~]", line, re.IGNORECASE):
+            return name + str(Requirement(line).specifier)
+    return name
+
+
 @check(
     "stack.versions",
-    title="The stack's versions work together",
+    title="The installed versions work together",
     needs=["stack.installed"],
     after=["torch.arch"],
 )
-def versions(facts: Facts) -> Finding:
-    if conflicts := list(stack.conflicts(facts.environment.packages, facts.torch.version)):
-        return failed("stack.incompatible", "; ".join(conflicts), install_tested_set(facts))
-    return passed("they accept this torch and each other")
+def versions(
+    reading: Reading,
+    trainer: Trainer,
+    environment: Environment,
+    torch: TorchBuild,
+    commands: Commands,
+) -> Iterable[Finding]:
+    if reading.plan and reading.plan.hardware.is_elsewhere:
+        return [ELSEWHERE]
+    findings = list(_outside_ranges(trainer, environment, commands))
+    for need in reading.plan.needs if reading.plan else ():
+        if need.torch and torch.version.release < parse_version(need.torch).release:
+            detail = f"{need.name} needs torch {need.torch} or later, and this is {torch}"
+            repair = commands.ours("fix-torch", "--torch", f">={need.torch}")
+            findings.append(failed("stack.incompatible", detail, repair, need.setting.where))
+        findings += _built_for_another_torch(need, environment) if torch.cuda else ()
+    if not findings and (found := list(conflicts(environment.packages, torch.version))):
+        return [failed("stack.incompatible", "; ".join(found), commands.install_tested_set())]
+    return findings or [passed("they accept this torch and each other")]
 
 
-@check(
-    "stack.bitsandbytes",
-    title="bitsandbytes has a binary for this CUDA and GPU",
-    needs=["stack.installed", "torch.arch"],
-)
-def bitsandbytes(facts: Facts) -> Finding:
-    if not facts.on_gpu or facts.torch.cuda is None:
-        return CPU_RUN
-    if facts.trainer and not needs_bitsandbytes(facts):
-        return not_applicable("the run does not use it")
-    package = facts.environment.packages["bitsandbytes"]
-    report = failed if needs_bitsandbytes(facts) else warned
-    override = os.environ.get("BNB_CUDA_VERSION")
-    binaries = _binaries(package)
-    binary = _choose(package, binaries, facts.torch.cuda, override)
-    if binary is None and override is not None:
-        detail = (
-            f"BNB_CUDA_VERSION={override!r} names no CUDA {facts.torch.cuda[0]} binary of {package}"
-        )
-        return report("stack.bitsandbytes", detail, Command("unset BNB_CUDA_VERSION"))
-    if binary is None:
-        found = ", ".join(map(dotted, sorted(binaries))) or "none"
-        detail = f"{package} has binaries for CUDA {found}; torch needs {dotted(facts.torch.cuda)}"
-        return report("stack.bitsandbytes", detail, reinstall_bitsandbytes(facts))
-    architectures = read_architectures(binary)
-    for gpu in facts.hardware.gpus if architectures else ():
-        if gpu.capability and not any(a.runs_on(gpu.capability) for a in architectures):
+def _outside_ranges(
+    trainer: Trainer, environment: Environment, commands: Commands
+) -> Iterator[Finding]:
+    if (source := trainer.source) is None:
+        return
+    packages = environment.packages
+    declared = [d for d in packages.requirements(source.package.name) if d.name in ("torch", *CORE)]
+    enforced = [Requirement(line) for line in trainer.enforced_versions()]
+    # Where it checks a version itself, that check says what works.
+    checked = {demand.name for demand in enforced}
+    for demand in [*enforced, *(d for d in declared if d.name not in checked)]:
+        if (found := packages.get(demand.name)) and not satisfies(found.version, demand):
+            wanted = f"{demand.name}{demand.specifier}"
+            detail = f"{source.package} needs {wanted}, and {found.version} is installed"
+            fix = commands.install(_as_trainer_asks(source, demand.name))
+            if demand.name == "torch":
+                fix = commands.ours("fix-torch", "--torch", str(demand.specifier))
+            yield failed("stack.incompatible", detail, fix)
+
+
+def _built_for_another_torch(need: Need, environment: Environment) -> Iterator[Finding]:
+    packages, python = environment.packages, environment.interpreter
+    for name in (name for name in need.packages if name in _COMPILED and name in packages):
+        from gpuready.machine.extensions import missing_symbol
+
+        if python.torch and (symbol := missing_symbol(packages[name], python.torch)):
             detail = (
-                f"{package} has code for {listed(architectures)}; {gpu.label}"
-                f" needs {dotted(gpu.capability)}"
+                f"{packages[name]} was built for another torch than {environment.torch}, which has"
+                f" no {symbol:.60}"
             )
-            too_old = gpu.capability < architectures[0].capability
-            fix: str = reinstall_bitsandbytes(facts)
-            if too_old:
-                fix = "use a newer GPU, or neither 4-bit weights nor an 8-bit optimizer"
-            return report("stack.bitsandbytes", detail, fix)
-    return passed(f"it will load {binary.name}")
+            again = ("--force-reinstall", "--no-deps", "--no-cache-dir", "--no-build-isolation")
+            build = python.pip_install(*again, f"{name}=={packages[name].version}")
+            fix = f"run `FLASH_ATTENTION_FORCE_BUILD=TRUE {build}`, or {need.way_out}"
+            yield failed("stack.incompatible", detail, fix, need.setting.where)
 
 
-def _binaries(package: Package) -> dict[Pair, Path]:
-    return {
-        (int(match[1]), int(match[2])): path
-        for path in (package.site / "bitsandbytes").glob("*.so")
-        if (match := re.fullmatch(r"libbitsandbytes_cuda(\d+)(\d)\.so", path.name))
-    }
-
-
-def _choose(
-    package: Package, binaries: dict[Pair, Path], cuda: Pair, override: str | None
-) -> Path | None:
-    """The binary that bitsandbytes would load, if it suits this torch."""
-    usable = {version: path for version, path in binaries.items() if version[0] == cuda[0]}
-    if override is not None:
-        return next((p for p in usable.values() if p.name.endswith(f"cuda{override}.so")), None)
-    if package.version.release < _FIRST_TO_TRY_NEIGHBOURS or not usable:
-        return usable.get(cuda)
-    return usable[max((version for version in usable if version <= cuda), default=min(usable))]
+@check("stack.model", title="The installed transformers knows the model", after=["stack.versions"])
+def knows_model(plan: RunPlan, model: ModelFiles, trainer: Trainer, commands: Commands) -> Finding:
+    if plan.hardware.is_elsewhere:
+        return ELSEWHERE
+    environment, kind = trainer.environment(), str(model.config["model_type"])
+    transformers = environment.packages.get("transformers") if environment else None
+    sources = (
+        [*(transformers.site / "transformers/models/auto").glob("*.py")] if transformers else []
+    )
+    if not sources:
+        return skipped("the source of transformers was not found")
+    if any(f'"{kind}"'.encode() in file.read_bytes() for file in sources):
+        return passed(f"{transformers} has {kind}")
+    if "auto_map" in model.config and plan.trust_remote_code.value:
+        return passed("the model brings its own code")
+    if "auto_map" in model.config:
+        fix = f"read the model's own code, and then set {plan.trust_remote_code.key}: true"
+    else:
+        upgrade = commands.install("--upgrade", *filter(None, [trainer.package]), "transformers")
+        fix = f"name another model, or try `{upgrade}`"
+    detail = f"{transformers} does not know the model type {kind}"
+    return failed("model.too-new", detail, fix, plan.base_model.where)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpuready.base.console import plural
 from gpuready.checks.framework import check
-from gpuready.facts import Facts
+from gpuready.data.scan import DataScan
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.plan.edits import more_steps
 from gpuready.plan.run_plan import RunPlan
@@ -15,23 +15,10 @@ from gpuready.plan.run_plan import RunPlan
 @check(
     "data.steps",
     title="The run has steps at a learning rate above 0",
-    needs=["data.files", "model.template"],
-    after=["data.rows", "data.template", "data.length", "data.tokens"],
-)
-def enough(facts: Facts) -> Finding:
-    if not (rows := facts.scans.train.summary.kept):
-        return skipped("no row is left to train on")
-    return _judge(facts.plan, rows)
-
-
-@check(
-    enough.id,
-    title=enough.title,
-    needs=["config.recipe"],
     after=["data.files", "data.rows", "data.template", "data.length", "data.tokens", "data.split"],
 )
-def enough_for_trainer(facts: Facts) -> Finding:
-    plan, totals = facts.plan, facts.rows.totals
+def enough(plan: RunPlan, data: DataScan) -> Finding:
+    totals = data.totals
     sequences = totals.sequences if totals and totals.complete else 0
     if not sequences and not plan.schedule.max_steps.value:
         return skipped("the number of rows is unknown")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from gpuready.base.console import plural
 from gpuready.base.suggestions import closest, suggest
 from gpuready.checks.framework import check
-from gpuready.facts import Facts
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.model.layers import (
     ALL_LINEAR,
@@ -20,17 +20,20 @@ from gpuready.model.layers import (
     targeted,
 )
 from gpuready.plan.memory import trained_parameters
-from gpuready.plan.run_plan import Lora
+from gpuready.plan.run_plan import Lora, RunPlan
+
+if TYPE_CHECKING:
+    from gpuready.model.files import ModelFiles
 
 
-@check("model.targets", title="Every LoRA target matches a layer", needs=["model.files"])
-def match(facts: Facts) -> Iterable[Finding]:
-    lora, shapes = facts.plan.lora, facts.model.weights.shapes
+@check("model.targets", title="Every LoRA target matches a layer")
+def match(plan: RunPlan, model: ModelFiles) -> Iterable[Finding]:
+    lora, shapes = plan.lora, model.weights.shapes
     if lora is None:
         return [not_applicable("the run has no LoRA adapter")]
     if not shapes:
         return [skipped("pickled weights do not show their layers")]
-    if "quantization_config" in facts.model.config:
+    if "quantization_config" in model.config:
         shapes = {re.sub(r"\.(qweight|weight_packed)$", ".weight", n): s for n, s in shapes.items()}
     if not (wanted := lora.targets.value):
         return [skipped("peft will choose the layers")]
@@ -40,21 +43,21 @@ def match(facts: Facts) -> Iterable[Finding]:
         detail = f"a lone target is a regular expression, and this one is broken: {error}"
         fix = "write a list, such as [q_proj, v_proj]"
         return [failed("model.unknown-target", detail, fix, lora.targets.where)]
-    renamed = "text_config" in facts.model.config and isinstance(wanted, str)
+    renamed = "text_config" in model.config and isinstance(wanted, str)
     if renamed and not any(found.values()):
         return [skipped("a multimodal model's layers get other names on loading")]
     layers = len({name for matched in found.values() for name in matched})
-    trained = trained_parameters(facts.plan, shapes)
+    trained = trained_parameters(plan, shapes)
     return [
-        *_unmatched(facts, lora, found, shapes),
-        *_unsaveable(facts, lora, shapes),
+        *_unmatched(lora, found, shapes),
+        *_unsaveable(plan, lora, shapes),
         *_token_conflict(lora, found, shapes),
     ] or [passed(f"{plural(layers, 'layer')}, {trained / 1e6:.2f}M trained parameters")]
 
 
-def _unsaveable(facts: Facts, lora: Lora, shapes: Shapes) -> Iterator[Finding]:
+def _unsaveable(plan: RunPlan, lora: Lora, shapes: Shapes) -> Iterator[Finding]:
     """peft passes over a name that matches nothing, and cannot train a quantized layer whole."""
-    if facts.trainer or not (setting := lora.modules_to_save):
+    if plan.method == "reward" or not (setting := lora.modules_to_save):  # its head is added later
         return
     for name in setting.value:
         tensors = saved_whole(name, shapes)
@@ -62,12 +65,15 @@ def _unsaveable(facts: Facts, lora: Lora, shapes: Shapes) -> Iterator[Finding]:
         if not tensors:
             known = {t.split(".")[-2] for t in shapes if "." in t} | {"lm_head"}
             detail = f"{name}, in {setting.key}, matches no module, so it would not be trained"
-            yield failed(
+            report = failed if closest(name, known) else warned
+            yield report(
                 "model.unknown-target", detail, suggest(name, sorted(known)), setting.where
             )
-        elif quantized and (bits := facts.plan.quantization.bits).value:
-            detail = f"{name}, in {setting.key}, is loaded in 4 bits, and cannot be trained whole"
-            fix = f"take it out of that list, or set {bits.key} to false"
+        elif quantized and (bits := plan.quantization.bits.value):
+            detail = (
+                f"{name}, in {setting.key}, is loaded in {bits} bits, and cannot be trained whole"
+            )
+            fix = f"take it out of that list, or set {plan.edits.unquantized}"
             yield failed("config.bad-value", detail, fix, setting.where)
 
 
@@ -92,20 +98,18 @@ def _token_conflict(lora: Lora, found: dict[str, list[str]], shapes: Shapes) -> 
         )
 
 
-def _unmatched(
-    facts: Facts, lora: Lora, found: dict[str, list[str]], shapes: Shapes
-) -> Iterator[Finding]:
+def _unmatched(lora: Lora, found: dict[str, list[str]], shapes: Shapes) -> Iterator[Finding]:
     names = sorted({name.rpartition(".")[2] for name in adaptable(shapes)})
     is_alone = isinstance(lora.targets.value, str)
     for target in (target for target, matched in found.items() if not matched):
         # peft passes over a name while another matches. People carry one list from model to model,
-        # so in another trainer's config only a likely typo is taken to spoil the run.
+        # so only a likely typo is taken to spoil the run.
         report = failed
-        if facts.trainer and any(found.values()) and not closest(target, names):
+        if any(found.values()) and not closest(target, names):
             if ALL_LINEAR in found:
                 continue
             report = warned
-        fix = suggest(target, names if facts.trainer else [*names, ALL_LINEAR])
+        fix = suggest(target, [*names, lora.all_linear])
         if is_alone and target.split(",")[0] in names:
             fix = f"write it as a list, [{target}]"
         detail = f"{target} matches no layer that LoRA can adapt"

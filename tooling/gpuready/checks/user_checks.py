@@ -11,7 +11,7 @@ from gpuready.facts import Facts
 
 
 def named_checks(facts: Facts) -> list[Check[Facts]]:
-    recipe = facts.recipe_if_any
+    recipe = facts.project.loaded and facts.project.loaded.recipe
     return [_load(facts, reference) for reference in recipe.preflight.checks] if recipe else []
 
 

@@ -6,53 +6,47 @@ import os
 import re
 
 from gpuready.base.process import quote
-from gpuready.checks.framework import check
-from gpuready.checks.gpu import CPU_RUN
-from gpuready.facts import WORKER_TIMEOUT, Facts
+from gpuready.checks.framework import CPU_RUN, check
+from gpuready.facts.kernels import Kernels
 from gpuready.findings import Finding, failed, not_applicable, passed
-from gpuready.workers import client
-from gpuready.workers.messages.proofs import KERNELS, KernelRequest
+from gpuready.machine.torch_build import TorchBuild
 
 
 @check(
     "torch.variables",
     title="torch accepts its allocator settings",
-    needs=["gpu.visible", "torch.installed"],
+    needs=["gpu.visible"],
 )
-def allocator_settings(facts: Facts) -> Finding:
-    if not facts.on_gpu:
+def allocator_settings(on_gpu: bool, torch: TorchBuild, kernels: Kernels) -> Finding:
+    if not on_gpu:
         return CPU_RUN
     unset = not_applicable("the allocator has its default settings")
     if not any(name.endswith("_ALLOC_CONF") for name in os.environ):
         return unset
     from gpuready.machine import allocator
 
-    release = facts.torch.version.major, facts.torch.version.minor
+    release = torch.version.major, torch.version.minor
     if (name := allocator.variable_in_use(os.environ, release)) is None:
         return unset
     settings = os.environ[name]
     problem = allocator.problem(settings, release)
-    if problem is None or facts.kernels_ran:
+    if problem is None or kernels.ran:
         return passed(f"{name} is {settings!r}")
     better = allocator.corrected(settings, release)
     fix = quote(["export", f"{name}={better}"] if better else ["unset", name])
-    detail = f"torch {facts.torch} refuses {name}={settings!r}: {problem}"
+    detail = f"torch {torch} refuses {name}={settings!r}: {problem}"
     return failed("torch.bad-variable", detail, fix)
 
 
-def blame_variables(facts: Facts) -> Finding | None:
+def blame_variables(kernels: Kernels) -> Finding | None:
     """For a torch that does not import or start CUDA: does it, without its own variables?"""
-    launch = facts.launch
+    launch = kernels.launch
     names = [name for name in os.environ if re.match(r"(PY)?TORCH_", name)]
-    if not names or not launch.error or launch.stage not in ("starting", facts.options.device):
+    if not names or not launch.error or launch.stage not in ("starting", kernels.options.device):
         return None
 
     def gets_further_without(dropped: list[str]) -> bool:
-        request: KernelRequest = {"device": facts.options.device}
-        env = {**facts.hardware.variables, **dict.fromkeys(dropped)}
-        python = facts.interpreter.executable
-        again = client.call(python, KERNELS, request, timeout=WORKER_TIMEOUT, env=env)
-        return again.stage not in ("starting", launch.stage)
+        return kernels.launch_without(dropped).stage not in ("starting", launch.stage)
 
     if not gets_further_without(names):
         return None

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gpuready.base.console import plural
-from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK, EXIT_UNPROVEN
 from gpuready.base.process import Command, quote
-from gpuready.checks.commands import command_for, trainer_command
 from gpuready.facts import Facts, Options
 from gpuready.findings import Finding, Report
+from gpuready.trainers import offered_config
 
 _GPU_FAMILIES = ("gpu", "driver", "torch")
+# A run is not ready until its data, its memory and its rehearsal have been judged.
+_MUST_BE_JUDGED = (
+    "data.files", "data.rows", "data.template", "data.length", "data.tokens", "data.split",
+    "data.duplicates", "data.leakage", "run.rehearsal", "run.memory",
+)  # fmt: skip
 
 
 def _makes_gpu_unusable(finding: Finding, options: Options) -> bool:
@@ -32,16 +37,35 @@ def root_cause(findings: Sequence[Finding], options: Options) -> Finding | None:
     )
 
 
+def _unproven(findings: Sequence[Finding], ignored: Collection[str]) -> list[Finding]:
+    """The questions that had to be answered and were not, but for those that the user left out."""
+    return [
+        finding
+        for finding in findings
+        if finding.id in _MUST_BE_JUDGED and finding.status == "skip" and finding.applies
+        if not finding.left_out and finding.blocked_by not in ignored
+    ]
+
+
+def _unproven_summary(unproven: Sequence[Finding]) -> str:
+    parts = dict.fromkeys(f.id.removeprefix("run.").partition(".")[0] for f in unproven)
+    return f"nothing failed, but the {' and the '.join(parts)} could not be judged."
+
+
 def conclude(
     title: str,
     facts: Facts,
     findings: Sequence[Finding],
     notes: Sequence[str] = (),
     details: Sequence[str] = (),
+    ignored: Collection[str] = (),
 ) -> Report:
     options = facts.options
     cause = root_cause(findings, options)
-    if cause is None:
+    unproven = [] if cause else _unproven(findings, ignored)
+    if unproven:
+        verdict, exit_code, summary = "unproven", EXIT_UNPROVEN, _unproven_summary(unproven)
+    elif cause is None:
         verdict, exit_code, summary = "ready", EXIT_OK, _ready_summary(title, facts, findings)
     else:
         verdict, exit_code = "blocked", EXIT_BLOCKED
@@ -51,9 +75,11 @@ def conclude(
         summary = f"{cause.detail.rstrip('.')}." + (
             f" {plural(others, 'more problem')} to fix." if others else ""
         )
-    target, plan = facts.target_if_chosen, None if options.every_gpu else facts.plan_if_any
+    plan = None if options.every_gpu else facts.reading.plan
+    target, plan = facts.target_if_chosen, plan and plan.settled_by(findings)
     figures = {name: value for finding in findings for name, value in finding.figures.items()}
     steps = figures.pop("steps", None)
+    figures.pop("gradient_checkpointing", None)  # which the plan now shows
     python = [target.describe()] if target else []
     has_own_row = any(f.id == "python.version" and f.status == "pass" for f in findings)
     return Report(
@@ -63,7 +89,9 @@ def conclude(
         summary=summary + _unchecked(findings, cause is not None) + _own_code(facts, findings),
         checks=tuple(findings),
         cause=cause.code if cause else None,
-        next_command=_next(title, facts, cause),
+        next_command=_to_settle(facts, findings, unproven)
+        if unproven
+        else _next(title, facts, cause),
         notes=(
             *([f"Plan: {plan.describe()}"] if plan and title == "preflight" else []),
             *([] if has_own_row else python),
@@ -85,7 +113,7 @@ def conclude(
 
 
 def _offer(facts: Facts) -> list[str]:
-    offered = facts.project.offered_config
+    offered = offered_config(facts.project)
     return [f"To check {offered} too, add {quote(['--config', offered])}"] if offered else []
 
 
@@ -98,7 +126,7 @@ def _overrides(facts: Facts) -> list[str]:
 def _ready_summary(title: str, facts: Facts, findings: Sequence[Finding]) -> str:
     summary = "nothing failed"
     if facts.options.for_gpu:
-        summary += f" for {_cards(facts.options)}"
+        summary += f" for {facts.options.cards}"
     elif title != "preflight" or not facts.options.only:
         summary += f" on {facts.options.device}"
     if ignored := sorted(
@@ -133,43 +161,29 @@ def _own_code(facts: Facts, findings: Sequence[Finding]) -> str:
     return f" --quick still ran the recipe's guard, {safety.guard}." if safety else ""
 
 
-def _cards(options: Options) -> str:
-    assert options.for_gpu is not None
-    return (f"{options.gpu_count}x " if options.gpu_count else "") + options.for_gpu.name
-
-
-def run_flags(options: Options) -> tuple[str, ...]:
-    """Those that make another command judge or start the same run."""
-    if options.for_gpu:
-        flags: tuple[str, ...] = ("--for-gpu", _cards(options))
-    else:
-        flags = () if options.device == "cuda" else ("--device", "cpu")
-    flags += tuple(options.cluster.flags) if options.cluster else ()
-    return flags + (("--ignore", ",".join(options.ignore)) if options.ignore else ())
+def _to_settle(facts: Facts, findings: Sequence[Finding], unproven: Sequence[Finding]) -> str:
+    """A skip that follows from another has the same reason, and that one has the remedy."""
+    reasons = {finding.detail for finding in unproven}
+    if fix := next((f.fix for f in findings if f.fix and f.detail in reasons), None):
+        return fix
+    start = facts.commands.start(facts.plan)
+    return f"the preflight cannot settle this, so watch the run's first steps yourself: {start}"
 
 
 def _next(title: str, facts: Facts, cause: Finding | None) -> str | None:
-    options, flags = facts.options, run_flags(facts.options)
+    options, flags = facts.options, facts.options.run_flags
     if cause and isinstance(cause.fix, Command):
         return cause.fix
     steps = ("--max-steps", str(options.max_steps)) if options.max_steps else ()
     judging: tuple[str, ...] = ("--strict",) if options.strict else ()
     judging += () if options.price is None else ("--price", str(options.price))
     if cause:
-        again = command_for(facts, "train" if steps else title, *flags, *steps, *judging)
+        again = facts.commands.ours("train" if steps else title, *flags, *steps, *judging)
         return f"apply the fix for {cause.code or cause.id}, then run {again}"
-    if title == "preflight" and (offered := facts.project.offered_config):
-        return command_for(facts, "preflight", "--config", offered, *flags, *judging)
+    if title == "preflight" and (offered := offered_config(facts.project)):
+        return facts.commands.ours("preflight", "--config", offered, *flags, *judging)
     if title != "preflight" or options.quick or options.only:
-        return command_for(facts, "preflight", *flags, *judging)
-    if facts.trainer:
-        start = trainer_command(facts)
-        if options.for_gpu:
-            check = facts.project.command("preflight", elsewhere=True)
-            return f"on that machine, run {check}, then {start}"
-        return start
-    if options.for_gpu:
-        return f"on that machine, run {facts.project.command('all', elsewhere=True)}"
-    if facts.project.recipe_path:
-        return command_for(facts, "train", *flags)
-    return command_for(facts, "gpu-check", *run_flags(Options(device=options.device)))
+        return facts.commands.ours("preflight", *flags, *judging)
+    if plan := facts.reading.plan:
+        return facts.commands.start(plan)
+    return facts.commands.ours("gpu-check", *Options(device=options.device).run_flags)

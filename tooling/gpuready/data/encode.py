@@ -1,4 +1,4 @@
-"""Rows as the model sees them. This is the only place that tokenizes and masks."""
+"""A recipe's rows as tokens, with those that are trained marked."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gpuready.model.template import ChatTemplate
 from gpuready.model.tokenizer import Tokenizer
 
 
-class Example(NamedTuple):
+class EncodedRow(NamedTuple):
     ids: array[int]  # before any truncation
     trained: bytearray  # 1 for each token that the loss counts
     stops: bool = True  # whether generation would end where each answer does
@@ -43,8 +43,8 @@ class Encoder:
     def _renderer(self) -> Renderer:
         return Renderer(self._tokenizer, self._template)
 
-    def encode(self, rows: Sequence[Row]) -> list[Example | BadRow]:
-        results: dict[int, Example | BadRow] = {}
+    def encode(self, rows: Sequence[Row]) -> list[EncodedRow | BadRow]:
+        results: dict[int, EncodedRow | BadRow] = {}
         rendered: dict[int, Rendered] = {}
         for index, row in enumerate(rows):
             try:
@@ -63,7 +63,7 @@ class Encoder:
             results[index] = self._document(ids) if is_text else self._chat(item, ids, ranges)
         return [results[index] for index in range(len(rows))]
 
-    def _chat(self, item: Rendered, ids: array[int], ranges: list[tuple[int, int]]) -> Example:
+    def _chat(self, item: Rendered, ids: array[int], ranges: list[tuple[int, int]]) -> EncodedRow:
         answers, excluded = ranges[: len(item.answers)], ranges[len(item.answers) :]
         if not self._completions_only:
             trained = _mask(len(ids), excluded, within=0)
@@ -78,15 +78,15 @@ class Encoder:
         else:
             trained = _mask(len(ids), answers)
         end_token = ids[answers[-1][1] - 1] if answers and item.stops else None
-        return Example(ids, trained, item.stops, end_token, item.dropped)
+        return EncodedRow(ids, trained, item.stops, end_token, item.dropped)
 
-    def _document(self, ids: array[int]) -> Example:
+    def _document(self, ids: array[int]) -> EncodedRow:
         opening, end = array("I", self._tokenizer.opening_ids), self._tokenizer.id_of("eos_token")
         if ids[: len(opening)] != opening:
             ids = opening + ids
         if end is not None and end not in ids[-1:]:
             ids.append(end)
-        return Example(ids, bytearray(b"\1") * len(ids), end is not None, end)
+        return EncodedRow(ids, bytearray(b"\1") * len(ids), end is not None, end)
 
 
 def windows(ids: array[int], limit: int, opening: Sequence[int]) -> Iterator[array[int]]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -12,17 +11,15 @@ import msgspec
 from gpuready.base.commands import short_path
 from gpuready.data.manifest import read_manifest
 from gpuready.data.outputs import Origin, Outputs
-from gpuready.data.scan import MOST_LINES
 from gpuready.data.sources import HUB_PREFIX
 from gpuready.findings import Place
 from gpuready.project import Project
 
 
-def places(project: Project, path: Path, sha256: str, lines: Iterable[int]) -> list[Place]:
-    """The first few lines, each followed by its source where `prepare` wrote this very file."""
-    first = [int(line) for line in itertools.islice(lines, MOST_LINES)]
-    sources = _sources(project, path, sha256, set(first)) if first else {}
-    pairs = ((Place.of(path, line), sources.get(line)) for line in first)
+def places(project: Project, path: Path, sha256: str, lines: Sequence[int]) -> list[Place]:
+    """The lines, each followed by its source where `prepare` wrote this very file."""
+    sources = _sources(project, path, sha256, set(lines)) if lines else {}
+    pairs = ((Place.of(path, line), sources.get(line)) for line in lines)
     return [place for pair in pairs for place in pair if place]
 
 

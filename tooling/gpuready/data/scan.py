@@ -1,301 +1,286 @@
-"""One pass over a prepared file that gathers all that the checks ask, and stores its tokens."""
+"""The scan of a run's data: each of its datasets, and what the trainer is left with."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-import shutil
-import tempfile
-import time
-from array import array
+import sys
 from collections import Counter
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
-import jinja2
-import msgspec
 import numpy as np
-import tokenizers
 from numpy.typing import NDArray
 
-from gpuready.base.console import progress
-from gpuready.base.files import fingerprint, hash_file
-from gpuready.data.conversation import (
-    category_of,
-    function_name,
-    is_document,
-    is_synthetic,
-    prompt_digest,
-    row_digest,
-    validate,
-    weight_of,
-)
-from gpuready.data.encode import Encoder, Example, windows
-from gpuready.data.outputs import Outputs
-from gpuready.data.readers import read_records
-from gpuready.data.record import BadFile, BadRow, Record, Row
-from gpuready.data.template_probes import any_of
-from gpuready.model.template import reasoning_of
+from gpuready.base.errors import UserError
+from gpuready.data.cache import cached
+from gpuready.data.lengths import Lengths
+from gpuready.data.measure import MOST_PLACES, Measured, Summary, Tally, measure, nothing_measured
+from gpuready.data.record import Row
+from gpuready.data.rows.counts import Counts, joined
+from gpuready.data.rows.faults import QUIETLY_DROPPED, Effect, Fault, Unchecked
+from gpuready.data.rows.format import Content, Example, Format
+from gpuready.data.rows.judge import Judge
+from gpuready.data.rows.rules import RowRules
+from gpuready.data.rows.sources import DataSource, Reader
+from gpuready.data.rows.tokenizer import RowTokenizer
+from gpuready.findings import Place
+from gpuready.model.errors import ModelError
 from gpuready.model.tokenizer import Tokenizer
+from gpuready.plan.run_plan import Setting
 from gpuready.project import Project
-from gpuready.recipe.schema import Recipe
-from gpuready.workers.token_store import TokenWriter
 
-MOST_LINES = 50  # named for each problem; all are counted
-_BATCH_ROWS, _BATCH_CHARACTERS = 256, 1_000_000
-_SCANS_KEPT = 6
-_LONGEST_SCAN_SECONDS = 24 * 3600
-
-
-class Tally(msgspec.Struct):
-    reason: str  # for the first of them
-    count: int = 0
-    lines: list[int] = []
-    fix: str | None = None  # if the first has a remedy of its own
+_KEPT = {"tokens": 6, "scans": 64}  # a scan with its tokens is as large as the data
+_REMOVE = "remove them from one side"
+_REPEATED = Fault(
+    "data.duplicates", "the row repeats an earlier one", "remove the repeats", (), Effect.NONE
+)
+_LEAKED = Fault("data.leakage", "the training set has the same row", _REMOVE, (), Effect.SPOILS)
+_LEAKED_PROMPT = Fault(
+    "data.leakage", "the training set has the same prompt", _REMOVE, (), Effect.NONE
+)
 
 
-class Summary(msgspec.Struct, kw_only=True):
-    records: int = 0
-    chats: int = 0
-    documents: int = 0
-    rendered: int = 0  # chats that the template could hold
-    split: int = 0  # documents that became several sequences
-    end_tokens: set[int] = set()
-    problems: dict[str, Tally] = {}
-    curated: dict[str, int] = {}  # by category
-    with_expectation: int = 0
-    lengths: dict[int, int] = {}  # tokens, before truncation, to sequences
-    untrained: int = 0  # rows left with nothing to learn
-    kept: int = 0  # sequences in the token store
-    trained_tokens: int = 0
-    largest_id: int = 0
-
-
-@dataclass(frozen=True)
-class Scan:
-    path: Path
-    sha256: str  # of that file, as it was read
-    folder: Path  # named for all that went into it
-    summary: Summary
-
-    def identities(self) -> NDArray[np.uint64]:
-        """For each valid row: its line, its digest and its prompt's digest."""
-        return np.fromfile(self.folder / "identities", dtype=np.uint64).reshape(-1, 3)
-
-
-@dataclass(frozen=True)
-class Scans:
-    train: Scan
-    eval: Scan | None
+@dataclass
+class SourceScan:
+    source: DataSource
+    reader: Reader | None = None
+    format: Format | None = None
+    template: str | None = None
+    template_fault: Fault | None = None
+    is_encoded: bool = False
+    stopped: Tally | None = None  # where the trainer could not read on
+    unchecked: Unchecked | None = None  # where we could not
+    measured: Measured = field(default_factory=nothing_measured)
+    folder: Path | None = None  # where it is kept, with its tokens if the trainer reads those
 
     @property
-    def both(self) -> list[Scan]:
-        return [self.train, self.eval] if self.eval else [self.train]
+    def name(self) -> str:
+        return self.source.name.value
 
     @property
-    def hashes(self) -> dict[str, str | None]:
-        """As the manifest records them."""
-        return {"train": self.train.sha256, "eval": self.eval.sha256 if self.eval else None}
+    def summary(self) -> Summary:
+        return self.measured.summary
+
+    @property
+    def rows(self) -> int:
+        return len(self.measured.rows)
+
+    @property
+    def stands_in(self) -> bool:
+        return bool(self.format and self.format.stands_in)
+
+    def places(self, numbers: Iterable[int]) -> list[Place]:
+        rows = self.measured.rows[list(numbers)]
+        found = [(self.summary.files[row["file"]], int(row["line"])) for row in rows]
+        return self.reader.places(found) if self.reader and found else []
+
+    def note(self, fault: Fault, has_it: NDArray[np.bool_]) -> None:
+        if len(numbers := np.flatnonzero(has_it)):
+            self.summary.tallies.append(tally := Tally.of(fault))
+            tally.count, tally.rows = len(numbers), numbers[:MOST_PLACES].tolist()
 
 
-def scan_recipe(project: Project, tokenizer: Tokenizer | None) -> Scans:
-    """Without a tokenizer, only the rows' form is examined."""
-    outputs = Outputs.of(project, project.require_recipe().data)
-    evaluation = scan_file(project, outputs.eval, tokenizer) if outputs.eval.is_file() else None
-    return Scans(scan_file(project, outputs.train, tokenizer), evaluation)
+@dataclass(frozen=True, kw_only=True)
+class Totals:
+    """Of the training set as the trainer prepares it."""
+
+    rows: int  # kept; each piece of a long text is one
+    dropped: int  # rows of the data, eval rows too, that the trainer leaves out
+    tokens: int  # after cutting, and for both sides of a pair
+    trained_tokens: int
+    sequences: int  # that batches are made of, after packing
+    longest: int
+    eval_rows: int
+    complete: bool  # if not, only a part was read and these are lower bounds
+    exact: bool
 
 
-def scan_file(project: Project, path: Path, tokenizer: Tokenizer | None) -> Scan:
-    recipe = project.require_recipe()
-    settings = (recipe.model.max_seq_length, recipe.training.train_on_completions_only)
-    sha256 = hash_file(path)
-    key = fingerprint(_code_version(), sha256, tokenizer and (_identity(tokenizer), settings))
-    folder = project.state("tokens") / key
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
-            made = Path(scratch, key)
-            made.mkdir()
-            _Scanner(recipe, tokenizer, made).run(path)
-            if not folder.exists():  # another process may have got there first
-                made.rename(folder)
-        for old in sorted(folder.parent.glob("[!.]*"), key=os.path.getmtime)[:-_SCANS_KEPT]:
-            shutil.rmtree(old, ignore_errors=True)
-        for scrap in folder.parent.glob(".*"):  # of a scan that was killed
-            with contextlib.suppress(OSError):
-                if time.time() - scrap.stat().st_mtime > _LONGEST_SCAN_SECONDS:
-                    shutil.rmtree(scrap)
-    os.utime(folder)
-    summary = msgspec.json.decode((folder / "summary.json").read_bytes(), type=Summary)
-    return Scan(path, sha256, folder, summary)
+class DataScan:
+    def __init__(
+        self,
+        project: Project,
+        rules: RowRules,
+        length: Setting[int | None],
+        load_tokenizer: Callable[[], Tokenizer],
+    ):
+        self.rules, self.length = rules, length
+        self._project, self._load_tokenizer = project, load_tokenizer
+        self.limit: int = (length.value or sys.maxsize) - rules.reserved
 
-
-def _identity(tokenizer: Tokenizer) -> tuple[object, ...]:
-    for_tools = None if tokenizer.template_problem else tokenizer.template.tool_source
-    return tokenizer.fingerprint, for_tools, tokenizer.opening_ids
-
-
-@cache
-def _code_version() -> str:
-    """Of all the code that turns a file into tokens."""
-    package = Path(__file__).parent.parent
-    sources = [*package.glob("data/*.py"), *package.glob("model/*.py")]
-    sources += [package / "base/textfile.py", package / "workers/token_store.py"]
-    libraries = (tokenizers.__version__, jinja2.__version__, msgspec.__version__)
-    return fingerprint([hash_file(source) for source in sorted(sources)], libraries)
-
-
-class _Scanner:
-    def __init__(self, recipe: Recipe, tokenizer: Tokenizer | None, folder: Path):
-        self._folder = folder
-        self._limit = recipe.model.max_seq_length
-        self._completions_only = recipe.training.train_on_completions_only
-        self._summary = Summary(curated=Counter(), lengths=Counter())
-        self._identities = array("Q")
-        self._batch: list[tuple[int, Row]] = []
-        self._batch_size = 0
-        self._encoder = None
-        if tokenizer:
-            self._encoder = Encoder(tokenizer, completions_only=self._completions_only)
-            # The recipe's own special tokens are there to be typed.
-            meant = {*tokenizer.trained_ids} - tokenizer.stop_ids
-            self._control = any_of(t for n, t in tokenizer.control_tokens.items() if n not in meant)
-            self._bos, self._opening = tokenizer.id_of("bos_token"), tokenizer.opening_ids
-        self._renders_chats = tokenizer is not None and not tokenizer.template_problem
-
-    def run(self, path: Path) -> None:
-        with TokenWriter(self._folder) as self._tokens, progress(f"Checking {path.name}") as bar:
-            try:
-                for record in read_records(path):
-                    self._add(record)
-                    bar.update()
-            except BadFile as error:
-                self._summary.records += 1
-                self._note("data.syntax", error.line or 1, error.reason, error.fix)
-            self._encode_batch()
-        self._summary.largest_id = _largest_id(self._folder / "ids")
-        for tally in self._summary.problems.values():
-            tally.lines.sort()
-        (self._folder / "identities").write_bytes(self._identities.tobytes())
-        (self._folder / "summary.json").write_bytes(msgspec.json.encode(self._summary))
-
-    def _note(self, code: str, line: int, reason: str, fix: str | None = None) -> None:
-        tally = self._summary.problems.setdefault(code, Tally(reason, fix=fix))
-        tally.count += 1
-        if len(tally.lines) < MOST_LINES:
-            tally.lines.append(line)
-
-    def _add(self, record: Record) -> None:
-        line, row, error = record
-        self._summary.records += 1
+    @cached_property
+    def tokenizer(self) -> RowTokenizer | None:
+        """The rows can be checked in part even when the model cannot be had."""
         try:
-            if error:
-                raise BadRow(error, "data.syntax")
-            validate(row)
-        except BadRow as problem:
-            self._note(problem.code, line, problem.reason, problem.fix)
-            return
-        self._identities.extend((line, row_digest(row), prompt_digest(row)))
-        self._summary.with_expectation += "expected" in row
-        if not is_synthetic(row):
-            self._summary.curated[category_of(row)] += 1
-        if is_document(row):
-            self._summary.documents += 1
-            self._queue(line, row, len(row["text"]))
-            return
-        self._summary.chats += 1
-        messages = row["messages"]
-        if self._renders_chats:
-            texts = [message.get("content") or "" for message in messages]
-            texts += [reasoning_of(message) or "" for message in messages if len(message) > 2]
-            if typed := self._control.search(said := "\n".join(texts)):
-                self._note("data.special-token", line, f"{typed[0]} is typed into a message")
-            self._queue(line, row, len(said))
-        else:
-            self._note_extras(line, row)
+            return self.rules.tokenizer(self._load_tokenizer())
+        except UserError:
+            return None
 
-    def _note_extras(self, line: int, row: Row) -> None:
-        messages = row["messages"]
-        if all(len(message) <= 2 for message in messages):
-            return
-        if not row.get("tools") and (
-            calls := [c for m in messages for c in m.get("tool_calls") or ()]
-        ):
-            # Some datasets describe their tools in the system prompt.
-            system = messages[0]["content"] if messages[0]["role"] == "system" else ""
-            if (name := function_name(calls[0]) or "") not in system:
-                self._note(
-                    "data.undefined-tool", line, f"{name:.60} is called, and no tool is defined"
-                )
-        answers = [weight_of(m) for m in messages if m["role"] == "assistant"]
-        others = [weight_of(m) for m in messages if m["role"] != "assistant"]
-        if partial := [weight for weight in answers if weight not in (None, 0, 1)]:
-            self._note("data.weight", line, f"an answer's weight of {partial[0]:g} counts as 1")
-        elif self._completions_only and any(others):
-            self._note(
-                "data.weight", line, "a turn that is no answer asks to be trained, and is not"
+    @cached_property
+    def opened(self) -> list[SourceScan]:
+        """Each source with its format and template, and no more read than that takes."""
+        return [self._open(source) for source in self.rules.sources]
+
+    def _open(self, source: DataSource) -> SourceScan:
+        scan, first = SourceScan(source), None
+        try:
+            scan.reader, first = (reader := source.open()), reader.first_row
+        except Fault as fault:
+            scan.stopped = Tally.of(fault)
+        except Unchecked as unchecked:
+            scan.unchecked = unchecked
+        try:
+            scan.format = source.choose_format(first)
+        except Fault as fault:
+            scan.stopped = scan.stopped or Tally.of(fault)
+        except Unchecked as unchecked:
+            scan.unchecked = scan.unchecked or unchecked
+        try:
+            if scan.format and self.tokenizer:
+                scan.template, scan.is_encoded = scan.format.bind(self.tokenizer, self.limit), True
+        except Fault as fault:
+            scan.template_fault = fault
+        except ModelError as error:
+            scan.template_fault = Fault(error.code, error.message, str(error.fix))
+        return scan
+
+    @cached_property
+    def scans(self) -> list[SourceScan]:
+        """Every row is read."""
+        most = self._mixture()
+        for number, scan in enumerate(self.opened):
+            if scan.reader and not scan.stopped and (scan.format or not scan.reader.first_row):
+                self._read(number, scan, scan.reader, most.get(scan.source))
+        training = [scan for scan in self.opened if not scan.source.is_eval]
+        held = [scan for scan in self.opened if scan.source.is_eval]
+        for peers in (training, held):
+            _note_repeats(peers, drop=self.rules.removes_duplicates)
+        for scan in held:
+            _note_leaks(scan, training)
+        return self.opened
+
+    @property
+    def training(self) -> list[SourceScan]:
+        return [scan for scan in self.scans if not scan.source.is_eval]
+
+    def _read(self, number: int, scan: SourceScan, reader: Reader, most: int | None) -> None:
+        form = scan.format or _Unknown()
+
+        def run(store: Path | None) -> Measured:
+            rows = Judge(form, encodes=scan.is_encoded).rows(reader.rows(most))
+            return measure(scan.name, form, rows, store if self.rules.stores_tokens else None)
+
+        if (rules := self.rules.fingerprint()) is None or (files := reader.fingerprint()) is None:
+            scan.measured = run(None)
+        else:
+            template = getattr(form.template, "source", form.template)
+            tokens = scan.is_encoded and (form.tokenizer.fingerprint, repr(template), self.limit)
+            depends_on = (rules, number, scan.source.entry, files, most, tokens)
+            kind = "tokens" if self.rules.stores_tokens else "scans"
+            parent = self._project.state(kind)
+            scan.folder = cached(parent, depends_on, lambda to: run(to).save(to), _KEPT[kind])
+            scan.measured = Measured.load(scan.folder)
+        scan.stopped = scan.summary.stopped
+        if scan.summary.unchecked:
+            scan.unchecked = Unchecked(*scan.summary.unchecked)
+
+    def _mixture(self) -> dict[DataSource, int]:
+        """How many rows each source gives, where they are mixed in fixed shares."""
+        shares = {s: share for s in self.rules.sources if (share := s.share) is not None}
+        if not any(shares.values()):
+            return {}
+        try:
+            rounds = min(
+                sum(1 for _ in scan.reader.rows()) / share
+                for scan in self.opened
+                if (share := shares.get(scan.source)) and scan.reader
             )
-        elif self._completions_only and all(weight == 0 for weight in answers):
-            self._note("data.weight", line, "no answer is trained, so the row is left out")
+        except (Fault, Unchecked, ValueError):
+            return {}  # the pass itself meets the same and reports it
+        return {source: round(share * rounds) for source, share in shares.items()}
 
-    def _queue(self, line: int, row: Row, size: int) -> None:
-        if self._encoder:
-            self._batch.append((line, row))
-            self._batch_size += size
-            if len(self._batch) >= _BATCH_ROWS or self._batch_size >= _BATCH_CHARACTERS:
-                self._encode_batch()
+    @cached_property
+    def divided(self) -> tuple[Counts, Counts]:
+        """The kept and the dropped examples, for training and for evaluation."""
+        train, held = self.rules.divide([scan.measured.examples for scan in self.training])
+        apart = (scan.measured.examples for scan in self.scans if scan.source.is_eval)
+        return train, joined([held, *apart])
 
-    def _encode_batch(self) -> None:
-        if self._encoder and self._batch:
-            results = self._encoder.encode([row for _, row in self._batch])
-            for (line, row), result in zip(self._batch, results, strict=True):
-                if isinstance(result, BadRow):
-                    self._note(result.code, line, result.reason)
-                elif is_document(row):
-                    self._store_document(line, result)
-                else:
-                    self._note_extras(line, row)
-                    self._store_chat(line, result)
-        self._batch, self._batch_size = [], 0
+    @property
+    def approximate(self) -> str | None:
+        """Why the tokens may differ from the trainer's."""
+        formats = (scan.format.approximate for scan in self.scans if scan.format)
+        return next(filter(None, (*(s.summary.approximate for s in self.scans), *formats)), None)
 
-    def _store_document(self, line: int, example: Example) -> None:
-        self._note_end(line, example, "the tokenizer has no token to end a document with")
-        self._summary.split += len(example.ids) > self._limit
-        for ids in windows(example.ids, self._limit, self._opening):
-            self._summary.lengths[len(ids)] += 1
-            self._store(ids, example.trained[: len(ids)])
+    @cached_property
+    def lengths(self) -> Lengths:
+        """Of every example, before it is cut."""
+        return Lengths(scan.summary.lengths for scan in self.scans)
 
-    def _store_chat(self, line: int, example: Example) -> None:
-        ids, trained = example.ids, example.trained
-        self._summary.rendered += 1
-        self._summary.lengths[len(ids)] += 1
-        self._note_end(line, example, "the answer does not end in a stop token")
-        if example.dropped:
-            reason = f"the chat template leaves out the reasoning of message {example.dropped}"
-            self._note("data.reasoning-dropped", line, reason)
-        if len(ids) > 1 and ids[0] == ids[1] == self._bos:
-            self._note("data.double-bos", line, "the beginning-of-sequence token comes twice")
-        if len(ids) > self._limit:
-            self._note("data.truncated", line, f"it has {len(ids):,} tokens")
-            ids, trained = ids[: self._limit], trained[: self._limit]
-        self._store(ids, trained)
+    @cached_property
+    def sequences(self) -> Counter[int]:
+        """How many training sequences there are of each length, after cutting and packing."""
+        train, _ = self.divided
+        packed = self.rules.packed(train, self.limit)
+        return Counter(train["longest"][train["kept"]].tolist() if packed is None else packed)
 
-    def _note_end(self, line: int, example: Example, reason: str) -> None:
-        if not example.stops:
-            self._note("data.no-eos", line, reason)
-        elif example.end_token is not None:
-            self._summary.end_tokens.add(example.end_token)
+    @cached_property
+    def totals(self) -> Totals | None:
+        """None if no training row could be tokenized."""
+        if not any(scan.summary.lengths for scan in self.training):
+            return None
+        train, evaluation = self.divided
+        kept = train["kept"]
+        tokens, trained, unpacked = (
+            int(train[name][kept].sum(dtype=int)) for name in ("tokens", "trained", "longest")
+        )
+        # Packing plain text loses its remainders.
+        lost = unpacked - sum(length * count for length, count in self.sequences.items())
+        return Totals(
+            rows=int(kept.sum()),
+            dropped=sum(scan.summary.dropped for scan in self.scans),
+            tokens=tokens - lost,
+            trained_tokens=trained - lost,
+            sequences=self.sequences.total(),
+            longest=max(self.sequences, default=0),
+            eval_rows=int(evaluation["kept"].sum()),
+            complete=all(s.is_encoded and not (s.unchecked or s.stopped) for s in self.training),
+            exact=not (self.approximate or self.rules.estimated),
+        )
 
-    def _store(self, ids: array[int], trained: bytearray) -> None:
-        if learnt := trained.count(1, 1):  # nothing predicts the first token
-            self._summary.kept += 1
-            self._summary.trained_tokens += learnt
-            self._tokens.add(ids, trained)
+
+class _Unknown(Format):
+    """For a dataset of which no row can be read, so that none shows its format."""
+
+    def read(self, row: Row) -> Content:
+        raise QUIETLY_DROPPED
+
+    def encode_batch(self, contents: Sequence[Content]) -> list[list[Example]]:
+        return []
+
+
+def _note_repeats(peers: list[SourceScan], *, drop: bool) -> None:
+    """A trainer that drops repeats looks across its datasets."""
+    earlier = np.empty(0, np.uint64)
+    for scan in peers:
+        digests, examples = scan.measured.rows["digest"], scan.measured.examples
+        repeats = digests != 0
+        repeats[np.unique(digests, return_index=True)[1]] = False
+        if drop:
+            repeats |= np.isin(digests, earlier) & (digests != 0)
+            earlier = np.concatenate([earlier, digests])
+            examples["kept"] &= ~repeats[examples["row"]]
+            scan.summary.dropped += int(repeats.sum())
         else:
-            self._summary.untrained += 1
+            scan.note(_REPEATED, repeats)
 
 
-def _largest_id(path: Path) -> int:
-    with path.open("rb") as file:
-        blocks = iter(lambda: file.read(1 << 22), b"")
-        return max((int(np.frombuffer(block, np.uint32).max()) for block in blocks), default=0)
+def _note_leaks(held: SourceScan, training: list[SourceScan]) -> None:
+    def is_trained(column: str) -> NDArray[np.bool_]:
+        own = held.measured.rows[column]
+        seen = np.concatenate([own[:0], *(scan.measured.rows[column] for scan in training)])
+        found: NDArray[np.bool_] = np.isin(own, seen) & (own != 0)
+        return found
+
+    held.note(_LEAKED, whole := is_trained("digest"))
+    held.note(_LEAKED_PROMPT, is_trained("prompt") & ~whole)

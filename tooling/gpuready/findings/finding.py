@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gpuready.base.commands import short_path
+from gpuready.base.errors import EXIT_OK, EXIT_UNPROVEN
 
 REPORT_SCHEMA = 1
 
@@ -41,6 +42,8 @@ class Finding:
     ignored: bool = False
     # False for a skip that leaves nothing open, such as a GPU check in a CPU run.
     applies: bool = True
+    # True for a skip that the user asked for, as with --quick.
+    left_out: bool = False
     title: str = ""
     # For a skip that follows from a fault: that fault's code, or its check's id if it has none.
     blocked_by: str | None = None
@@ -81,6 +84,11 @@ def skipped(reason: str, fix: str | None = None) -> Finding:
     return Finding(status="skip", detail=reason, fix=fix)
 
 
+def left_out(reason: str, fix: str | None = None) -> Finding:
+    """The question stays open by the user's own choice, so no run is unproven for it."""
+    return Finding(status="skip", detail=reason, fix=fix, left_out=True)
+
+
 def skipped_for(cause: str) -> Finding:
     """The question cannot be asked until that fault is fixed."""
     return Finding(status="skip", detail=f"follows from {cause}", blocked_by=cause)
@@ -104,6 +112,11 @@ class Report:
     notes: tuple[str, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)
     details: tuple[str, ...] = ()  # notes that the short screen leaves out
+
+    @property
+    def stops_run(self) -> bool:
+        """A run that is only unproven may go on."""
+        return self.exit_code not in (EXIT_OK, EXIT_UNPROVEN)
 
     def to_json(self) -> dict[str, Any]:
         return {

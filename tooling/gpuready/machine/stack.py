@@ -10,6 +10,8 @@ from packaging.version import Version
 from gpuready.machine.packages import Packages, satisfies
 
 STACK = ("transformers", "peft", "trl", "bitsandbytes", "datasets", "accelerate")
+FOR_TRACING = ("transformers", "peft", "accelerate")  # which every trainer imports too
+CORE = (*FOR_TRACING, "trl", "datasets", "tokenizers")  # whose versions other trainers pin
 # transformers checks these on import. Other unmet pins, such as fsspec's, are common and harmless.
 _ENFORCED = (*STACK, "tokenizers", "huggingface-hub", "safetensors")
 

@@ -18,7 +18,6 @@ from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write
 from gpuready.machine.interpreter import Interpreter, PythonTooOld, read_interpreter
 from gpuready.project import STATE_FOLDER, Project
-from gpuready.recipe.recognise import PROGRAMS
 
 _SETUP_RECORD, _RECORD_VERSION = "setup.json", 1
 
@@ -53,10 +52,17 @@ class Target:
 
 
 def choose_target(
-    project: Project, python: str | None = None, *, prefer_own: bool = False
+    project: Project,
+    python: str | None = None,
+    *,
+    prefer_own: bool = False,
+    program: str | None = None,
 ) -> Target:
-    """The first candidate that qualifies. `prefer_own` is for scripts that a user runs directly."""
-    candidates = list(_candidates(project, python, prefer_own))
+    """The first candidate that qualifies.
+
+    `prefer_own` is for scripts that a user runs directly. `program` is the trainer's command.
+    """
+    candidates = list(_candidates(project, python, prefer_own, program))
     for position, candidate in enumerate(candidates):
         if interpreter := _qualify(candidate):
             others = {
@@ -64,7 +70,7 @@ def choose_target(
                 for other in candidates[position + 1 :]
                 if Path(other.python).parent.parent != interpreter.prefix and _shows_torch(other)
             }
-            first = next(_candidates(project, None, False), None)
+            first = next(_candidates(project, None, False, program), None)
             is_default = bool(
                 first
                 and Path(first.python) == interpreter.executable
@@ -98,7 +104,9 @@ def named_python(project: Project) -> str | None:
     return str(path) if Path(named).name != named or path.exists() else named
 
 
-def _candidates(project: Project, python: str | None, prefer_own: bool) -> Iterator[_Candidate]:
+def _candidates(
+    project: Project, python: str | None, prefer_own: bool, program: str | None
+) -> Iterator[_Candidate]:
     if python:
         yield _Candidate(python, "named by --python", must_have_torch=False)
     if named := named_python(project):
@@ -108,9 +116,9 @@ def _candidates(project: Project, python: str | None, prefer_own: bool) -> Itera
     for variable, kind in (("VIRTUAL_ENV", "virtualenv"), ("CONDA_PREFIX", "conda environment")):
         if prefix := os.environ.get(variable):
             yield _Candidate(str(system.python_in(Path(prefix))), f"the active {kind}")
-    if (config := project.other_config) and (program := shutil.which(PROGRAMS[config.trainer])):
-        beside = Path(program).with_name(system.program_file("python"))
-        yield _Candidate(str(beside), f"has {config.title}")
+    if program and (found := shutil.which(program)):
+        beside = Path(found).with_name(system.program_file("python"))
+        yield _Candidate(str(beside), f"has {program}")
     if record := read_setup_record(project):
         yield _Candidate(record["python"], "from setup", must_have_torch=False)
     if on_path := shutil.which(name := system.default_python()):

@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from gpuready.model.errors import Damaged, Unavailable
+from gpuready.model.errors import Damaged
 from gpuready.model.layers import Shapes, embedding_shape
 
 
@@ -19,18 +19,11 @@ def is_bnb_4bit(config: dict[str, Any]) -> bool:
     return by_bitsandbytes and bool(saved.get("load_in_4bit"))
 
 
-def require_trainable(config: dict[str, Any], shapes: Shapes, *, by_us: bool = True) -> None:
-    """Other trainers take quantized weights, whose packed tensors say little by their shapes."""
+def require_whole(config: dict[str, Any], shapes: Shapes) -> None:
     if not config.get("model_type"):
         raise Damaged("config.json names no model_type")
-    if config.get("quantization_config") and not by_us:
-        return
-    if (quantized := config.get("quantization_config")) and not is_bnb_4bit(config):
-        method = quantized.get("quant_method", "bitsandbytes")
-        raise Unavailable(
-            f"the model's weights are already quantized ({method}), which gpuready cannot train",
-            "name the original model, and set quantization.load_in_4bit to true",
-        )
+    if config.get("quantization_config") and not is_bnb_4bit(config):
+        return  # packed tensors say little by their shapes
     _require_layers(config, shapes)
     if embedding := embedding_shape(shapes):
         _require_ends(config, shapes, embedding)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,18 +23,17 @@ _NEAR_THE_MEAN = 0.2  # the mean of 64 rows is itself off by an eighth
 Rows = NDArray[np.float32]
 
 
-def frozen_untrained_layer(
+def frozen_untrained_layers(
     model: ModelFiles,
     tokenizer: Tokenizer,
     token: int,
     trained: Collection[str],
     *,
     only_zero: bool,
-) -> str | None:
-    """The layer, not among those trained, in which the token's row is as it was initialised."""
-    shapes = model.weights.shapes
-    if model.weights.pickled or (shape := embedding_shape(shapes)) is None or token >= shape[0]:
-        return None
+) -> Iterator[str]:
+    """The layers, not among those trained, in which the token's row is as it was initialised."""
+    if (shape := embedding_shape(model.weights.shapes)) is None or token >= shape[0]:
+        return
     matrices = {
         name.removesuffix(".weight"): tensor
         for name, tensor in model.weights.tensors.items()
@@ -50,8 +49,7 @@ def frozen_untrained_layer(
         is_zero = np.linalg.norm(row) < _NEGLIGIBLE * _usual_length(ordinary)
         judged = name.endswith(_OUTPUT_LAYERS) and not only_zero
         if is_zero or (judged and _is_like_unused(model, matrix, tokenizer, token, row, ordinary)):
-            return name.rpartition(".")[2]
-    return None
+            yield name.rpartition(".")[2]
 
 
 def _is_like_unused(

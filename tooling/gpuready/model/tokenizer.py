@@ -106,7 +106,14 @@ class Tokenizer:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The tokens at which generation ends."""
-        ids = {self.id_of("eos_token")}
+        return self._stop_ids(self.special.get("eos_token"))
+
+    def ends_turns_with(self, token: int) -> bool:
+        """Whether the model came with a chat template, and stops at this token by itself."""
+        return bool(self._own_sources()) and token in self._stop_ids(self.own_eos_token)
+
+    def _stop_ids(self, eos_token: str | None) -> frozenset[int]:
+        ids = {eos_token and self.backend.token_to_id(eos_token)}
         for name in ("generation_config.json", "config.json"):
             listed = read_json(self.folder / name).get("eos_token_id")
             ids.update(listed if isinstance(listed, list) else [listed])

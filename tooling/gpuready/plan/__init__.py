@@ -1,1 +1,1 @@
-"""A training run before it starts: its plan, its inputs, its machines and its memory."""
+"""A training run before it starts: its settings, its machines, its memory and its time."""

@@ -1,30 +1,74 @@
-"""What to change when a worker of the run, or of its rehearsal, has failed."""
+"""The one place that turns a finding's code into an edit of the run's own file."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from gpuready.findings import Place
 from gpuready.findings.signatures import recognise
 from gpuready.plan.memory import smaller_runs
 from gpuready.plan.run_plan import RunPlan
 from gpuready.workers.protocol import Error
 
-_DOWNLOAD_AGAIN = "download or save the model again"
+
+class Edit(NamedTuple):
+    text: str
+    where: tuple[Place, ...] = ()  # the lines that it changes
 
 
 class Cause(NamedTuple):
     code: str | None
     fix: str | None  # None if only the caller can know one
+    where: tuple[Place, ...] = ()
+
+
+def edit_for(
+    code: str, plan: RunPlan, may_fit: Callable[[RunPlan], bool] = lambda _: True
+) -> Edit | None:
+    """A change that the file has not made yet. `may_fit` rules out those that are too small."""
+    in_fp16, length = plan.precision.value == "float16", plan.max_seq_length
+    match code:
+        case "run.diverged":
+            rate = plan.learning_rate
+            lower = f"lower {rate.key} from {rate.value:g}"
+            return Edit(f"{instead_of_fp16(plan)}, or {lower}" if in_fp16 else lower, rate.where)
+        case "run.out-of-memory":
+            runs = smaller_runs(plan, length.value or 0, (length.value or 0) // 2)
+            if smaller := next((run for run in runs if may_fit(run.plan)), None):
+                return Edit(f"set {smaller.edits}", plan.batch_size.where)
+            fix = f"use more memory, or a smaller model in {plan.base_model.key}"
+            return Edit(fix, plan.base_model.where)
+        case "run.too-few-steps":
+            return Edit(more_steps(plan))
+        case "config.no-gradients" if plan.lora:
+            targets = plan.lora.targets
+            return Edit(f"name layers that the loss depends on in {targets.key}", targets.where)
+        case "config.unsupported-on-gpu" if edit := _for_older_gpu(plan):
+            return edit
+        case "config.mixed-dtypes" | "config.unsupported-on-gpu" if in_fp16:
+            return Edit(instead_of_fp16(plan), plan.precision.where)
+        case "data.truncated" if length.value:
+            advice = f"raise {length.key} above {length.value}; `gpuready preflight` says how far"
+            return Edit(advice, length.where)
+        case "model.damaged":
+            return Edit("download or save the model again", plan.base_model.where)
+    return None
 
 
 def cause_of(problem: str, error: Error | None, plan: RunPlan) -> Cause:
-    """The worker's own diagnosis, or else that of a known signature."""
-    if error and error["code"]:
-        return Cause(error["code"], error["fix"] or _remedy(error["code"], plan))
+    """For a worker that failed: its own diagnosis, or else that of a known signature."""
+    if error and (code := error["code"]):
+        edit = edit_for(code, plan)
+        where = plan.lora.targets.where if plan.lora and code == "model.unknown-target" else ()
+        return Cause(
+            code, error["fix"] or (edit.text if edit else None), edit.where if edit else where
+        )
     if signature := recognise(problem):
         on_cpu = signature.code == "host.ram" and signature.role == "error" and not plan.gpus
         code = "run.out-of-memory" if on_cpu else signature.code
-        return Cause(code, _remedy(code, plan) or signature.fix(plan.keys))
+        edit = edit_for(code, plan)
+        return Cause(code, *edit) if edit else Cause(code, signature.fix(plan.keys))
     return Cause(None, None)
 
 
@@ -42,23 +86,11 @@ def more_steps(plan: RunPlan) -> str:
     return f"raise {plan.schedule.epochs.key}{lower}"
 
 
-def _remedy(code: str, plan: RunPlan) -> str | None:
-    """For the codes whose remedy depends on what the plan has already."""
-    in_fp16 = plan.precision.value == "float16"
-    match code:
-        case "run.diverged":
-            lower = f"lower {plan.learning_rate.key}"
-            return f"{lower}, or {instead_of_fp16(plan)}" if in_fp16 else lower
-        case "run.out-of-memory":
-            if smaller := next(smaller_runs(plan), None):
-                return f"set {smaller.edits}"
-            return f"lower {plan.max_seq_length.key}, or use a smaller model or more memory"
-        case "run.too-few-steps":
-            return more_steps(plan)
-        case "config.no-gradients" if plan.lora:
-            return f"name layers that the loss depends on in {plan.lora.targets.key}"
-        case "config.unsupported-on-gpu" if in_fp16:
-            return instead_of_fp16(plan)
-        case "model.damaged":
-            return _DOWNLOAD_AGAIN
-    return None
+def _for_older_gpu(plan: RunPlan) -> Edit | None:
+    edits = []
+    if plan.precision.value == "bfloat16":
+        edits.append(Edit(plan.edits.float16, plan.precision.where))
+    if "flash" in (plan.attention.value or ""):
+        edits.append(Edit(plan.edits.sdpa, plan.attention.where))
+    where = tuple(place for edit in edits for place in edit.where)
+    return Edit(f"set {' and '.join(edit.text for edit in edits)}", where) if edits else None

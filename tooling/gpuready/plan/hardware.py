@@ -23,6 +23,11 @@ class Hardware:
     cluster: Cluster | None = None
     is_counted: bool = True  # false for a card that was named without a number
 
+    @classmethod
+    def unnamed(cls, *, has_bf16: bool) -> Hardware:
+        """One GPU of another machine, of which no more is known."""
+        return cls((Gpu(0, "GPU", capability=(8, 0) if has_bf16 else (7, 5)),))
+
     @property
     def is_elsewhere(self) -> bool:
         return bool(self.gpus) and self.driver is None

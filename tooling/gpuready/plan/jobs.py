@@ -7,10 +7,9 @@ from dataclasses import replace
 from gpuready.model.consistency import is_bnb_4bit
 from gpuready.model.files import ModelFiles
 from gpuready.plan import run_plan as plans
-from gpuready.plan.inputs import Inputs
 from gpuready.plan.precision import loaded_dtype, saved_bits
 from gpuready.plan.run_plan import RunPlan
-from gpuready.workers.messages.training import Lora, ModelJob, Quantization, Step, TrainingJob
+from gpuready.workers.messages.training import Lora, ModelJob, Quantization, Step
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
@@ -69,11 +68,11 @@ def has_experts(model: ModelFiles) -> bool:
 
 def traced_step(plan: RunPlan, model: ModelFiles, length: int) -> Step:
     job = model_job(plan, model, "cuda" if plan.gpus else "cpu")
-    weights, is_ours = loaded_dtype(plan, model.config), plan.trainer == "gpuready"
+    weights = loaded_dtype(plan, model.config)
     if plan.lora is None and plan.trains_in_float32 and not plan.sharding:
         weights = "float32"
-    if job["lora"] and plan.trainer == "axolotl" and has_experts(model):
-        job["lora"]["dropout"] = 0  # it turns that off for experts, where peft refuses it
+    if job["lora"] and plan.lora and not plan.lora.drops_out_experts and has_experts(model):
+        job["lora"]["dropout"] = 0
     if not job["quantization"] and (bits := saved_bits(model.config)):
         compute = job["precision"]
         job["quantization"] = Quantization(
@@ -86,47 +85,7 @@ def traced_step(plan: RunPlan, model: ModelFiles, length: int) -> Step:
         "accumulates": plan.gradient_accumulation_steps.value > 1 or plan.sharding is not None,
         "optimizer": plan.optimizer.value,
         "weights": weights,
-        "is_lean": is_ours,
-        "holds_logits": is_ours or not (plan.chunked_loss or plan.method == "reward"),
+        "is_lean": plan.is_lean,
+        "holds_logits": plan.is_lean or not (plan.chunked_loss or plan.method == "reward"),
         "reference_pass": plan.has_reference,
-    }
-
-
-def training_job(plan: RunPlan, inputs: Inputs) -> TrainingJob:
-    """For our own trainer, on this machine."""
-    training, tokenizer, scans = (
-        inputs.project.require_recipe().training,
-        inputs.tokenizer,
-        inputs.scans,
-    )
-    padding = next(filter(tokenizer.special.get, ("pad_token", "eos_token")), None)
-    pad_id = (tokenizer.id_of(padding) if padding else None) or 0
-    pad = tokenizer.backend.id_to_token(pad_id)
-    return {
-        "model": model_job(plan, inputs.model, plan.hardware.local_device),
-        "arguments": {
-            "num_train_epochs": plan.schedule.epochs.value,
-            "per_device_train_batch_size": plan.batch_size.value,
-            "gradient_accumulation_steps": plan.gradient_accumulation_steps.value,
-            "learning_rate": plan.learning_rate.value,
-            "lr_scheduler_type": plan.schedule.scheduler.value,
-            "optim": plan.optimizer.value,
-            "warmup_steps": training.warmup_steps,
-            "weight_decay": training.weight_decay,
-            "logging_steps": training.logging_steps,
-            "save_steps": training.save_steps,
-            "max_grad_norm": training.max_grad_norm,
-            "seed": training.seed,
-            "eval_steps": training.eval_steps if scans.eval and scans.eval.summary.kept else None,
-            "report_to": training.report_to,
-        },
-        "warmup_ratio": training.warmup_ratio,
-        "checkpoints_kept": plan.checkpoints_kept,
-        "tokenizer_file": str(inputs.model.folder / "tokenizer.json"),
-        "special_tokens": {"pad_token": pad, "eos_token": tokenizer.special.get("eos_token", pad)},
-        "pad_id": pad_id,
-        "has_experts": has_experts(inputs.model),
-        "sharded": plan.sharding is not None,
-        "tokens": {"train": str(scans.train.folder)}
-        | ({"eval": str(scans.eval.folder)} if scans.eval else {}),
     }

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
-from gpuready.findings import Place
+from gpuready.findings import Finding, Place
 from gpuready.machine.gpu import Gpu, Pair
 from gpuready.plan.hardware import Hardware
-from gpuready.recipe.recognise import TITLES
 from gpuready.workers.messages.training import Dtype
 
 T = TypeVar("T", covariant=True)
@@ -45,6 +45,8 @@ class Lora:
     target_parameters: tuple[str, ...] = ()  # fused experts, which are no modules
     modules_to_save: Setting[tuple[str, ...]] | None = None  # trained whole, beside the adapter
     special_tokens: tuple[str, ...] = ()  # added to the tokenizer, with their rows trained
+    all_linear: str = "all-linear"  # as `targets` is written for every linear layer
+    drops_out_experts: bool = True  # peft refuses that, so a trainer may turn it off for them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +91,8 @@ class Need:
     way_out: str  # a remedy that does without it
     packages: tuple[str, ...] = ()  # any one will do; the first is the one to install
     capability: Pair | None = None
+    torch: str | None = None  # the oldest release with which it works
+    logs_in: bool = False  # to wandb, which stops the run to ask for a key if it has none
     is_optional: bool = False  # without the package, the trainer goes on another way
 
 
@@ -111,6 +115,7 @@ class Edits:
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:
     trainer: str
+    title: str = ""  # of another trainer, as people write it
     config: Path
     base_model: Setting[str]
     trust_remote_code: Setting[bool]
@@ -134,7 +139,7 @@ class RunPlan:
     weights_dtype: Dtype | Literal["auto"] | None = None  # as loaded; None is the precision
     trains_in_float32: bool = False  # of the model's own weights; an adapter's always are
     chunked_loss: bool = False  # the logits are never held whole
-    pads_batches: bool = True  # to their longest row
+    is_lean: bool = False  # a batch's rows lie end to end, and only trained tokens get logits
     chooses_checkpointing: bool = False  # it is on only until a trace shows that it is not needed
     fills_rows: bool = False  # packing or padding makes each as long as the limit
     drops_last_batch: bool = False  # if it is not full
@@ -198,7 +203,7 @@ class RunPlan:
             self.adapter, "tuning"
         )
         method = "" if self.method in ("sft", "other") else f" ({self.method})"
-        trainer = f" with {TITLES[self.trainer]}" if self.trainer in TITLES else ""
+        trainer = f" with {self.title}" if self.title else ""
         count = self.hardware.world_size
         device = (
             f"{f'{count}x' if count > 1 else 'one'} {self.gpus[0].name}" if self.gpus else "CPU"
@@ -214,6 +219,11 @@ class RunPlan:
     def without_checkpointing(self) -> RunPlan:
         setting = self.gradient_checkpointing.to(False)
         return replace(self, gradient_checkpointing=setting, chooses_checkpointing=False)
+
+    def settled_by(self, findings: Iterable[Finding]) -> RunPlan:
+        """As it will run: whether it needs checkpointing waits for the check of its memory."""
+        is_needless = any(f.figures.get("gradient_checkpointing") is False for f in findings)
+        return self.without_checkpointing() if is_needless else self
 
     def to_json(self, steps: int | None = None) -> dict[str, Any]:
         return {

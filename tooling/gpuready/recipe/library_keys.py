@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from gpuready.recipe.recognise import TITLES
+TITLES = {"axolotl": "axolotl", "llamafactory": "LLaMA-Factory", "trl": "TRL"}
 
 
 class Feature(NamedTuple):
@@ -105,26 +105,6 @@ _KEYS = {
         trainable_token_indices use_dora use_qalora use_rslora
     """,
 }
-_OUR_NAMES = {
-    "assistant_only_loss": "training.train_on_completions_only",
-    "completion_only_loss": "training.train_on_completions_only",
-    "chat_template_path": "model.chat_template",
-    "dataset_name": "data.sources",
-    "dataset_text_field": "data.columns",
-    "load_in_8bit": "quantization.load_in_4bit",
-    "lora_alpha": "lora.alpha",
-    "lora_dropout": "lora.dropout",
-    "lora_modules_to_save": "lora.modules_to_save",
-    "lora_r": "lora.r",
-    "lora_target_modules": "lora.target_modules",
-    "lora_task_type": "lora.task_type",
-    "max_length": "model.max_seq_length",
-    "model_name_or_path": "model.base_model",
-    "trainable_token_indices": "model.special_tokens",
-    "use_bnb_nested_quant": "quantization.bnb_4bit_use_double_quant",
-    **dict.fromkeys(("fsdp", "fsdp_config"), "training.sharding: fsdp"),
-    **dict.fromkeys(("dtype", "torch_dtype"), "training.bf16 or training.fp16"),
-}
 _OUR_FLAGS = {
     "resume_from_checkpoint": "--resume",
     **dict.fromkeys(("no_cuda", "use_cpu"), "--device cpu"),
@@ -151,6 +131,4 @@ def other_trainers_for(word: str, value: object = None) -> tuple[str, str] | Non
 
 
 def instead_of(key: str) -> str:
-    if key in _OUR_NAMES:
-        return f"use {_OUR_NAMES[key]} instead"
     return "remove it" + (f", and give train {_OUR_FLAGS[key]}" if key in _OUR_FLAGS else "")

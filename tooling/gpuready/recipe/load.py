@@ -18,9 +18,20 @@ from gpuready.findings.codes import CODES, is_misspelt
 from gpuready.recipe import document
 from gpuready.recipe.library_keys import instead_of, library_of, other_trainers_for
 from gpuready.recipe.overrides import apply
-from gpuready.recipe.recognise import OURS, NotTraining, OtherConfig, program, recognise
 from gpuready.recipe.schema import Env, Recipe
+from gpuready.recipe.synonyms import synonym
 from gpuready.recipe.wording import expectation, section_of, sections_with_key
+
+OURS = "gpuready"
+_SCRIPTS = {".py": "a Python script", ".ipynb": "a notebook", ".sh": "a shell script"}
+_SECTIONS = ("model", "data", "lora", "training", "env", "engine")
+_ALL_KEYS = {
+    f"{section.name}.{key}"
+    for section in msgspec.structs.fields(Recipe)
+    if (kind := section_of(section.type))
+    for key in kind.__struct_fields__
+}
+_NOT_TYPOS = ("dataset", "datasets")
 
 
 @dataclass(frozen=True)
@@ -47,29 +58,36 @@ class Loaded:
 
 def load(
     path: Path, trainer: str | None = None, overrides: Sequence[str] = ()
-) -> Loaded | OtherConfig:
-    """A file that is no training config at all is a recipe with that one problem."""
-    kind: str | NotTraining | None = program(path)
-    if kind is None:
-        try:
-            content = document.read(path)
-        except document.Unreadable as error:
-            where = [Place.of(path, error.line)]
-            return _refused(path, failed("config.syntax", error.detail, error.fix, where))
-        kind = recognise(content.value, trainer)
-    if isinstance(kind, NotTraining):
-        detail = f"{short_path(path)} {kind.what}"
-        return _refused(path, failed("config.not-training", detail, kind.fix, [Place.of(path)]))
-    content = apply(content, overrides)
-    return _load(path, content) if kind == OURS else OtherConfig(kind, content)
+) -> Loaded | document.Document:
+    """A file that is not a recipe comes back as its values, for another trainer to claim.
 
-
-def is_for_a_trainer(path: Path) -> bool:
+    One that no trainer could read is a recipe with that one problem.
+    """
+    if path.suffix in _SCRIPTS:
+        detail = f"{short_path(path)} is {_SCRIPTS[path.suffix]}, and only config files can be read"
+        fix = (
+            "call `gpuready.preflight().exit_unless_ready()` at the top of the script to check the"
+            " machine, and start it with `gpuready watch -- COMMAND`"
+        )
+        return _refused(path, failed("config.not-training", detail, fix, [Place.of(path)]))
     try:
-        found = load(path)
-    except (OSError, UserError):
-        return False
-    return isinstance(found, OtherConfig) or found.recipe is not None
+        written = document.read(path)
+    except document.Unreadable as error:
+        where = [Place.of(path, error.line)]
+        return _refused(path, failed("config.syntax", error.detail, error.fix, where))
+    content = apply(written, overrides)
+    is_recipe = trainer == OURS if trainer else _is_recipe(written.value or content.value)
+    return _load(path, content) if is_recipe else content
+
+
+def _is_recipe(values: Any) -> bool:
+    """What is not even a mapping is left to the recipe's reader to explain."""
+    if not isinstance(values, dict):
+        return True
+    # Other trainers' files have an `env` too, and a `model` that is a name.
+    if any(isinstance(values.get(section), dict) for section in _SECTIONS[:4]):
+        return True
+    return all(closest(key, _SECTIONS) and key not in _NOT_TYPOS for key in values)
 
 
 def _refused(path: Path, problem: Finding) -> Loaded:
@@ -172,6 +190,8 @@ def _unknown(dotted: str, key: str, value: Any, known: dict[str, Any]) -> tuple[
         return f"unknown key {dotted}", f"move it under {homes[0]}"
     if other := other_trainers_for(key, value):
         return f"{dotted} is not a key of a recipe: {other[0]}", f"remove it, or {other[1]}"
+    if ours := synonym(key, _ALL_KEYS):
+        return f"{dotted} is another trainer's name for a setting", f"use {ours} instead"
     if library := library_of(key):
         return f"{dotted} is a setting of {library} that a recipe does not support", instead_of(key)
     return f"unknown key {dotted}", suggest(key, known)

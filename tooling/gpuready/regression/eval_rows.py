@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuready.data.conversation import validate
-from gpuready.data.encode import Encoder, Example
+from gpuready.data.encode import EncodedRow, Encoder
 from gpuready.data.outputs import Outputs
 from gpuready.data.readers import read_records
 from gpuready.data.record import BadRow
@@ -53,7 +53,7 @@ def read_eval_rows(source: Source) -> EvalRows | None:
     return EvalRows([ids for ids, _ in chosen], [trained for _, trained in chosen])
 
 
-def _examples(source: Source) -> Iterator[Example]:
+def _examples(source: Source) -> Iterator[EncodedRow]:
     """A bad row is left out: it is for the preflight to report."""
     recipe = source.project.require_recipe()
     if not (path := Outputs.of(source.project, recipe.data).eval).is_file():
@@ -65,4 +65,4 @@ def _examples(source: Source) -> Iterator[Example]:
         with contextlib.suppress(BadRow):
             if not record.error:
                 validate(record.value)
-                yield from (e for e in encoder.encode([record.value]) if isinstance(e, Example))
+                yield from (e for e in encoder.encode([record.value]) if isinstance(e, EncodedRow))

@@ -13,7 +13,6 @@ from gpuready.base.console import say, size
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK, UserError
 from gpuready.base.process import quote
 from gpuready.catalog.cards import find_card, imagine_driver
-from gpuready.checks.commands import command_for
 from gpuready.checks.preflight import MACHINE_FAMILIES, first_fault
 from gpuready.facts import Facts, Options
 from gpuready.findings import Finding
@@ -139,7 +138,7 @@ class _Repair:
         if plan.action == "cannot":
             return _cannot(plan)
         if plan.action == "none":
-            proof = "" if facts.kernels_ran else ", as far as its files show"
+            proof = "" if facts.kernels.ran else ", as far as its files show"
             return Outcome(
                 "none", plan.reason, f"Nothing to do: {plan.reason}{proof}.", torch=str(plan.build)
             )
@@ -211,10 +210,10 @@ class _Repair:
         on_cpu = () if facts.on_gpu else ("--device", "cpu")
         lines = [
             f"Repaired: torch {staged.plan.build} {'runs on the CPU' if on_cpu else proof}.",
-            f"To go back: {command_for(facts, 'fix-torch', '--undo')}",
+            f"To go back: {facts.commands.ours('fix-torch', '--undo')}",
             f"That keeps {size(transaction.undo_size())}. To free it:"
             f" {quote(['rm', '-r', short_path(transaction.folder)])}",
-            f"Next: {command_for(facts, 'preflight', *on_cpu)}",
+            f"Next: {facts.commands.ours('preflight', *on_cpu)}",
         ]
         return replace(outcome, text="\n".join(lines))
 
@@ -243,7 +242,7 @@ def _unless_owned_by_another(plan: Plan, facts: Facts) -> Plan:
         fix = f"run `{remove}` and then this command again; or {setup}"
         return Plan("cannot", f"{plan.reason}, but conda installed it and must remove it", fix)
     if is_protected(interpreter):
-        again = command_for(facts, "fix-torch")
+        again = facts.commands.ours("fix-torch")
         fix = f"{setup}; to change this one, run `PIP_BREAK_SYSTEM_PACKAGES=1 {again}`"
         return Plan(
             "cannot", f"{plan.reason}, but the system's package manager owns this Python", fix

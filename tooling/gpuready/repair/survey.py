@@ -35,10 +35,10 @@ def survey_machine(facts: Facts) -> Machine:
 
 
 def survey_environment(facts: Facts) -> Installed:
-    environment, config = facts.environment, facts.project.other_config
+    environment = facts.environment
     packages, torch = environment.packages, environment.torch
     # trl is part of our own stack too, so it counts as the user's trainer only by their config.
-    trainers = (*([config.trainer] if config else []), "axolotl", "llamafactory")
+    trainers = filter(None, (facts.trainer.package, "axolotl", "llamafactory"))
     trainer = next((name for name in trainers if name in packages), None)
     spare = spare_libraries(environment)
     overwriters = {

@@ -32,7 +32,8 @@ def screen(report: Report, notes: Iterable[str], rows: Iterable[Row], *, colour:
         lines.append("")
     lines += [*_lay_out(list(rows), colour), ""]
     verdict = wrap(f"{report.verdict.upper()}: {report.summary}", WIDTH)
-    style = "red" if report.exit_code else "yellow" if report.verdict == "skipped" else "green"
+    is_open = report.verdict in ("skipped", "unproven")
+    style = "yellow" if is_open else "red" if report.exit_code else "green"
     lines += [paint(line, style) if colour else line for line in verdict]
     if report.next_command:
         # Never wrapped, so that it can be pasted.

@@ -68,7 +68,7 @@ def _share(text: str | None) -> float | None:
 @task(
     row="The row's line in the file, as findings give it (default 1).",
     eval="Take it from the eval set.",
-    file="Where another trainer's config names several files, part of the name of this one.",
+    file="Where the config names several files, part of the name of this one.",
 )
 def inspect(
     _: Context,
@@ -83,22 +83,14 @@ def inspect(
     set: list[str] | None = None,
 ) -> None:
     """Show a row as the model sees it, with the trained tokens marked."""
-    from gpuready.data.inspect import Inspection, inspect_row
-    from gpuready.plan.inputs import Inputs
+    from gpuready.data.inspect import inspect_row
+    from gpuready.facts import Facts, Options
     from gpuready.project import Project
 
     line, project = whole_number("row", row), Project.find(config, trainer, method, set)
-    if project.other_config:
-        from gpuready.data.rows import inspect as for_trainer
-        from gpuready.facts import Facts, Options
-
-        facts = Facts(project, Options(python=python, device="cpu"))
-        facts.tokenizer  # noqa: B018  # raises the reason, if there is none to be had
-        inspection: Inspection | for_trainer.RowInspection = for_trainer.inspect_row(
-            facts.rows, line, evaluation=eval, file=file
-        )
-    else:
-        inspection = inspect_row(project, Inputs(project).tokenizer, line, evaluation=eval)
+    facts = Facts(project, Options(python=python, device="cpu"))
+    facts.plan, facts.tokenizer  # noqa: B018  # each raises the reason, if there is none to be had
+    inspection = inspect_row(facts.data, line, evaluation=eval, file=file or "")
     if json:
         print_json(inspection.to_json())
     else:
@@ -120,7 +112,7 @@ def threshold(_: Context, config: str | None = None, json: bool = False) -> int:
     fault = first_fault(facts)
     if fault and fault.family == "data":
         raise UserError(fault.detail, fault.fix)
-    demands = quotas(facts)
+    demands = quotas(facts.project, facts.recipe)
     rows = [
         [quota.name, *(f"{n:,}" for n in (quota.found, quota.needed, quota.shortfall))]
         for quota in demands

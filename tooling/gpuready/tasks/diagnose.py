@@ -51,7 +51,7 @@ def preflight(
 ) -> int:
     """Will this run work here? If not, the reason and its remedy.
 
-    Exits 0 if it will, 2 if the GPU is unusable, and otherwise 1.
+    Exits 0 if it will, 1 if not, 2 if the GPU is unusable, and 3 if unproven.
     """
     facts = facts_for(
         config=config,

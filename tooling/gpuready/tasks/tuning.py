@@ -55,13 +55,13 @@ def train(
     require_our_trainer(facts)
     console.say(f"Plan: {facts.plan.describe()}.\nRunning the preflight...")
     report = run_preflight(facts)
-    if report.exit_code:
+    if report.stops_run:
         return show_report(report, json=json, verbose=False)
     for finding in report.checks:
         if finding.code:
             console.say(f"warning: {describe(finding)}")
-    console.say(f"Preflight: {report.summary}")
-    result = training.train(judged_run(facts), resume=resume)
+    console.say(f"Preflight: {report.verdict}: {report.summary}")
+    result = training.train(judged_run(facts, report.checks), resume=resume)
     show_result(result.describe(), result.summary, json=json)
     return result.exit_code
 

@@ -21,7 +21,7 @@ _ENUMS = (
     "hub_strategy",
 )  # fmt: skip
 # What a rehearsal sets. It has no evaluation, saves one checkpoint, and tells nobody.
-_TRIAL: dict[str, Any] = {
+_REHEARSAL: dict[str, Any] = {
     "output_dir": "output", "max_steps": 2, "gradient_accumulation_steps": 1, "logging_steps": 1,
     "report_to": "none", "push_to_hub": False, "eval_strategy": "no", "save_strategy": "steps",
     "save_steps": 2,
@@ -33,7 +33,7 @@ _TRIAL: dict[str, Any] = {
         "evaluation_strategy", "eval_steps",
     )),
 }  # fmt: skip
-_TRIAL_ON_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
+_ON_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
 SEVERAL_PROCESSES = ("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend")
 
 
@@ -108,6 +108,6 @@ def faults(file: ConfigFile, plan: RunPlan) -> Iterator[Finding]:
             yield file.fault("save_steps", detail, f"set save_steps: {after}")
 
 
-def trial_changes(plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
+def rehearsal_changes(plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
     batch = {"per_device_train_batch_size": min(plan.batch_size.value, 2)}
-    return _TRIAL | batch | ({} if on_gpu else _TRIAL_ON_CPU)
+    return _REHEARSAL | batch | ({} if on_gpu else _ON_CPU)

@@ -28,7 +28,7 @@ def key_path(key: str) -> KeyPath:
 class ConfigFile:
     def __init__(self, path: Path, document: Document):
         self.path, self.document = path, document
-        self.values: dict[str, Any] = document.value
+        self.values: dict[str, Any] = document.value if isinstance(document.value, dict) else {}
         self.problems: dict[str, Finding] = {}  # by key, for values that are of the wrong kind
         self.side_problems: dict[str, Finding] = {}  # in the files that it names
         self._read: set[str | int] = set()

@@ -7,23 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 from gpuready.base.suggestions import closest, suggest
 from gpuready.recipe.document import KeyPath, dotted
-from gpuready.trainers.schema import Key, Keys
+from gpuready.recipe.synonyms import NAMES, synonym
+from gpuready.trainers.schema import Key, Keys, every_known_key
 
-# Older and newer names of one setting. Either is offered for the other, if the trainer has it.
-_RENAMED = (
-    ("torch_dtype", "dtype"), ("warmup_ratio", "warmup_steps"), ("max_seq_length", "max_length"),
-    ("evaluation_strategy", "eval_strategy"), ("use_liger", "use_liger_kernel"),
-    ("per_gpu_train_batch_size", "per_device_train_batch_size"), ("no_cuda", "use_cpu"),
-    ("gradient_checkpointing", "activation_checkpointing"), ("adam_eps", "adam_epsilon"),
-    ("dataset_text_column", "dataset_text_field"), ("train_on_split", "split"),
-    ("dpo_beta", "pref_beta"), ("dpo_loss", "pref_loss"), ("dpo_ftx", "pref_ftx"),
-    ("orpo_beta", "pref_beta"), ("num_layer_trainable", "freeze_trainable_layers"),
-    ("name_module_trainable", "freeze_trainable_modules"), ("image_resolution", "image_max_pixels"),
-    ("new_special_tokens", "add_special_tokens"), ("use_cache", "use_kv_cache"),
-    ("eval_table_max_new_tokens", "generation_max_new_tokens"),
-    ("relora_steps", "jagged_restart_steps"),
-    ("relora_warmup_steps", "jagged_restart_warmup_steps"),
-)  # fmt: skip
 # Settings that went away, so that a like name would mislead.
 _WITHDRAWN = ("overwrite_output_dir", "max_prompt_length", "save_safetensors", "vllm_device")
 _TEXT_FOR_BOOL = ("true", "false", "yes", "no", "on", "off", "0", "1")
@@ -60,13 +46,16 @@ def misfits(
 
 
 def _other_name(name: str, keys: Keys) -> str | None:
-    for pair in _RENAMED:
-        if name in pair and (other := pair[1 - pair.index(name)]) in keys:
-            ratio = ", which takes a ratio too" if name == "warmup_ratio" else ""
-            return f"rename it to {other}{ratio}"
+    """A real name is no typo: `use_lora` resembles `use_rslora`, and means something else."""
+    if name == "warmup_ratio" and "warmup_steps" in keys:
+        return "rename it to warmup_steps, which takes a ratio too"
+    if own := synonym(name, keys):
+        return f"write {own} instead" if ":" in own else f"rename it to {own}"
     if name in _WITHDRAWN:
         return "remove it: that setting has gone"
-    return f"did you mean {match}?" if (match := closest(name, keys)) else None
+    if name in NAMES or name in every_known_key() or not (match := closest(name, [*keys, *NAMES])):
+        return None
+    return f"did you mean {match}?" if match in keys else _other_name(match, keys)
 
 
 def _expected(value: Any, key: Key, check_types: bool) -> str | None:

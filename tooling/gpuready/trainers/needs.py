@@ -87,5 +87,9 @@ def tracker_need(tracker: Setting[str]) -> Iterator[Need]:
     if packages := _TRACKERS.get(tracker.value):
         way_out = f"set {tracker.key}: none"
         yield Need(
-            setting=tracker, name=f"logging to {tracker.value}", way_out=way_out, packages=packages
+            setting=tracker,
+            name=f"logging to {tracker.value}",
+            way_out=way_out,
+            packages=packages,
+            logs_in=tracker.value == "wandb",
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -33,9 +34,16 @@ class Schema(msgspec.Struct):
     parts: dict[str, Keys]
 
 
+@cache
 def known_schema(trainer: str) -> Schema:
     """Of the newest release that we know."""
     return msgspec.json.decode((_KNOWN / f"{trainer}.json").read_bytes(), type=Schema)
+
+
+@cache
+def every_known_key() -> set[str]:
+    schemas = (known_schema(file.stem) for file in _KNOWN.glob("*.json"))
+    return {name for schema in schemas for keys in schema.parts.values() for name in keys}
 
 
 def keys_of(source: Source, module: str, names: Iterable[str], level: int = 0) -> Keys:

@@ -1,177 +1,152 @@
-"""What gpuready needs to know of another trainer. Each has one subclass."""
+"""What gpuready needs to know of a trainer. Ours is one of them."""
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from gpuready.base.errors import UserError
 from gpuready.findings import Finding
 from gpuready.plan.hardware import Hardware
-from gpuready.plan.run_plan import Method, RunPlan, Setting
-from gpuready.recipe.recognise import TITLES
-from gpuready.trainers import side_files
-from gpuready.trainers.config_file import ConfigFile
-from gpuready.trainers.schema import Keys, Schema, known_schema
-from gpuready.trainers.source import Source
+from gpuready.project import Project
 
+# A preflight with no config needs none of these, and importing them would slow `--quick`.
 if TYPE_CHECKING:
+    from gpuready.base.process import Command
     from gpuready.data.rows.rules import RowRules
+    from gpuready.data.scan import DataScan
+    from gpuready.machine.environment import Environment
+    from gpuready.machine.packages import Packages
+    from gpuready.machine.proofs import Proofs
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
+    from gpuready.plan.run_plan import RunPlan
+    from gpuready.trainers.source import Source
+    from gpuready.workers.client import Reply
 
-# Words in the name of a key that bears on memory. They catch keys newer than this code too.
-_BEARS_ON_MEMORY = re.compile(
-    "offload|parallel|shard|replicat|kernel|liger|unsloth|fp8|qat|quant|gptq|bnb|tiled|galore"
-    "|apollo|badam|adam_mini|muon|lisa_|freeze|frozen|dora|rank_pattern|layers_to|selective"
-    "|use_kt|mca|mixture_of|memory|device_map|trainer_cls|ref_model$|init_kwargs|image_|video_"
-    "|lora_model_dir|adapter_name_or_path|vllm|chunked"
-)
-_HARMLESS = re.compile("pin_memory|skip_memory|keep_in_memory|dataset_shard|shards_to_save")
+NAME_ANOTHER = "name the training config with --config"
+
+
+class Reading(NamedTuple):
+    """What a config file says."""
+
+    plan: RunPlan | None = None  # None if the file describes no run
+    problems: Sequence[Finding] = ()  # of the file itself
+    conflicts: Sequence[Finding] = ()  # settings that the trainer refuses, alone or together
+    summary: str = ""
+
+    def require_plan(self) -> RunPlan:
+        if self.plan is None:
+            raise UserError(self.problems[0].detail, self.problems[0].fix)
+        return self.plan
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A trainer's command. Its program is in the environment's scripts folder."""
+    """A command. Its program is in the environment's scripts folder."""
 
     words: list[str]
     variables: dict[str, str] = field(default_factory=dict)
 
 
 class Trainer(ABC):
-    name: ClassVar[str]  # of its package too
-    row_rules: ClassVar[type[RowRules]]
-    revision_keys: ClassVar[tuple[str, ...]] = ("model_revision",)
-    model_key = "model_name_or_path"
-    drops_unknown_keys = rejects_repeated_keys = checks_types = False
-    # Keys that a rehearsal does without, by what they need.
-    several_processes: ClassVar[tuple[str, ...]]
-    real_weights: ClassVar[tuple[str, ...]]
-    only_on_gpu: ClassVar[tuple[str, ...]]
-    path_keys: ClassVar[tuple[str, ...]] = ()  # others that it keeps, and that name a file
+    name: ClassVar[str]
+    title: ClassVar[str]
+    program: ClassVar[str | None] = None  # that starts a run; None if gpuready does
+    package: ClassVar[str | None] = None  # that has that program
+    joins_nodes: ClassVar[bool] = False  # its machines meet through our torchrun flags
+    imports: ClassVar[tuple[str, ...]]  # the packages that every run of it imports
 
-    def __init__(self, file: ConfigFile, method: str | None, source: Source | None):
-        """`method` is what --method says, and `source` is None if the trainer is not installed."""
-        self.file, self.named_method, self.source = file, method, source
-        self.conflicts: list[Finding] = []  # found by `plan`
+    def __init__(
+        self, project: Project, offline: bool, environment: Callable[[], Environment | None]
+    ):
+        self.project, self.offline, self.environment = project, offline, environment
+        self._scan: DataScan | None = None
 
-    @property
-    def title(self) -> str:
-        return TITLES[self.name]
+    # Its config
 
-    # The plan
+    @classmethod
+    def claims(cls, values: dict[str, Any]) -> int:
+        """How many keys it knows of a file that is not a recipe, or 0 if that cannot be its own."""
+        return 0
+
+    @abstractmethod
+    def read(self, offered: Hardware) -> Reading:
+        """From files alone. The plan has the part of the hardware that the run would use."""
+
+    @abstractmethod
+    def judge_keys(self) -> Iterable[Finding]: ...
+
+    # Its model and data
 
     @property
     @abstractmethod
-    def method(self) -> Method: ...
+    def model(self) -> ModelFiles: ...
 
     @property
-    def guesses_method(self) -> bool:
-        return False
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
 
     @property
-    def base_model(self) -> str:
-        return self.file.get(self.model_key, str, "").value
+    @abstractmethod
+    def rows(self) -> RowRules: ...
 
-    @property
-    def revision(self) -> str | None:
-        revision = self.file[self.file.first(*self.revision_keys)]
-        return None if revision in (None, "main") else str(revision)
+    def scan(self, plan: RunPlan) -> DataScan:
+        """Made once: only the plan's limit on length bears on it."""
+        from gpuready.data.scan import DataScan
 
-    @property
-    def tokenizer_name(self) -> str | None:
-        """If it comes from another folder or repository than the model."""
+        self._scan = self._scan or DataScan(
+            self.project, self.rows, plan.max_seq_length, lambda: self.tokenizer
+        )
+        return self._scan
+
+    def model_config(self) -> dict[str, Any]:
+        """Empty if the model cannot be had, which its own check reports."""
+        try:
+            return self.model.config
+        except UserError:
+            return {}
+
+    def model_faults(self, plan: RunPlan) -> Iterable[Finding]:
+        """Settings that it refuses for this model."""
+        return ()
+
+    def judge_output(self, plan: RunPlan) -> Finding | None:
+        """None if it writes into any folder."""
         return None
 
-    def launcher(self, offered: Hardware) -> side_files.Launcher:
-        return side_files.NO_LAUNCHER
-
-    @abstractmethod
-    def read(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan: ...
+    # Its packages
 
     @cached_property
-    def rows(self) -> RowRules:
-        return self.row_rules(self.file, self.method, self.source, guessed=self.guesses_method)
+    def source(self) -> Source | None:
+        """Of its package, if that is installed."""
+        if not (self.package and (environment := self.environment())):
+            return None
+        from gpuready.trainers.source import Source
 
-    def plan(self, offered: Hardware) -> RunPlan:
-        launcher = self.launcher(offered)
-        plan = self.read(launcher.use(offered), launcher)
-        self.rows  # noqa: B018  # which reads the keys that the data checks understand
-        self.file.acknowledge(*self.revision_keys)
-        self.conflicts = [*launcher.faults(plan.hardware), *self.faults(plan)]
-        unread = self.file.unread
-        unmodelled = (
-            Setting(value, key, self.file.place(key), is_default=False)
-            for key in unread
-            if _BEARS_ON_MEMORY.search(key) and not _HARMLESS.search(key)
-            if (value := self.file.values[key]) and (value is True or value != 1)
-        )
-        return replace(plan, unchecked_keys=unread, unmodelled=(*plan.unmodelled, *unmodelled))
-
-    # What it refuses
+        package = environment.packages.get(self.package)
+        return Source(environment, package) if package else None
 
     @abstractmethod
-    def faults(self, plan: RunPlan) -> Iterable[Finding]:
-        """Settings that it refuses, alone or together."""
-
-    def newer_faults(self, plan: RunPlan) -> Iterable[Finding]:
-        """Those that the newest release we know refuses, and an older one may not."""
-        return ()
-
-    def model_faults(
-        self, plan: RunPlan, model: ModelFiles, tokenizer: Tokenizer
-    ) -> Iterable[Finding]:
-        """Those that it refuses for this model."""
-        return ()
+    def missing(self, packages: Packages) -> list[str]:
+        """The requirements of every run of it that are not installed."""
 
     def enforced_versions(self) -> list[str]:
         """Requirements that it checks as it starts, which can differ from its metadata."""
         return []
 
-    # Its keys
+    # Running it
 
-    @property
-    @abstractmethod
-    def parts(self) -> list[str]:
-        """The parts of its schema that this file may use, the main one first."""
-
-    @classmethod
-    @abstractmethod
-    def all_parts(cls, source: Source) -> list[str]: ...
-
-    @classmethod
-    @abstractmethod
-    def read_keys(cls, source: Source, part: str) -> Keys:
-        """Empty if this release keeps them where we do not look."""
-
-    def remedy_for_key(self, key: str) -> str:
-        """For one that the trainer does not know, and that resembles no other."""
-        return "remove it"
-
-    @cached_property
-    def known(self) -> Schema:
-        return known_schema(self.name)
-
-    # Starting it
-
-    @abstractmethod
     def launch(self, config: str, hardware: Hardware) -> Launch | None:
-        """How a user starts this run. None if it takes a script of their own."""
+        """How its program starts this run. None if that takes a script of the user's."""
+        return None
+
+    def resume_command(self) -> Command | None:
+        return None
 
     @abstractmethod
-    def trial_launch(self, config: str) -> Launch | None:
-        """The arguments for Python that do as that command does, in one process."""
-
-    @abstractmethod
-    def trial_changes(self, plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
-        """For two steps that write only under the working folder. None removes a key."""
-
-    def trial_needs_sdpa(self, plan: RunPlan, on_gpu: bool) -> bool:
-        """A rehearsal is offline, so it cannot fetch a kernel from the Hub."""
-        kind = plan.attention.value or "sdpa"
-        packages = self.source.environment.packages if self.source else ()
-        is_local = "flash" not in kind or (kind == "flash_attention_2" and "flash-attn" in packages)
-        return kind not in ("sdpa", "eager") and not (on_gpu and is_local and "/" not in kind)
+    def rehearse(self, plan: RunPlan, data: DataScan, proofs: Proofs) -> Finding | Reply[Any]:
+        """Train a small copy of the model. A worker's reply is that of one which failed."""

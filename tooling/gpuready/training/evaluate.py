@@ -18,7 +18,7 @@ from gpuready.base.relay import Relay
 from gpuready.checks.preflight import MACHINE_FAMILIES, run_preflight
 from gpuready.data.guard import Case, GuardFailed, disagreements, read_examples
 from gpuready.data.outputs import Outputs
-from gpuready.data.scan import Scan, scan_file
+from gpuready.data.scan import SourceScan
 from gpuready.facts import Facts
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.plan.edits import cause_of
@@ -64,7 +64,8 @@ def evaluate(
     scan, rows = _read_rows(facts, limits.rows)
     new_tokens, rows = _limit_answers(facts, rows, limits.new_tokens)
     notes += _about_rows(facts, scan, rows, new_tokens)
-    cases = {case.place.line: case for case in read_examples(scan.path)} if recipe.safety else {}
+    path = Outputs.of(facts.project, recipe.data).eval
+    cases = {case.place.line: case for case in read_examples(path)} if recipe.safety else {}
     discard_report(page := page or run.evaluation)
     page.parent.mkdir(parents=True, exist_ok=True)
 
@@ -81,10 +82,10 @@ def evaluate(
     result = Evaluation(
         model=facts.model.name,
         adapter=adapter.folder,
-        data=scan.path,
+        data=path,
         device=facts.options.device,
         time=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
-        available=scan.summary.kept,
+        available=int(scan.measured.examples["kept"].sum()),
         max_new_tokens=new_tokens if any(row.prompt for row in rows) else None,
         measures=[loss, *_rates(compared)],
         rows=sorted(compared, key=_badness, reverse=True),
@@ -117,7 +118,7 @@ def _changes_since_training(facts: Facts, adapter: Adapter) -> Iterator[str]:
         yield "quantization.load_in_4bit has changed since this adapter was trained."
 
 
-def _read_rows(facts: Facts, most: int) -> tuple[Scan, list[EvalRow]]:
+def _read_rows(facts: Facts, most: int) -> tuple[SourceScan, list[EvalRow]]:
     project, recipe, tokenizer = facts.project, facts.recipe, facts.tokenizer
     path = Outputs.of(project, recipe.data).eval
     fix = "name a file of held-out rows as data.eval_path"
@@ -125,17 +126,16 @@ def _read_rows(facts: Facts, most: int) -> tuple[Scan, list[EvalRow]]:
         fix = f"run `{project.command('prepare')}` with data.eval_split above 0"
     if not path.is_file():
         raise NoEvalRows(f"there is no eval set at {short_path(path)}", fix)
-    scan = scan_file(project, path, tokenizer)
-    if scan.summary.chats and tokenizer.template_problem:
-        raise tokenizer.template_problem
-    if broken := scan.summary.problems.get("data.syntax"):
-        raise UserError(
-            f"{short_path(path)}:{broken.lines[0]}: {broken.reason}",
-            broken.fix or "correct that line, or remove it",
-            code="data.syntax",
-        )
-    if not (rows := choose_rows(scan, recipe, tokenizer, most)):
-        if scan.summary.records:
+    scan = next((scan for scan in facts.data.scans if scan.source.is_eval), None)
+    if scan and (fault := scan.template_fault):
+        raise UserError(fault.reason, fault.fix, code=fault.code)
+    for tally in scan.summary.tallies if scan else ():
+        if scan and tally.code in ("data.syntax", "model.no-template"):
+            place = scan.places(tally.rows)[0]
+            raise UserError(f"{place}: {tally.reason}", tally.fix, code=tally.code)
+    lines = scan.measured.rows["line"][scan.measured.rows["digest"] != 0].tolist() if scan else []
+    if not (scan and (rows := choose_rows(path, lines, recipe, tokenizer, most))):
+        if scan and scan.rows:
             fix = f"`{project.command('preflight', '--only', 'data')}` says what is wrong with them"
         raise NoEvalRows(f"{short_path(path)} has no rows that can be evaluated", fix)
     return scan, rows
@@ -156,11 +156,13 @@ def _limit_answers(
     ]
 
 
-def _about_rows(facts: Facts, scan: Scan, rows: list[EvalRow], new_tokens: int) -> Iterator[str]:
-    summary = scan.summary
-    if len(rows) < summary.kept:
-        yield f"this is a random {len(rows):,} of {summary.kept:,} rows; --rows takes more."
-    if unusable := summary.records - summary.documents - summary.rendered + summary.untrained:
+def _about_rows(
+    facts: Facts, scan: SourceScan, rows: list[EvalRow], new_tokens: int
+) -> Iterator[str]:
+    measured = scan.measured
+    if len(rows) < (kept := measured.examples["kept"].sum()):
+        yield f"this is a random {len(rows):,} of {kept:,} rows; --rows takes more."
+    if unusable := int((measured.rows["digest"] == 0).sum()):
         yield f"left out {plural(unusable, 'row')} that training could not use either."
     if unasked := sum(bool(row.messages) and not row.prompt for row in rows):
         yield (
@@ -169,12 +171,11 @@ def _about_rows(facts: Facts, scan: Scan, rows: list[EvalRow], new_tokens: int) 
         )
     if len(rows) < scores.FEWEST_ROWS:
         yield f"fewer than {scores.FEWEST_ROWS} rows cannot show a difference."
-    if (train := Outputs.of(facts.project, facts.recipe.data).train).is_file():
-        seen = scan_file(facts.project, train, facts.tokenizer).identities()[:, 1]
-        lines, digests, _ = scan.identities().T
-        leaked = set(lines[np.isin(digests, seen)].tolist())
-        if count := sum(row.line in leaked for row in rows):
-            yield f"{count:,} of these rows are in {train.name} too, which favours the adapter."
+    (train,) = facts.data.training
+    is_leaked = np.isin(measured.rows["digest"], train.measured.rows["digest"])
+    leaked = set(measured.rows["line"][is_leaked].tolist())
+    if count := sum(row.line in leaked for row in rows):
+        yield f"{count:,} of these rows are in {train.name} too, which favours the adapter."
 
 
 def _run_models(
@@ -219,7 +220,7 @@ def _failure(facts: Facts, reply: client.Reply[Evaluated], log: Path) -> UserErr
         if fault := next((f for f in report.checks if f.code and f.code == report.cause), None):
             cause = f"{problem}\nThe likely cause: {fault.detail}"
             return UserError(cause, fault.fix, report.exit_code, code=fault.code)
-    code, fix = cause_of(reply.problem or "", reply.error, facts.plan)
+    code, fix, _ = cause_of(reply.problem or "", reply.error, facts.plan)
     if code == "run.out-of-memory":  # training's remedies are about its batches
         fix = "set quantization.load_in_4bit: true, lower --tokens, or use more memory"
     return UserError(problem, fix or f"see {short_path(log)}", code=code)

@@ -6,13 +6,13 @@ import random
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TypeVar
 
 from gpuready.data.conversation import is_document, is_trained
-from gpuready.data.encode import Encoder, Example, windows
+from gpuready.data.encode import EncodedRow, Encoder, windows
 from gpuready.data.readers import read_records
 from gpuready.data.record import Row
-from gpuready.data.scan import Scan
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.recipe.schema import Recipe
 
@@ -36,23 +36,30 @@ class EvalRow:
         return self.trained.count(1, 1)  # nothing predicts the first token
 
 
-def choose_rows(scan: Scan, recipe: Recipe, tokenizer: Tokenizer, most: int) -> list[EvalRow]:
-    """All that have something to learn, or the same random sample each time."""
-    lines = set(_sample(scan.identities()[:, 0].tolist(), most))
-    records = [(line, row) for line, row, _ in read_records(scan.path) if line in lines]
+def choose_rows(
+    path: Path, usable: list[int], recipe: Recipe, tokenizer: Tokenizer, most: int
+) -> list[EvalRow]:
+    """All on the `usable` lines, or the same random sample each time."""
+    lines = set(_sample(usable, most))
+    records = [(line, row) for line, row, _ in read_records(path) if line in lines]
     rows = [row for _, row in records]
     answers = examples = Encoder(tokenizer).encode(rows)
     if not recipe.training.train_on_completions_only:
         examples = Encoder(tokenizer, completions_only=False).encode(rows)
     chosen: list[EvalRow] = []
     for (line, row), example, answer in zip(records, examples, answers, strict=True):
-        if isinstance(example, Example) and isinstance(answer, Example):
+        if isinstance(example, EncodedRow) and isinstance(answer, EncodedRow):
             chosen += _sequences(line, row, example, answer, recipe, tokenizer)
     return _sample([row for row in chosen if row.trained_tokens], most)
 
 
 def _sequences(
-    line: int, row: Row, example: Example, answers: Example, recipe: Recipe, tokenizer: Tokenizer
+    line: int,
+    row: Row,
+    example: EncodedRow,
+    answers: EncodedRow,
+    recipe: Recipe,
+    tokenizer: Tokenizer,
 ) -> Iterator[EvalRow]:
     limit = recipe.model.max_seq_length
     if is_document(row):

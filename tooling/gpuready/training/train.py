@@ -7,6 +7,7 @@ import os
 import platform
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,11 @@ import msgspec
 from gpuready.base.commands import short_path
 from gpuready.base.console import plural, say
 from gpuready.base.errors import UserError
-from gpuready.base.files import atomic_write, locked
+from gpuready.base.files import atomic_write, hash_file, locked
 from gpuready.base.process import Command
 from gpuready.base.relay import Relay
 from gpuready.base.version import __version__
+from gpuready.data.outputs import Outputs
 from gpuready.findings.codes import CODES
 from gpuready.findings.logs.cause import find_cause
 from gpuready.findings.logs.log import read_log
@@ -28,10 +30,10 @@ from gpuready.machine.gpu import dotted
 from gpuready.machine.stack import STACK
 from gpuready.plan.edits import cause_of
 from gpuready.plan.folder import RunFolder
-from gpuready.plan.inputs import Inputs
-from gpuready.plan.jobs import training_job
 from gpuready.plan.run_plan import RunPlan
 from gpuready.recipe.schema import Model, Recipe
+from gpuready.trainers.recipe.job import training_job
+from gpuready.trainers.trainer import Trainer
 from gpuready.training.plot import loss_plot
 from gpuready.workers import client
 from gpuready.workers.messages.training import RUN, RunRequest, RunResult
@@ -84,7 +86,7 @@ class Trained:
 @dataclass(frozen=True)
 class Run:
     plan: RunPlan
-    inputs: Inputs
+    trainer: Trainer
     environment: Environment
     # For the commands that we print: what chooses this Python, and what else chose this run.
     python_flag: tuple[str, ...] = ()
@@ -95,14 +97,20 @@ class Run:
         return RunFolder(self.plan.output_dir.value)
 
     def command(self, task: str, *arguments: str) -> Command:
-        return self.inputs.project.command(task, *arguments, *self.python_flag)
+        return self.trainer.project.command(task, *arguments, *self.python_flag)
+
+    @cached_property
+    def data_hashes(self) -> dict[Path, str]:
+        project = self.trainer.project
+        outputs = Outputs.of(project, project.require_recipe().data)
+        return {path: hash_file(path) for path in (outputs.train, outputs.eval) if path.is_file()}
 
     @property
     def identity(self) -> dict[str, Any]:
         """What must be the same for a checkpoint to continue this run."""
-        return _settings(self.inputs.project.require_recipe()) | {
-            "the data": [scan.sha256 for scan in self.inputs.scans.both],
-            "the tokenizer": self.inputs.tokenizer.fingerprint,
+        return _settings(self.trainer.project.require_recipe()) | {
+            "the data": list(self.data_hashes.values()),
+            "the tokenizer": self.trainer.tokenizer.fingerprint,
             "the number of processes": self.plan.hardware.world_size,
         }
 
@@ -133,9 +141,9 @@ def train(run: Run, *, resume: bool = False) -> Trained:
         if (done := folder.read("summary")) and done["finished"] and folder.adapter.exists():
             say("That run has already finished.")
             return Trained(done, export)
-        run.inputs.model.download()
+        run.trainer.model.download()
         request: RunRequest = {
-            "job": training_job(run.plan, run.inputs),
+            "job": training_job(run.trainer, run.plan),
             "output": str(folder.path),
             "max_steps": max_steps,
             "resume_step": step,
@@ -217,7 +225,7 @@ def _result(run: Run, reply: client.Reply[RunResult], log: Relay) -> RunResult:
     if finished.forwarded:
         raise UserError("stopped before it could save", _again(run), 128 + finished.forwarded)
     problem = f"training stopped: {error['text']}" if error else f"the trainer {finished.ending}"
-    code, fix = cause_of(error["text"], error, run.plan) if error else (None, None)
+    code, fix, _ = cause_of(error["text"], error, run.plan) if error else (None, None, ())
     if not (error and error["code"]):  # the log may show what set the error off
         with log.read() as file:
             found = find_cause([read_log(file, short_path(log.path))])
@@ -242,9 +250,9 @@ def _summary(run: Run, result: RunResult) -> dict[str, Any]:
         **result,
         "adapter": str(run.folder.adapter) if result["finished"] else None,
         "precision": run.plan.precision.value,
-        "recipe": msgspec.to_builtins(run.inputs.project.require_recipe()),
-        "model_commit": run.inputs.model.commit,
-        "data": {scan.path.name: scan.sha256 for scan in run.inputs.scans.both},
+        "recipe": msgspec.to_builtins(run.trainer.project.require_recipe()),
+        "model_commit": run.trainer.model.commit,
+        "data": {path.name: digest for path, digest in run.data_hashes.items()},
         "versions": {
             "gpuready": __version__,
             "python": dotted(environment.interpreter.version),

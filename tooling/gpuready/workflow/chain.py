@@ -19,6 +19,7 @@ from gpuready.data.outputs import Outputs
 from gpuready.data.prepare import prepare
 from gpuready.engine.build import build
 from gpuready.facts import Facts, Options
+from gpuready.findings import Report
 from gpuready.machine.target import choose_target, read_setup_record
 from gpuready.model.hub import Unreachable
 from gpuready.project import Project
@@ -26,6 +27,7 @@ from gpuready.recipe.schema import Recipe
 from gpuready.repair.setup import choose_device, set_up
 from gpuready.report.output import exit_code_of, show_report
 from gpuready.report.terminal import table
+from gpuready.trainers import recognise
 from gpuready.training.evaluate import Limits, NoEvalRows, evaluate
 from gpuready.training.export import export
 from gpuready.training.train import train
@@ -37,7 +39,7 @@ _SET_UP = ("python", "torch", "stack")
 
 
 class Outcome(NamedTuple):
-    status: str  # passed, unchanged, skipped, failed, interrupted or "not run"
+    status: str  # passed, unchanged, skipped, unproven, failed, interrupted or "not run"
     detail: str = ""
     exit_code: int = EXIT_OK
 
@@ -92,11 +94,12 @@ class Chain:
         verbose: bool = False,
     ):
         self.project, self.device, self.force, self.verbose = project, device, force, verbose
-        if not project.other_config:
+        self.trainer = recognise(project)
+        if not self.trainer.program:
             project.require_recipe()
         elif train:
             raise UserError(
-                f"--train runs only our own trainer, and this is for {project.other_config.title}",
+                f"--train runs only our own trainer, and this is for {self.trainer.title}",
                 "leave it out: the last line is then that trainer's command",
             )
         record = read_setup_record(project)
@@ -104,6 +107,7 @@ class Chain:
         self.python = python or (record["python"] if record.get("adopted") else None)
         self.train = train
         self.facts: Facts  # from the preflight
+        self.report: Report
         self.tuned: Path | None = None
         self.next_command: str | None = None
 
@@ -113,8 +117,8 @@ class Chain:
 
     def run(self) -> Summary:
         actions: dict[str, Callable[[], Outcome]] = {
-            "setup": self._check_setup if self.project.other_config else self._setup,
-            **({} if self.project.other_config else {"prepare": self._prepare}),
+            "setup": self._check_setup if self.trainer.program else self._setup,
+            **({} if self.trainer.program else {"prepare": self._prepare}),
             "preflight": self._preflight,
             **({"train": self._train, "export": self._export} if self.train else {}),
             "build": self._build,
@@ -152,9 +156,9 @@ class Chain:
         if (report := run_preflight(facts)).exit_code:
             show_report(report, verbose=self.verbose)
             return Outcome("failed", report.cause or report.verdict, report.exit_code)
-        assert facts.installed_trainer is not None
+        assert facts.trainer.source is not None
         self.python = str(facts.interpreter.executable)
-        say(found := f"{facts.installed_trainer.package}, with torch {facts.torch}")
+        say(found := f"{facts.trainer.source.package}, with torch {facts.torch}")
         return Outcome("unchanged", f"{found}, on {self.device}")
 
     def _prepare(self) -> Outcome:
@@ -182,15 +186,17 @@ class Chain:
 
     def _preflight(self) -> Outcome:
         self.facts = Facts(self.project, Options(python=self.python, device=self.device))
-        report = run_preflight(self.facts)
+        self.report = report = run_preflight(self.facts)
         show_report(report, verbose=self.verbose)
         self.next_command = report.next_command
-        if report.exit_code:
+        if report.stops_run:
             return Outcome("failed", report.cause or report.verdict, report.exit_code)
+        if report.exit_code:
+            return Outcome(report.verdict, report.summary)
         return Outcome("passed", f"ready on {self.device}")
 
     def _train(self) -> Outcome:
-        run = judged_run(self.facts)
+        run = judged_run(self.facts, self.report.checks)
         earlier = run.folder.read("run")
         # A trial cut short by --max-steps is not the run that the recipe asks for.
         same_run = not run.changed_since(earlier) and (
@@ -203,7 +209,10 @@ class Chain:
         return Outcome(status, result.describe().partition("\n")[0], result.exit_code)
 
     def _export(self) -> Outcome:
-        adapter, quant = judged_run(self.facts).folder.adapter, self.recipe.engine.quant
+        adapter, quant = (
+            judged_run(self.facts, self.report.checks).folder.adapter,
+            self.recipe.engine.quant,
+        )
         result = export(
             self.project, model=None, adapter=adapter, quant=quant, out=None, python=self.python
         )

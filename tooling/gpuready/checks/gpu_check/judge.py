@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gpuready.checks import health
-from gpuready.checks.commands import reinstall_bitsandbytes
 from gpuready.checks.gpu_check import links, readings, speed
 from gpuready.checks.gpu_check.measure import STEPS, Device, Measurements
 from gpuready.checks.proof import kernel_failure
@@ -70,7 +69,7 @@ def _steps(facts: Facts, device: Device) -> Iterator[tuple[str, Finding]]:
         for answer in reply.answers
     ]
     if len(findings) < len(STEPS):
-        findings.append(fatal := kernel_failure(facts, str(reply.problem), _REMEDY))
+        findings.append(fatal := kernel_failure(facts.commands, str(reply.problem), _REMEDY))
         findings += [skipped_for(str(fatal.code))] * (len(STEPS) - len(findings))
     return zip(STEPS, findings, strict=True)
 
@@ -85,9 +84,9 @@ def _step(facts: Facts, device: Device, result: StepResult) -> Finding:
         case "unsupported":
             return not_applicable(detail)
     if step == "nf4":
-        return failed("stack.bitsandbytes", detail, reinstall_bitsandbytes(facts))
+        return failed("stack.bitsandbytes", detail, facts.commands.reinstall_bitsandbytes())
     if result["outcome"] == "failed":
-        return kernel_failure(facts, detail, _REMEDY)
+        return kernel_failure(facts.commands, detail, _REMEDY)
     code = {"vram": "gpu.unhealthy", "host-copy": "gpu.link"}.get(step, "gpu.kernel-failed")
     return failed(code, f"on {device.label}, {detail}", "ask for another machine")
 

@@ -58,7 +58,7 @@ def all_reduce(facts: Facts, replies: Sequence[Reply]) -> Finding:
     if trouble := _trouble(replies):
         detail = f"the all-reduce fails: {trouble}"
         for suspect in (torch.nccl, host.shared_memory):  # likelier causes than the link
-            finding = suspect.judge(facts)
+            finding = suspect.run(facts)
             if isinstance(finding, Finding) and finding.code:
                 return failed(finding.code, f"{detail}; {finding.detail}", finding.fix)
         return failed("gpu.link", detail, _WITHOUT_P2P)

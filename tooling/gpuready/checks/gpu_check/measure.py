@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuready.base.console import plural, say
-from gpuready.facts import WORKER_TIMEOUT, Facts
+from gpuready.facts import Facts
 from gpuready.machine.driver import timeout as driver_timeout
 from gpuready.machine.gpu import Gpu
 from gpuready.machine.host import usable_cores
 from gpuready.machine.monitor import Monitor
+from gpuready.machine.proofs import WORKER_TIMEOUT
 from gpuready.workers import client
 from gpuready.workers.messages.gpu_check import GPU_CHECK, GpuCheckRequest, StepResult
 from gpuready.workers.messages.monitor import GpuSample, Sample

@@ -8,7 +8,6 @@ from datetime import datetime, timezone
 from typing import Any
 
 from gpuready.catalog.speeds import sound_card
-from gpuready.checks.commands import command_for
 from gpuready.checks.framework import run_checks
 from gpuready.checks.gpu_check import host, readings
 from gpuready.checks.gpu_check.judge import judge, wrong_results
@@ -44,7 +43,7 @@ def run_gpu_check(
     report = conclude("gpu-check", facts, findings, _notes(facts, measured))
     recommendation, advice = _recommend(facts, findings, measured)
     if recommendation == "give-back":
-        send = command_for(facts, "gpu-check", "--device", device, "--markdown")
+        send = facts.commands.ours("gpu-check", "--device", device, "--markdown")
         report = replace(report, next_command=f"give it back, with the report that {send} prints")
     devices = [_figures(device) for device in measured.devices]
     extra = report.extra | {"recommendation": recommendation, "devices": devices}

@@ -1,1 +1,1 @@
-"""Rows as another trainer maps, renders, cuts or drops them. Its own rules are in `trainers`."""
+"""What a trainer supplies to the scan: its datasets, how they are read, and their formats."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,9 @@ from numpy.typing import NDArray
 
 Counts = NDArray[Any]
 # `tokens` and `longest` are after cutting. `listed` is false for an example that is gone before
-# the trainer shuffles, and `kept` for one that is gone at any time.
+# the trainer shuffles, and `kept` for one that is gone at any time. `row` counts from 0.
 COUNTS = np.dtype(
-    [("listed", "?"), ("kept", "?"), ("tokens", "i4"), ("trained", "i4"), ("longest", "i4")]
+    [("listed", "?"), ("kept", "?"), *((n, "i4") for n in ("tokens", "trained", "longest", "row"))]
 )
 
 
@@ -53,3 +54,8 @@ def blocks(tokens: int, size: int) -> list[int]:
 def shards(examples: Counts, workers: int) -> list[Counts]:
     """As `Dataset.map` shares rows among its processes."""
     return np.array_split(examples, max(min(workers, len(examples)), 1))
+
+
+def held_out(size: float, rows: int) -> int:
+    """As `train_test_split` reads a size: a number of rows, or below 1 a share of them."""
+    return min(int(size) if size > 1 else math.ceil(size * rows), rows)

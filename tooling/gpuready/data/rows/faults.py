@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from gpuready.base.errors import UserError
 from gpuready.findings import Place
 
 
@@ -14,6 +15,10 @@ class Effect(Enum):
     SPOILS = auto()  # it keeps a row that teaches nothing, or the wrong thing
     CUTS = auto()
     NONE = auto()  # the row trains, but could be better
+
+    @property
+    def loses_row(self) -> bool:
+        return self in (Effect.DROPS, Effect.SPOILS)
 
 
 @dataclass(eq=False)
@@ -25,12 +30,12 @@ class Fault(Exception):
     effect: Effect = Effect.STOPS
 
 
-@dataclass(eq=False)
-class Unchecked(Exception):
+class Unchecked(UserError):
     """The data may be sound, but we cannot tell."""
 
-    reason: str
-    fix: str | None = None
+
+class Offline(Unchecked):
+    """Only because `--quick` uses no network."""
 
 
 QUIETLY_DROPPED = Fault(None, effect=Effect.DROPS)

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
+
+from gpuready.data.conversation import digest
 from gpuready.data.record import Row
 from gpuready.data.rows.faults import TOO_LONG, Effect, Fault
+from gpuready.data.rows.tokenizer import Encoded, RowTokenizer
+from gpuready.model.template import Marked, RunawayTemplate, TemplateError
 from gpuready.workers.token_store import IGNORED_LABEL
 
-if TYPE_CHECKING:
-    from gpuready.data.rows.tokenizer import Encoded, RowTokenizer
-    from gpuready.model.template import Marked
-
 CONTEXT, TRAINED, CUT = range(3)
+TEMPLATE_FIX = "correct those rows, or use a chat template that takes them"
+
+to_json = msgspec.json.Encoder(enc_hook=str).encode
 
 
 class Content(NamedTuple):
@@ -28,7 +33,7 @@ class Content(NamedTuple):
 
 @dataclass(slots=True)
 class Tokens:
-    ids: list[int] = field(default_factory=list)  # before any are cut
+    ids: Sequence[int] = ()  # before any are cut
     marks: bytearray = field(default_factory=bytearray)  # CONTEXT, TRAINED or CUT for each
 
     @classmethod
@@ -42,7 +47,7 @@ class Tokens:
 
     def add(self, ids: list[int], mark: int, keep: int | None = None) -> Tokens:
         kept = len(ids) if keep is None else min(keep, len(ids))
-        self.ids += ids
+        self.ids = [*self.ids, *ids]
         self.marks += bytes([mark]) * kept + bytes([CUT]) * (len(ids) - kept)
         return self
 
@@ -86,19 +91,17 @@ class Example:
         return self
 
 
-# Yields once, with all the texts that it needs tokenized, so that many rows share one batch.
-Encoding = Generator[Sequence["str | Marked"], "list[Encoded]", list[Example]]
-
-
 class Format(ABC):
     is_chat = False  # a template adds the special tokens, so one in the text is a slip
     has_labels = True
 
     tokenizer: RowTokenizer
     limit: int  # tokens in a sequence
+    template: Any = None  # in the trainer's own form
     approximate: str | None = None  # why the tokens may differ from the trainer's
     stands_in = False  # the template is not the trainer's at all
     template_warning: Fault | None = None
+    typed_on_purpose: Collection[str] = ()  # special tokens that belong in the text
 
     def bind(self, tokenizer: RowTokenizer, limit: int) -> str | None:
         """Get ready to encode. Gives the template's name if there is one, or raises a Fault."""
@@ -113,4 +116,60 @@ class Format(ABC):
         """Needs no tokenizer. Raises a Fault for a row that gets no further."""
 
     @abstractmethod
+    def encode_batch(self, contents: Sequence[Content]) -> list[list[Example]]:
+        """The examples that each row becomes."""
+
+    def remarks(self, content: Content) -> Iterable[Fault]:
+        """Faults that need no tokenizer, in a row that could be read."""
+        return ()
+
+    def digests(self, content: Content) -> tuple[int, int]:
+        """Of the whole row, and of its prompt whatever the case and spacing. 0 is for none."""
+        if content.prompt is None:
+            is_blank = isinstance(content.answer, str) and not content.answer.strip()
+            return 0 if is_blank else digest(to_json(content)), 0
+        asked = b" ".join(to_json(content.prompt).lower().split())
+        return digest(to_json(content)), digest(asked)
+
+    def typed_text(self, content: Content) -> str:
+        """The text in which a special token would be a slip."""
+        return to_json(content).decode() if self.is_chat else ""
+
+
+# Yields once, with all the texts that it needs tokenized, so that many rows share one batch.
+Encoding = Generator[Sequence[str | Marked], list[Encoded], list[Example]]
+
+
+class RowFormat(Format):
+    """A format that is written for one row at a time."""
+
+    _runaway: RunawayTemplate | None = None
+
+    @abstractmethod
     def encode(self, content: Content) -> Encoding: ...
+
+    def encode_batch(self, contents: Sequence[Content]) -> list[list[Example]]:
+        results: list[list[Example]] = [[] for _ in contents]
+        texts: list[str | Marked] = []
+        waiting: list[tuple[list[Example], Encoding, int]] = []
+        for content, examples in zip(contents, results, strict=True):
+            try:
+                if self._runaway:  # each row would take as long to fail
+                    raise self._runaway.with_traceback(None)
+                wanted = next(encoding := self.encode(content))
+            except TemplateError as error:
+                self._runaway = error if isinstance(error, RunawayTemplate) else None
+                refused = Fault("data.template-error", error.message, TEMPLATE_FIX)
+                examples.append(Example([], [refused]))
+            except Fault as fault:
+                examples.append(Example([], [fault]))
+            else:
+                waiting.append((examples, encoding, len(wanted)))
+                texts += wanted
+        encoded = iter(self.tokenizer.encode(texts) if texts else ())
+        for examples, encoding, count in waiting:
+            try:
+                encoding.send(list(itertools.islice(encoded, count)))
+            except StopIteration as finished:
+                examples += finished.value
+        return results

@@ -1,19 +1,19 @@
-"""Rows through a format, a batch at a time."""
+"""Rows through a format, a batch at a time, and the faults that any trainer's examples can have."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator
+from functools import cached_property
+from re import Pattern
 from typing import NamedTuple
 
 from gpuready.data.rows.faults import Effect, Fault, Unchecked
-from gpuready.data.rows.format import Content, Encoding, Example, Format
-from gpuready.data.rows.reader import RawRow, to_json
-from gpuready.model.template import Marked, RunawayTemplate, TemplateError
+from gpuready.data.rows.format import Content, Example, Format
+from gpuready.data.rows.sources import RawRow
+from gpuready.data.template_probes import any_of
 
-_BATCH = 256
-_TYPED_BY_MISTAKE = ("bos_token", "eos_token", "pad_token", "unk_token")
-_TEMPLATE_FIX = "correct those rows, or use a chat template that takes them"
+_BATCH_ROWS, _BATCH_BYTES = 256, 1_000_000  # tokenizing takes over 100 bytes for each of text
+_UNTRAINED = Fault("data.bad-field", "no token is trained", effect=Effect.SPOILS)
 
 
 class Judged(NamedTuple):
@@ -22,69 +22,62 @@ class Judged(NamedTuple):
     examples: list[Example]
 
 
-def judge(form: Format, rows: Iterable[RawRow], *, encode: bool) -> Iterator[Judged]:
-    """Without `encode`, for want of a tokenizer or a template, the examples have no tokens."""
-    batch: list[RawRow] = []
-    try:
-        for row in rows:
-            batch.append(row)
-            if len(batch) == _BATCH:
-                full, batch = batch, []
-                yield from _judge_batch(form, full, encode)
-    except (Fault, Unchecked):
-        yield from _judge_batch(form, batch, encode)  # the rows before the end still count
-        raise
-    yield from _judge_batch(form, batch, encode)
+class Judge:
+    def __init__(self, form: Format, *, encodes: bool):
+        """Without `encodes`, for want of a tokenizer or a template, examples have no tokens."""
+        self._form, self._encodes = form, encodes
 
+    def rows(self, rows: Iterable[RawRow]) -> Iterator[Judged]:
+        batch: list[RawRow] = []
+        size = 0
+        try:
+            for row in rows:
+                batch.append(row)
+                if len(batch) == _BATCH_ROWS or (size := size + row.size) >= _BATCH_BYTES:
+                    full, batch, size = batch, [], 0
+                    yield from self._batch(full)
+        except (Fault, Unchecked):
+            yield from self._batch(batch)  # the rows before the end still count
+            raise
+        yield from self._batch(batch)
 
-def _judge_batch(form: Format, rows: list[RawRow], encode: bool) -> list[Judged]:
-    results: list[Judged] = []
-    texts: list[str | Marked] = []
-    waiting: list[tuple[Judged, Encoding, int]] = []
-    for row in rows:
-        judged = Judged(row, None, [])
+    def _batch(self, rows: list[RawRow]) -> list[Judged]:
+        results = list(map(self._read, rows))
+        read = [(judged, judged.content) for judged in results if judged.content]
+        contents = [content for _, content in read]
+        found = (
+            self._form.encode_batch(contents) if self._encodes else [[Example([])] for _ in read]
+        )
+        for (judged, content), examples in zip(read, found, strict=True):
+            judged.examples.extend(examples)
+            for example in (example for example in examples if example.is_kept):
+                example.faults += self._form.remarks(content)
+                example.faults += self._token_faults(content, example) if self._encodes else ()
+        return results
+
+    def _read(self, row: RawRow) -> Judged:
         try:
             if row.fault:
                 raise row.fault
-            judged = Judged(row, content := form.read(row.value), [])
-            if encode:
-                wanted = next(encoding := form.encode(content))
-                waiting.append((judged, encoding, len(wanted)))
-                texts += wanted
-            else:
-                judged.examples.append(Example([]))
+            return Judged(row, self._form.read(row.value), [])
         except Fault as fault:
-            judged.examples.append(Example([], [fault]))
-        except RunawayTemplate as error:
-            raise Fault("data.template-error", error.message, _TEMPLATE_FIX, (row.place,)) from None
-        except TemplateError as error:
-            refused = Fault("data.template-error", error.message, _TEMPLATE_FIX)
-            judged.examples.append(Example([], [refused]))
-        results.append(judged)
-    encoded = iter(form.tokenizer.encode(texts) if texts else ())
-    for judged, encoding, count in waiting:
-        try:
-            encoding.send(list(itertools.islice(encoded, count)))
-        except StopIteration as finished:
-            judged.examples.extend(finished.value)
-        for example in judged.examples:
-            example.faults += _slips(form, judged, example) if example.is_kept else ()
-    return results
+            return Judged(row, None, [Example([], [fault])])
 
+    def _token_faults(self, content: Content, example: Example) -> Iterator[Fault]:
+        form, tokenizer = self._form, self._form.tokenizer
+        if form.has_labels and not example.faults and not any(t.trained for t in example.sequences):
+            yield _UNTRAINED
+        if any([*tokens.ids[:2]] == [tokenizer.bos_id] * 2 for tokens in example.sequences):
+            reason = f"the tokens begin with {tokenizer.special['bos_token']} twice"
+            fix = "remove one, from the text or the chat template"
+            yield Fault("data.double-bos", reason, fix, effect=Effect.NONE)
+        if typed := self._special_tokens.search(form.typed_text(content)):
+            reason = f"{typed[0]} is typed into the text"
+            fix = "remove it; the template adds those that are needed"
+            yield Fault("data.special-token", reason, fix, effect=Effect.NONE)
 
-def _slips(form: Format, judged: Judged, example: Example) -> Iterator[Fault]:
-    """What is wrong with an example whichever trainer made it."""
-    tokenizer = form.tokenizer
-    if form.has_labels and not example.faults and not any(t.trained for t in example.sequences):
-        yield Fault("data.bad-field", "no token is trained", effect=Effect.SPOILS)
-    if any(tokens.ids[:2] == [tokenizer.bos_id] * 2 for tokens in example.sequences):
-        reason = f"the tokens begin with {tokenizer.special['bos_token']} twice"
-        yield Fault("data.double-bos", reason, "take it out of the text", effect=Effect.NONE)
-    if form.is_chat:
-        text = to_json(judged.content).decode()
-        for token in filter(None, map(tokenizer.special.get, _TYPED_BY_MISTAKE)):
-            if token in text:
-                reason = f"{token} is typed into the text"
-                fix = "remove it; the template adds those that are needed"
-                yield Fault("data.special-token", reason, fix, effect=Effect.NONE)
-                break
+    @cached_property
+    def _special_tokens(self) -> Pattern[str]:
+        tokenizer = self._form.tokenizer
+        special = {*tokenizer.model.control_tokens.values(), tokenizer.eos}
+        return any_of(special - {*self._form.typed_on_purpose})

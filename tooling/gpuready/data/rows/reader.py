@@ -6,23 +6,25 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import Any
 
 from gpuready.base.console import size
+from gpuready.base.files import hash_file
 from gpuready.data import datasets
 from gpuready.data.read_table import read_raw_table
 from gpuready.data.readers import read_raw_records, read_records, require_utf8, suffix_of
 from gpuready.data.record import BadFile, Record, Row
 from gpuready.data.rows.csv_types import typed
-from gpuready.data.rows.faults import Fault, Unchecked
+from gpuready.data.rows.faults import Fault, Offline, Unchecked
 from gpuready.data.rows.fields import column, kind_of, listed, wrong_kind
-from gpuready.data.rows.sources import DataSource
+from gpuready.data.rows.format import to_json
+from gpuready.data.rows.sources import RawRow, Reader
 from gpuready.findings import Place
 from gpuready.model import hub
+from gpuready.plan.run_plan import Setting
 from gpuready.project import Project
 
 MOST_ROWS = 500_000
@@ -33,28 +35,44 @@ _FIRST_CHUNK = 10 * 2**20  # of JSON lines, from which `datasets` takes the colu
 _BUILDERS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv",
              ".parquet": "parquet", ".arrow": "arrow", ".txt": "text"}  # fmt: skip
 
-to_json = msgspec.json.Encoder(enc_hook=str).encode
+
+@dataclass(frozen=True, kw_only=True)
+class Location:
+    """The arguments of `load_dataset`."""
+
+    path: str | Path  # a Hub name, or a file or folder
+    config: str | None = None
+    revision: str | None = None
+    data_files: Any = None
+    data_dir: str | None = None
+    builder: str | None = None  # how the files are parsed, if their names do not decide
 
 
-class RawRow(NamedTuple):
-    place: Place
-    value: Row
-    fault: Fault | None = None
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """Which of a dataset's rows and columns the trainer takes."""
+
+    split: Setting[str]
+    keys: Mapping[str, str] = field(default_factory=dict)  # the user's, by a Location's fields
+    is_streamed: bool = False
+    skip: int = 0
+    most_rows: int | None = None
+    columns: Setting[list[str]] | None = None  # the only ones that are kept
+    strict_types: bool = False  # its `datasets` takes one type of value in a column
 
 
-class Reader:
-    """Raises a Fault where the trainer could not read on, and Unchecked where only we cannot."""
-
-    def __init__(self, project: Project, source: DataSource, *, offline: bool, strict_types: bool):
-        self.source, self._strict_types = source, strict_types
-        self._location = at = source.locate()
+class DatasetReader(Reader):
+    def __init__(
+        self, project: Project, name: Setting[str], at: Location, take: Selection, *, offline: bool
+    ):
+        self.name, self._location, self._take = name, at, take
         self._reading = Path()
         with self._translated():
             self.dataset = datasets.open_dataset(
                 project,
                 at.path,
                 config=at.config,
-                split=source.split.value,
+                split=take.split.value,
                 revision=at.revision,
                 data_files=at.data_files,
                 data_dir=at.data_dir,
@@ -62,37 +80,39 @@ class Reader:
                 download_limit=MOST_DOWNLOAD,
             )
             # Such a slice needs every row counted before the first is read.
-            if (
-                re.search(r"%|[\[:]-", source.split.value)
-                and self.dataset.bytes_to_download > MOST_DOWNLOAD
-            ):
-                raise datasets.OverLimit(source.name.value)
+            if re.search(r"%|[\[:]-", take.split.value) and self.bytes_to_download > MOST_DOWNLOAD:
+                raise datasets.OverLimit(name.value)
 
-    @functools.cached_property
-    def first_row(self) -> Row | None:
-        """None if not one is readable."""
-        if next(self.rows(), None) is None:
-            name = self.source.name
-            raise Fault("data.missing", f"{name.value} has no rows", "give it rows", name.where)
-        return next((row.value for row in self.rows() if not row.fault), None)
+    @property
+    def bytes_to_download(self) -> int:  # type: ignore[override]
+        return self.dataset.bytes_to_download
+
+    def fingerprint(self) -> object:
+        if self.bytes_to_download:
+            return None
+        with self._translated():
+            files = self.dataset.download()
+            if sum(file.stat().st_size for file in files) > MOST_DOWNLOAD:
+                return None  # most of it is past the limits, and would be read only for this
+            return [(self.dataset.label(file), hash_file(file)) for file in files]
 
     def rows(self, most: int | None = None) -> Iterator[RawRow]:
-        source, text, shapes = self.source, 0, dict[str, str]()
-        limit = MOST_STREAMED_ROWS if source.is_streamed else MOST_ROWS
-        most = source.most_rows if most is None else most
-        records = itertools.islice(self._records(), source.skip, None)
-        for count, (path, place, record) in enumerate(itertools.islice(records, most)):
+        take, text, shapes = self._take, 0, dict[str, str]()
+        limit = MOST_STREAMED_ROWS if take.is_streamed else MOST_ROWS
+        most = take.most_rows if most is None else most
+        records = itertools.islice(self._records(), take.skip, None)
+        for count, (path, label, record) in enumerate(itertools.islice(records, most)):
             if count == limit or text > MOST_TEXT:
                 raise Unchecked(f"only its first {count:,} rows were read, which is the limit")
-            text += len(to_json(record.value))
+            text += (length := len(to_json(record.value)))
             try:
                 row = self._row(record)
-                if self._strict_types and _is_json(path):
+                if take.strict_types and _is_json(path):
                     _merge_shape(shapes, row, "")
             except Fault as fault:
-                yield RawRow(place, {}, fault)
+                yield RawRow(label, record.line, {}, fault=fault)
             else:
-                yield RawRow(place, row)
+                yield RawRow(label, record.line, row, length)
 
     def _row(self, record: Record) -> Row:
         if record.error:
@@ -100,11 +120,11 @@ class Reader:
         if not isinstance(record.value, dict):
             raise wrong_kind("the row", record.value, "an object")
         row = self._columns | record.value
-        if len(row) > len(self._columns) and not self.source.is_streamed:
+        if len(row) > len(self._columns) and not self._take.is_streamed:
             late = listed(name for name in row if name not in self._columns)
             reason = f"the column {late} is new, and the start of the first file fixes the columns"
             raise Fault("data.bad-field", reason, "give it a value in the first row, or remove it")
-        if kept := self.source.columns:
+        if kept := self._take.columns:
             return {name: column(row, kept.to(name)) for name in kept.value}
         return row
 
@@ -124,13 +144,13 @@ class Reader:
                 break
         return names
 
-    def _records(self) -> Iterator[tuple[Path, Place, Record]]:
+    def _records(self) -> Iterator[tuple[Path, str, Record]]:
         last, label = None, ""
         with self._translated():
             for path, record in self.dataset.records(self._read):
                 if path != last:
                     last, label = path, self.dataset.label(path)
-                yield path, Place(label, record.line), record
+                yield path, label, record
 
     def _read(self, path: Path) -> Iterator[Record]:
         self._reading = path
@@ -148,15 +168,15 @@ class Reader:
         if builder == "json" and named in (None, "text"):
             return read_records(path)
         if builder == "json" or named in ("parquet", "arrow"):
-            fix = f"set {self.source.keys.get('builder', self.source.name.key)} to {named}"
+            fix = f"set {self._take.keys.get('builder', self.name.key)} to {named}"
             fix = "save it as CSV or JSON lines" if path.suffix == ".tsv" else fix
             reason = f"{self.dataset.label(path)} would be parsed as {builder}"
-            raise Fault("data.syntax", reason, fix, self.source.name.where)
+            raise Fault("data.syntax", reason, fix, self.name.where)
         raise Unchecked(f"it is parsed as {builder}, which its name does not suggest")
 
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
-        source, where = self.source, self.source.name.where
+        take, where = self._take, self.name.where
         try:
             yield
         except datasets.OverLimit:
@@ -164,13 +184,13 @@ class Reader:
             raise Unchecked(f"reading on would download more than the limit of {limit}") from None
         except hub.NotFetched:
             fix = "run the preflight without --quick"
-            raise Unchecked("it is in no local cache, and --quick uses no network", fix) from None
+            raise Offline("it is in no local cache, and --quick uses no network", fix) from None
         except (hub.Unreachable, datasets.Unsupported) as error:
             raise Unchecked(error.message, error.fix) from None
         except datasets.BadSelection as error:
-            key = source.split.key if error.key == "split" else source.keys.get(error.key)
+            key = take.split.key if error.key == "split" else take.keys.get(error.key)
             fix = f"{key}: {error.fix}" if key else str(error.fix)
-            where = source.split.where if error.key == "split" else where
+            where = take.split.where if error.key == "split" else where
             raise Fault("data.missing", error.message, fix, where) from None
         except hub.HubError as error:
             raise Fault("data.missing", error.message, str(error.fix), where) from None

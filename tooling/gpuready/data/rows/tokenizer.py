@@ -48,8 +48,8 @@ class RowTokenizer:
         number: int | None = self._changed.backend.token_to_id(token)
         return number
 
-    def decode(self, ids: list[int]) -> str:
-        return self._changed.decode(ids)
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._changed.decode(list(ids))
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:
         """As `tokenizer(text)` gives them."""
@@ -65,6 +65,17 @@ class RowTokenizer:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         return self.model.stop_ids | ({self.eos_id} if self.eos_id is not None else set())
+
+    @cached_property
+    def end_ids(self) -> frozenset[int]:
+        """The tokens that can end a turn."""
+        return self.stop_ids | self.model.control_tokens.keys()
+
+    @cached_property
+    def fingerprint(self) -> object:
+        model = self.model
+        for_tools = None if model.template_problem else model.template.tool_source
+        return model.fingerprint, for_tools, self.opening, self.closing
 
     @cached_property
     def _encoder(self) -> CachingEncoder:

@@ -143,9 +143,9 @@ class Work:
         if plan.fills_rows and (limit := plan.max_seq_length.value):
             return Batch(rows, limit, limit, rows * limit)
         # Even a flat batch is padded for attention.
-        length = sequences.longest_of(drawn if plan.pads_batches else 1)
+        length = sequences.longest_of(1 if plan.is_lean else drawn)
         context = sequences.longest_of(drawn, power=2) / length
-        share = 1 if plan.pads_batches else sequences.trained_tokens / sequences.tokens
+        share = sequences.trained_tokens / sequences.tokens if plan.is_lean else 1
         head_tokens = rows if plan.method == "reward" else rows * length * share
         return Batch(rows, length, context, head_tokens)
 

@@ -44,6 +44,7 @@ _SMALL_SAVINGS = (
     *LORA_KERNELS, "liger_rope", "liger_rms_norm", "liger_rms_norm_gated", "liger_layer_norm",
     "liger_glu_activation", "liger_swiglu",
 )  # fmt: skip
+_CONTEXT_PARALLEL = ("context_parallel_size", "sequence_parallel_degree")  # and its old name
 _UNDERSTOOD_PLUGINS = {"liger", "cut_cross_entropy", "swanlab", "lm_eval"}
 
 
@@ -130,6 +131,7 @@ def _lora(file: ConfigFile) -> Lora:
         targets=targets,
         target_parameters=(parameters,) if isinstance(parameters, str) else parameters,
         modules_to_save=file.get("lora_modules_to_save", tuple[str, ...], ()),
+        drops_out_experts=False,
     )
 
 
@@ -213,7 +215,14 @@ def _needs(file: ConfigFile, plan: RunPlan) -> Iterator[Need]:
                 way_out="take it out of plugins",
                 packages=(_PLUGIN_PACKAGES[name],),
             )
-    for key, package in (("context_parallel_size", "ring-flash-attn"), ("trl.use_vllm", "vllm")):
+    if file.values.get("wandb_project") and file.values.get("wandb_mode") != "disabled":
+        for need in needs.tracker_need(
+            Setting("wandb", "wandb_project", file.place("wandb_project"))
+        ):
+            is_online = file.values.get("wandb_mode") != "offline"
+            yield replace(need, way_out="remove wandb_project", logs_in=is_online)
+    in_parts = dict.fromkeys(_CONTEXT_PARALLEL, "ring-flash-attn")
+    for key, package in (in_parts | {"trl.use_vllm": "vllm"}).items():
         if _is_on(file.values.get(key) if "." not in key else file[key]):
             switch = Setting(True, key, file.place(key), is_default=False)
             yield Need(setting=switch, name=key, way_out=f"remove {key}", packages=(package,))

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 from gpuready.base.suggestions import suggest
 from gpuready.data.record import Row
 from gpuready.data.rows import counts, fields
-from gpuready.data.rows.counts import Counts
+from gpuready.data.rows.counts import Counts, held_out
 from gpuready.data.rows.faults import Fault, Unchecked
 from gpuready.data.rows.format import Format
-from gpuready.data.rows.rules import RowRules, held_out
-from gpuready.data.rows.sources import DataSource, Location, locate
+from gpuready.data.rows.reader import Location, Selection
+from gpuready.data.rows.sources import DataSource
 from gpuready.data.rows.tokenizer import RowTokenizer
 from gpuready.findings import Finding, failed, warned
 from gpuready.plan.run_plan import RunPlan, Setting
@@ -26,6 +26,7 @@ from gpuready.trainers.axolotl import rows_text as text
 from gpuready.trainers.axolotl.rows_base import FALLBACK, OWN_TEMPLATE, TEMPLATES_FOLDER, Entry
 from gpuready.trainers.axolotl.rows_chat import Chat
 from gpuready.trainers.config_file import Amount
+from gpuready.trainers.config_rows import ConfigRows, locate
 
 if TYPE_CHECKING:
     from gpuready.model.tokenizer import Tokenizer
@@ -47,6 +48,7 @@ _BUILT_IN = "alpaca explainchoice concisechoice summarizetldr jeopardy oasst gpt
 _BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".txt": "text"}
 _LOCATING = ("path", "name", "split", "revision", "data_files", "ds_type", "skip", "shards",
              "shards_idx", "preprocess_shards", "trust_remote_code")  # fmt: skip
+_MAY_TRAIN_EMBEDDING = ("peft_trainable_token_indices", "lora_model_dir", "fix_untrained_tokens")
 # The formats read these when they are used.
 _OTHER_KEYS = """
     train_on_inputs excess_length_strategy min_sample_len eval_sequence_len eot_tokens chat_template
@@ -56,7 +58,7 @@ _OTHER_KEYS = """
 """.split()  # noqa: SIM905
 
 
-class AxolotlRows(RowRules):
+class AxolotlRows(ConfigRows):
     title, release = "axolotl", "0.19.0"
 
     def read_keys(self) -> None:
@@ -64,6 +66,7 @@ class AxolotlRows(RowRules):
         for key in _OTHER_KEYS:
             file[key]
         self.grows_embedding = True
+        self.trains_embedding = any(map(file.values.get, _MAY_TRAIN_EMBEDDING))
         self.removes_duplicates = file.flag("dataset_exact_deduplication").value
         self._val_size = file.get("val_set_size", Amount, 0.0)
         self._shuffles = file.flag("shuffle_merged_datasets", True).value
@@ -118,19 +121,21 @@ class AxolotlRows(RowRules):
         default = "test" if entry.is_eval and not (self._is_rl or _is_file(path.value)) else "train"
         configs = entry.get("name", str | list[str], None).value
         for config in configs if isinstance(configs, list) else [configs]:
-            source = DataSource(
-                name=path,
-                locate=partial(self._locate, entry, path, config),
-                choose_format=partial(self._format, entry),
+            take = Selection(
                 split=entry.name("split", default),
                 keys={
                     "config": f"{entry.key}.name",
                     "data_files": f"{entry.key}.data_files",
                     "builder": f"{entry.key}.ds_type",
                 },
-                is_eval=entry.is_eval,
                 is_streamed=self._streams and not entry.is_eval,
                 skip=max(entry.get("skip", int, 0).value, 0),
+            )
+            source = DataSource(
+                name=path,
+                open=self.opener(path, partial(self._locate, entry, path, config), take),
+                choose_format=partial(self._format, entry),
+                is_eval=entry.is_eval,
                 entry=entry.values,
             )
             self.sources.append(source)

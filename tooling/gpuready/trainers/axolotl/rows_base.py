@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from gpuready.data.rows.faults import QUIETLY_DROPPED, Effect, Fault
-from gpuready.data.rows.format import Example, Format, Tokens
+from gpuready.data.rows.format import Example, RowFormat, Tokens
 from gpuready.plan.run_plan import Setting
 from gpuready.trainers.config_file import ConfigFile
 
@@ -46,12 +46,13 @@ class Entry:
         return [(own[0], own[1]), (shared[0], shared[1])]
 
 
-class AxolotlFormat(Format):
+class AxolotlFormat(RowFormat):
     template: ChatTemplate
 
     def __init__(self, entry: Entry):
         file = entry.file
         self.entry = entry
+        self.typed_on_purpose = file.get("tokens", list[str], []).value
         self.on_inputs = file.flag("train_on_inputs").value
         strategies = Literal["drop", "truncate", "raise"]
         self.excess = file.get("excess_length_strategy", strategies, "drop").value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gpuready.findings import Finding
 from gpuready.plan.hardware import Hardware
@@ -13,13 +13,11 @@ from gpuready.trainers import side_files
 from gpuready.trainers.axolotl import plan as planning
 from gpuready.trainers.axolotl import rules
 from gpuready.trainers.axolotl.rows import AxolotlRows
+from gpuready.trainers.config_trainer import ConfigTrainer
+from gpuready.trainers.rehearsal import CONFIG, Script
 from gpuready.trainers.schema import Key, Keys, keys_of, members
 from gpuready.trainers.source import Source
-from gpuready.trainers.trainer import Launch, Trainer
-
-if TYPE_CHECKING:
-    from gpuready.model.files import ModelFiles
-    from gpuready.model.tokenizer import Tokenizer
+from gpuready.trainers.trainer import Launch
 
 _CORE = "config"
 _SCHEMAS = ("axolotl.utils.schemas.config", "axolotl.utils.config.models.input.v0_4_1")
@@ -29,7 +27,7 @@ _TRACKER_KEYS = (
     "lm_eval_", "use_wandb", "use_mlflow", "use_comet", "use_trackio", "use_swanlab", "use_otel",
     "use_tensorboard", "push_dataset_to_hub",
 )  # fmt: skip
-_NOT_IN_A_TRIAL = (
+_NOT_REHEARSED = (
     "resume_from_checkpoint", "auto_resume_from_checkpoints", "base_model_config", "batch_size",
     "revision_of_model", "model_revision", "eval_steps", "evals_per_epoch", "eval_strategy",
     "evaluation_strategy", "do_bench_eval", "do_causal_lm_eval", "early_stopping_patience",
@@ -37,32 +35,33 @@ _NOT_IN_A_TRIAL = (
     "warmup_ratio", "dataset_processes", "generate_samples", "profiler_steps", "tokenizer_config",
     "loss_watchdog_threshold", "dynamic_checkpoint",
 )  # fmt: skip
+_SEVERAL_PROCESSES = (
+    "deepspeed", "deepcompile", "fsdp", "fsdp_config", "fsdp_version", "dp_shard_size",
+    "dp_replicate_size", "context_parallel_size", "sequence_parallel_degree", "use_ray", "ddp",
+    "tensor_parallel_size", "expert_parallel_size", "fp32_norms",
+    "fp8_enable_fsdp_float8_all_gather",
+)  # fmt: skip
+_REAL_WEIGHTS = (
+    "lora_model_dir", "gptq", "model_quantization_config", "model_quantization_config_kwargs",
+    "peft_layers_to_transform", "peft_layers_pattern", "peft_layer_replication",
+    "unfrozen_parameters", "lisa_n_layers", "lisa_step_interval", "use_kernels",
+)  # fmt: skip
+_ONLY_ON_GPU = (
+    "tf32", "fp8", "fp8_config", "bfloat16", "float16", "torch_compile", "sdpa_varlen",
+    "torch_compile_options", "activation_offloading", "layer_offloading", "batch_flattening",
+    "flash_attn_cross_entropy", "flash_attn_fuse_mlp", "fused_attn_kernel", "tiled_mlp",
+    "gemma4_hybrid_attn_impl", "quantize_moe_experts", "experts_implementation", "qat",
+    "plugins",
+)  # fmt: skip
 
 
-class Axolotl(Trainer):
-    name = "axolotl"
+class Axolotl(ConfigTrainer):
+    name = title = package = program = "axolotl"
+    signs = ("base_model", "sequence_len")
     row_rules = AxolotlRows
     drops_unknown_keys = checks_types = True
     model_key = "base_model"
     revision_keys = ("revision_of_model", "model_revision")
-    several_processes = (
-        "deepspeed", "deepcompile", "fsdp", "fsdp_config", "fsdp_version", "dp_shard_size",
-        "dp_replicate_size", "context_parallel_size", "sequence_parallel_degree", "use_ray", "ddp",
-        "tensor_parallel_size", "expert_parallel_size", "fp32_norms",
-        "fp8_enable_fsdp_float8_all_gather",
-    )  # fmt: skip
-    real_weights = (
-        "lora_model_dir", "gptq", "model_quantization_config", "model_quantization_config_kwargs",
-        "peft_layers_to_transform", "peft_layers_pattern", "peft_layer_replication",
-        "unfrozen_parameters", "lisa_n_layers", "lisa_step_interval", "use_kernels",
-    )  # fmt: skip
-    only_on_gpu = (
-        "tf32", "fp8", "fp8_config", "bfloat16", "float16", "torch_compile", "sdpa_varlen",
-        "torch_compile_options", "activation_offloading", "layer_offloading", "batch_flattening",
-        "flash_attn_cross_entropy", "flash_attn_fuse_mlp", "fused_attn_kernel", "tiled_mlp",
-        "gemma4_hybrid_attn_impl", "quantize_moe_experts", "experts_implementation", "qat",
-        "plugins",
-    )  # fmt: skip
 
     @property
     def method(self) -> Method:
@@ -75,7 +74,7 @@ class Axolotl(Trainer):
     def launcher(self, offered: Hardware) -> side_files.Launcher:
         return side_files.default_launcher(self.file, offered)
 
-    def read(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
+    def plan(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
         return planning.read(self.file, hardware, launcher)
 
     def faults(self, plan: RunPlan) -> Iterator[Finding]:
@@ -84,10 +83,9 @@ class Axolotl(Trainer):
     def newer_faults(self, plan: RunPlan) -> Iterator[Finding]:
         return rules.newer_faults(self.file, plan)
 
-    def model_faults(
-        self, plan: RunPlan, model: ModelFiles, tokenizer: Tokenizer
-    ) -> Iterator[Finding]:
-        return rules.token_faults(self.file, plan, str(model.config.get("model_type")), tokenizer)
+    def model_faults(self, plan: RunPlan) -> Iterator[Finding]:
+        model_type = str(self.model.config.get("model_type"))
+        return rules.token_faults(self.file, plan, model_type, self.tokenizer)
 
     def remedy_for_key(self, key: str) -> str:
         plugins = (part for part, keys in self.known.parts.items() if part != _CORE and key in keys)
@@ -123,15 +121,11 @@ class Axolotl(Trainer):
     def launch(self, config: str, hardware: Hardware) -> Launch:
         return Launch(["axolotl", "train", config])
 
-    def trial_launch(self, config: str) -> Launch:
-        """What `axolotl train` has accelerate start."""
-        return Launch(["-m", "axolotl.cli.train", config])
-
-    def trial_changes(self, plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
+    def script(self, plan: RunPlan, on_gpu: bool) -> Script:
         written = self.file.values
         changes: dict[str, Any] = {
             **dict.fromkeys(key for key in written if key.startswith(_TRACKER_KEYS)),
-            **dict.fromkeys(_NOT_IN_A_TRIAL),
+            **dict.fromkeys(_NOT_REHEARSED),
             "output_dir": "output",
             "dataset_prepared_path": "prepared",
             "dataset_num_proc": 1,
@@ -149,9 +143,11 @@ class Axolotl(Trainer):
             changes["plugins"] = quiet or None
         else:
             changes |= {"bf16": False, "fp16": False} | dict.fromkeys(planning.LORA_KERNELS, False)
-        if self.trial_needs_sdpa(plan, on_gpu):
+        if self.needs_sdpa(plan, on_gpu):
             changes |= dict.fromkeys(planning.ATTENTION_FLAGS) | {"attn_implementation": "sdpa"}
-        return changes
+        without = (*_SEVERAL_PROCESSES, *_REAL_WEIGHTS, *(() if on_gpu else _ONLY_ON_GPU))
+        # What `axolotl train` has accelerate start.
+        return Script(["-m", "axolotl.cli.train", CONFIG], changes, without)
 
 
 def _plugin_keys(source: Source, plugin: str) -> Keys:

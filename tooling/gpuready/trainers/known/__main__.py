@@ -10,6 +10,7 @@ import msgspec
 from gpuready.machine.environment import Environment
 from gpuready.machine.interpreter import read_interpreter
 from gpuready.trainers import trainer_class
+from gpuready.trainers.config_trainer import ConfigTrainer
 from gpuready.trainers.source import Source
 
 
@@ -17,6 +18,7 @@ def describe(trainer: str, python: str) -> str:
     """JSON with a key on each line, so that a new release's diff can be read."""
     environment = Environment(read_interpreter(python))
     source, reader = Source(environment, environment.packages[trainer]), trainer_class(trainer)
+    assert issubclass(reader, ConfigTrainer)
     parts = []
     for part in reader.all_parts(source):
         keys = sorted(reader.read_keys(source, part).items())

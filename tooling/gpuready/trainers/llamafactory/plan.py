@@ -65,7 +65,13 @@ def read(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
     packs = (
         file["packing"] or file["neat_packing"] or (kind == "pretrain" and file["packing"] is None)
     )
-    file.acknowledge("do_train", "gradient_checkpointing", "upcast_layernorm")
+    file.acknowledge(
+        "do_train",
+        "gradient_checkpointing",
+        "upcast_layernorm",
+        "overwrite_output_dir",
+        "resume_from_checkpoint",
+    )
     plan = RunPlan(
         trainer="llamafactory",
         config=file.path,
@@ -114,6 +120,7 @@ def _lora(file: ConfigFile) -> Lora:
         dropout=file.get("lora_dropout", Amount, 0.0),
         targets=_targets(file, "lora_target"),
         modules_to_save=names(file, "additional_target"),
+        all_linear="all",
     )
 
 

@@ -6,28 +6,30 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from gpuready.base import textfile
 from gpuready.base.commands import short_path
 from gpuready.base.suggestions import suggest
 from gpuready.data.record import Row
 from gpuready.data.rows import counts
-from gpuready.data.rows.counts import Counts
+from gpuready.data.rows.counts import Counts, held_out
 from gpuready.data.rows.faults import Fault, Unchecked
 from gpuready.data.rows.format import Format
-from gpuready.data.rows.rules import RowRules, held_out
-from gpuready.data.rows.sources import DataSource, Location, missing
+from gpuready.data.rows.reader import Location, Selection
+from gpuready.data.rows.sources import DataSource
 from gpuready.data.rows.tokenizer import RowTokenizer
 from gpuready.findings import Finding, Place, failed, warned
 from gpuready.plan.run_plan import Setting
 from gpuready.trainers.config_file import Amount, Count
+from gpuready.trainers.config_rows import ConfigRows, missing
 from gpuready.trainers.llamafactory import rows_stages as stages
 from gpuready.trainers.llamafactory import rows_template
 from gpuready.trainers.llamafactory.plan import is_v1
 from gpuready.trainers.llamafactory.rows_entry import FORMATTINGS, Entry
+from gpuready.trainers.llamafactory.rows_settings import Settings
 from gpuready.trainers.llamafactory.rows_template import FOR_TEXT, WITH_MEDIA, takes_media
 
 if TYPE_CHECKING:
@@ -45,8 +47,8 @@ _NOT_IN_A_SAMPLE = (
 )  # fmt: skip
 
 
-class FactoryRows(RowRules):
-    title, release, strict_types = "LLaMA-Factory", "0.9.5", True
+class FactoryRows(ConfigRows):
+    title, release = "LLaMA-Factory", "0.9.5"
     new_token_fix = (
         "set template to this model's own, or to train the new token set resize_vocab: true"
     )
@@ -57,24 +59,17 @@ class FactoryRows(RowRules):
             why = Unchecked(
                 "train_dataset is of LLaMA-Factory's v1 layout, whose rows are not read"
             )
-            self._add_unread(file.setting("train_dataset", str(file["train_dataset"])), why)
+            self.add_unread(file.setting("train_dataset", str(file["train_dataset"])), why)
         self._stage = file.get("stage", str, "sft")
-        self.template_name = file.get("template", str, "")
-        self.default_system = file.get("default_system", str, None).value
-        self.trains_prompt = file.flag("train_on_prompt").value
-        self.masks_history = file.flag("mask_history").value
-        self.keeps_thoughts = file.flag("preserve_thinking").value
-        # Here alone null means something: an empty thought is added, but not trained.
-        self.thinks = file.get(
-            "enable_thinking", bool, None if "enable_thinking" in file.values else True
-        ).value
-        asked_to_pack = file.flag("neat_packing").value or file.flag("packing").value
-        self.reserved = int(asked_to_pack)
-        self.packs = self._stage.value in ("sft", "pt") and (
-            asked_to_pack or file.flag("packing", self._stage.value == "pt").value
-        )
+        self._settings = Settings(file, self._stage.value, self.installed)
+        self.reserved = int(self._settings.asked_to_pack)
         self._added = [*self._names("add_tokens"), *self._names("add_special_tokens")]
         self.grows_embedding = file.flag("resize_vocab").value or bool(self._added)
+        # It saves the embedding with the adapter once it has resized it, unless told what to save.
+        self.trains_embedding = bool(
+            (self.grows_embedding and not file["additional_target"])
+            or file.values.get("adapter_name_or_path")
+        )
         self._val_size = file.get("val_size", Amount, 0.0)
         self._seed = abs(file.get("seed", int, 42).value)
         self._batch = file.get("preprocessing_batch_size", Count, 1000).value
@@ -87,6 +82,7 @@ class FactoryRows(RowRules):
         self._tokenized = file.get("tokenized_path", str, "")
         if self._mix != "concat":
             self.estimated = "mix_strategy"
+        self._places: list[Place] = []  # of the entries, which findings name
         if not self.sources:
             for key in ("dataset", "eval_dataset"):
                 for name in self._names(key):
@@ -99,21 +95,29 @@ class FactoryRows(RowRules):
         return [str(name).strip() for name in names]
 
     def _judge_settings(self) -> None:
-        file, name = self.file, self.template_name
+        file, name = self.file, self._settings.template_name
         if not file["dataset"]:
             self.refuse("dataset", "no dataset is named", f"set dataset to a name in {INFO}")
-        names = list(self._registered) if self.installed else rows_template.NAMES
+        names = list(self._settings.registered) if self.installed else rows_template.NAMES
         if name.value and names and name.value not in names:
             self.refuse_name(name, "template", suggest(name.value, names))
         conflicts = [
             ("val_size", "eval_dataset", self._val_size.value and file["eval_dataset"]),
-            ("mask_history", "train_on_prompt", self.masks_history and self.trains_prompt),
+            (
+                "mask_history",
+                "train_on_prompt",
+                self._settings.masks_history and self._settings.trains_prompt,
+            ),
             ("max_samples", "streaming", self._most_rows and self._streams),
         ]
         for key, other, clash in conflicts:
             if clash:
                 self.refuse(key, f"{key} and {other} are both set", "take one of them out")
-        if self.trains_prompt and self.template and self.template.efficient_eos:
+        if (
+            self._settings.trains_prompt
+            and self._settings.template
+            and self._settings.template.efficient_eos
+        ):
             detail = f"the {name.value} template does not allow train_on_prompt"
             self.refuse("train_on_prompt", detail, "take it out")
         if self._streams and 0 < self._val_size.value < 1:
@@ -135,47 +139,30 @@ class FactoryRows(RowRules):
                 asking[0], f"{asking[0]} asks for evaluation, and there is no eval data", fix
             )
 
-    @cached_property
-    def _registered(self) -> dict[str, Any]:
-        return rows_template.registered(self.installed) if self.installed else {}
-
-    @cached_property
-    def template(self) -> rows_template.Template | None:
-        """The one that is named, if the installed source shows it."""
-        arguments = self._registered.get(self.template_name.value)
-        return rows_template.from_arguments(arguments) if arguments else None
-
     def _add(self, name: Setting[str]) -> None:
         try:
             entry = self._entry(name)
         except (Fault, Unchecked) as problem:
-            return self._add_unread(name, problem)
+            return self.add_unread(name, problem, name.key == "eval_dataset")
         self._judge_entry(entry)
+        self._places += entry.where
         if sampled := entry.values.get("num_samples"):
             self.estimated = f"{entry.name}.num_samples"
-        source = DataSource(
-            name=name,
-            locate=partial(self._locate, entry),
-            choose_format=partial(self._format, entry),
+        take = Selection(
             split=entry.setting("split", str(entry.values.get("split", "train"))),
             keys={"config": f"{entry.name}.subset"},
-            is_eval=name.key == "eval_dataset",
             is_streamed=self._streams,
             most_rows=None if sampled else self._most_rows,
+            strict_types=True,
+        )
+        source = DataSource(
+            name=name,
+            open=self.opener(name, partial(self._locate, entry), take),
+            choose_format=partial(self._format, entry),
+            is_eval=name.key == "eval_dataset",
             entry=entry.values,
         )
         return self.sources.append(source)
-
-    def _add_unread(self, name: Setting[str], problem: Fault | Unchecked) -> None:
-        def fail(*_: Any) -> NoReturn:
-            raise problem
-
-        is_eval, split = name.key == "eval_dataset", name.to("train")
-        self.sources.append(
-            DataSource(
-                name=name, locate=fail, choose_format=fail, split=split, is_eval=is_eval, entry={}
-            )
-        )
 
     def _entry(self, name: Setting[str]) -> Entry:
         folder, tokenized = self._folder, self.file.resolve(self._tokenized.value)
@@ -297,13 +284,23 @@ class FactoryRows(RowRules):
             raise Unchecked("split_special_tokens changes the tokenizer")
         stage = self._stage.value
         if stage in ("dpo", "rm", "kto"):
-            return stages.LastAnswer(self, entry)
+            return stages.LastAnswer(self._settings, entry)
         if stage not in ("sft", "pt"):
             raise Unchecked(f"rows for stage: {stage} are not checked")
-        return stages.Supervised(self, entry) if stage == "sft" else stages.Pretraining(self, entry)
+        return (
+            stages.Supervised(self._settings, entry)
+            if stage == "sft"
+            else stages.Pretraining(self._settings, entry)
+        )
+
+    def fingerprint(self) -> object:
+        return (config := super().fingerprint()) and (config, self._places)
 
     def model_fault(self, model: ModelFiles) -> Finding | None:
-        name, arguments = self.template_name, self._registered.get(self.template_name.value, {})
+        name, arguments = (
+            self._settings.template_name,
+            self._settings.registered.get(self._settings.template_name.value, {}),
+        )
         with_media = takes_media(arguments) if self.installed else name.value in WITH_MEDIA
         has_processor = any(model.folder.glob("*processor_config.json"))
         if (
@@ -321,9 +318,9 @@ class FactoryRows(RowRules):
         return (failed if self.installed else warned)("config.bad-value", detail, fix, name.where)
 
     def tokenizer(self, model: Tokenizer) -> RowTokenizer:
-        words = list(self.template.stop_words) if self.template else []
+        words = list(self._settings.template.stop_words) if self._settings.template else []
         special = {} if "eos_token" in model.special else {"eos_token": "<|endoftext|>"}
-        if words and self.template and self.template.replace_eos:
+        if words and self._settings.template and self._settings.template.replace_eos:
             special["eos_token"] = words.pop(0)
         return RowTokenizer(model, special, [*self._added, *words])
 
@@ -350,7 +347,7 @@ class FactoryRows(RowRules):
         return [counts.repeated(p, round(count * s)) for p, s in zip(parts, shares, strict=True)]
 
     def packed(self, examples: Counts, limit: int) -> list[int] | None:
-        if not self.packs:
+        if not self._settings.packs:
             return None
         batches = [
             b

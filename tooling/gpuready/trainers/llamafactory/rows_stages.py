@@ -9,15 +9,23 @@ from typing import TYPE_CHECKING, Any
 from gpuready.data.record import Row
 from gpuready.data.rows import fields
 from gpuready.data.rows.faults import Effect, Fault
-from gpuready.data.rows.format import CONTEXT, TRAINED, Content, Encoding, Example, Format, Tokens
+from gpuready.data.rows.format import (
+    CONTEXT,
+    TRAINED,
+    Content,
+    Encoding,
+    Example,
+    RowFormat,
+    Tokens,
+)
 from gpuready.model.template import TemplateError
 from gpuready.trainers.llamafactory import rows_template
 from gpuready.trainers.llamafactory.rows_entry import Conversation, Entry, Turn
+from gpuready.trainers.llamafactory.rows_settings import Settings
 from gpuready.trainers.llamafactory.rows_template import CONTENT, Slots
 
 if TYPE_CHECKING:
     from gpuready.data.rows.tokenizer import Encoded
-    from gpuready.trainers.llamafactory.rows import FactoryRows
 
 
 def share_room(prompt: int, answer: int, room: int) -> tuple[int, int]:
@@ -28,10 +36,11 @@ def share_room(prompt: int, answer: int, room: int) -> tuple[int, int]:
     return min(prompt, max(room - answer, 0)), answer
 
 
-class Stage(Format):
+class Stage(RowFormat):
     is_chat = True
+    template: rows_template.Template
 
-    def __init__(self, rules: FactoryRows, entry: Entry):
+    def __init__(self, rules: Settings, entry: Entry):
         self.rules, self.entry = rules, entry
 
     def load_template(self) -> str | None:
@@ -40,6 +49,8 @@ class Stage(Format):
             self.approximate = "formatting: openai adds a few words to the system prompt"
         if self.rules.template:
             self.template = self.rules.template
+            thought, special = "".join(self.template.thought_words), tokenizer.model.control_tokens
+            self.typed_on_purpose = [token for token in special.values() if token in thought]
             if absent := [t for t in self.template.single_tokens if tokenizer.id_of(t) is None]:
                 reason = (
                     f"the {name.value} template needs the token {absent[0]}, which is not there"
@@ -224,8 +235,8 @@ class LastAnswer(Stage):
         )
 
 
-class Pretraining(Format):
-    def __init__(self, rules: FactoryRows, entry: Entry):
+class Pretraining(RowFormat):
+    def __init__(self, rules: Settings, entry: Entry):
         self.rules, self.entry = rules, entry
 
     def load_template(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuready.base.commands import short_path
 from gpuready.base.process import Command
-from gpuready.findings import Finding, warned
+from gpuready.findings import Finding, passed, warned
 from gpuready.plan.run_plan import RunPlan
 from gpuready.trainers import arguments
 from gpuready.trainers.config_file import ConfigFile
@@ -71,16 +71,20 @@ def _launch_faults(file: ConfigFile, plan: RunPlan) -> Iterator[Finding]:
     if file["deepspeed"] and len(plan.gpus) < 2 and not is_enabled("FORCE_TORCHRUN"):
         detail = "DeepSpeed needs torchrun, which LLaMA-Factory starts only for several GPUs"
         yield file.fault("deepspeed", detail, Command("export FORCE_TORCHRUN=1"))
+
+
+def judge_output(file: ConfigFile, plan: RunPlan) -> Finding | None:
     folder = plan.output_dir.value
     if file["overwrite_output_dir"] or file["resume_from_checkpoint"]:
-        return
+        return None
     if any(folder.glob("checkpoint-[0-9]*")):
         detail = f"{short_path(folder)} has a checkpoint, from which the run will resume"
         fix = "for a new run, name another output_dir"
-        yield warned("config.bad-value", detail, fix, plan.output_dir.where)
-    elif any(os.path.isfile(folder / name) for name in _RESULTS):
+        return warned("config.bad-value", detail, fix, plan.output_dir.where)
+    if any(os.path.isfile(folder / name) for name in _RESULTS):
         detail = f"{short_path(folder)} holds a trained model already"
-        yield file.fault("output_dir", detail, "name another output_dir")
+        return file.fault("output_dir", detail, "name another output_dir")
+    return passed(f"results go to {short_path(folder)}")
 
 
 def quantized_model_faults(

@@ -4,46 +4,47 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, cast
+from typing import cast
 
 from gpuready.findings import Finding
 from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import Method, RunPlan
 from gpuready.trainers import arguments, side_files
+from gpuready.trainers.config_trainer import ConfigTrainer
+from gpuready.trainers.keys import Misfit
 from gpuready.trainers.llamafactory import plan as planning
 from gpuready.trainers.llamafactory import rules
 from gpuready.trainers.llamafactory.rows import FactoryRows
+from gpuready.trainers.rehearsal import CONFIG, Script
 from gpuready.trainers.schema import Keys, keys_of, listed_classes
 from gpuready.trainers.source import Source
-from gpuready.trainers.trainer import Launch, Trainer
-
-if TYPE_CHECKING:
-    from gpuready.model.files import ModelFiles
-    from gpuready.model.tokenizer import Tokenizer
+from gpuready.trainers.trainer import NAME_ANOTHER, Launch
 
 _PARSER, _V1_PARSER = "llamafactory.hparams.parser", "llamafactory.v1.config.arg_parser"
 _V1_CLASSES = ("ModelArguments", "DataArguments", "TrainingArguments", "SampleArguments")
 _V1_COMMANDS = {"dpo": "dpo", "reward": "rm"}
-_NOT_IN_A_TRIAL = (
+_NOT_REHEARSED = (
     "cache_dir", "hf_hub_token", "tokenized_path", "use_swanlab", "early_stopping_steps",
     "predict_with_generate", "preprocessing_num_workers", "enable_torch_profiler", "export_dir",
 )  # fmt: skip
+_SEVERAL_PROCESSES = (*arguments.SEVERAL_PROCESSES, "ray_num_workers", "use_hyper_parallel")
+_REAL_WEIGHTS = (
+    "adapter_name_or_path", "ref_model", "ref_model_adapters", "use_llama_pro", "use_kt",
+    "freeze_trainable_layers", "use_unsloth",
+)  # fmt: skip
+_ONLY_ON_GPU = (
+    "enable_liger_kernel", "use_unsloth_gc", "pure_bf16", "fp8", "use_v1_kernels",
+    "torch_compile", "fp8_enable_fsdp_float8_all_gather",
+)  # fmt: skip
+_SCHEDULE = {"learning_rate", "num_train_epochs", "max_steps", "per_device_train_batch_size"}
 
 
-class LlamaFactory(Trainer):
-    name = "llamafactory"
+class LlamaFactory(ConfigTrainer):
+    name = package = "llamafactory"
+    title, program = FactoryRows.title, "llamafactory-cli"
+    signs = ("stage", "finetuning_type", "template", "cutoff_len", "peft_config", "train_dataset")
     row_rules = FactoryRows
     rejects_repeated_keys = True
-    several_processes = (*arguments.SEVERAL_PROCESSES, "ray_num_workers", "use_hyper_parallel")
-    real_weights = (
-        "adapter_name_or_path", "ref_model", "ref_model_adapters", "use_llama_pro", "use_kt",
-        "freeze_trainable_layers", "use_unsloth",
-    )  # fmt: skip
-    path_keys = ("new_special_tokens_config",)
-    only_on_gpu = (
-        "enable_liger_kernel", "use_unsloth_gc", "pure_bf16", "fp8", "use_v1_kernels",
-        "torch_compile", "fp8_enable_fsdp_float8_all_gather",
-    )  # fmt: skip
 
     @property
     def drops_unknown_keys(self) -> bool:  # type: ignore[override]
@@ -60,11 +61,31 @@ class LlamaFactory(Trainer):
     @property
     def method(self) -> Method:
         if self.is_v1:  # its command says
-            return cast(Method, self.named_method or "sft")
+            return cast(Method, self.project.named_method or "sft")
         return planning.method(self.file)
 
-    def read(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
+    def plan(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
         return (planning.read_v1 if self.is_v1 else planning.read)(self.file, hardware, self.method)
+
+    def not_training(self) -> tuple[str, str] | None:
+        values = self.file.values
+        adapter = values.get("peft_config")
+        if values.get("train_dataset"):
+            return None
+        if values.get("do_train"):
+            if values.get("tokenized_path") and not _SCHEDULE & values.keys():
+                what = "only tokenizes data: it has tokenized_path, and no training settings"
+                return what, NAME_ANOTHER
+            return None
+        if "export_dir" in values or (isinstance(adapter, dict) and "export_dir" in adapter):
+            use = "export"
+        elif values.get("do_predict") or (values.get("do_eval") and "dataset" not in values):
+            use = "evaluation"
+        elif "dataset" in values:
+            return "trains nothing without do_train", "set do_train: true"
+        else:
+            use = "inference"
+        return f"is for LLaMA-Factory's {use}, and trains nothing", NAME_ANOTHER
 
     def faults(self, plan: RunPlan) -> Iterator[Finding]:
         if self.file.path.suffix not in (".yaml", ".yml", ".json"):
@@ -77,10 +98,27 @@ class LlamaFactory(Trainer):
         if not self.is_v1:
             yield from rules.faults(self.file, plan)
 
-    def model_faults(
-        self, plan: RunPlan, model: ModelFiles, tokenizer: Tokenizer
-    ) -> Iterator[Finding]:
-        return rules.quantized_model_faults(self.file, plan, model.config)
+    def newer_faults(self, plan: RunPlan) -> Iterator[Finding]:
+        if self.file.path.suffix == ".json" and not self.is_v1:
+            detail = "its parser crashes on a config in JSON"
+            yield self.file.fault(self.model_key, detail, "rename it to end in .yaml")
+
+    def effect_of_value(self, misfit: Misfit) -> tuple[str, str | None] | None:
+        if misfit.key != "quantization_method":
+            return super().effect_of_value(misfit)
+        if not self.file["quantization_bit"]:
+            return None
+        effect = f"has no quantization_method {misfit.value!r:.60}, and silently trains unquantized"
+        return (
+            effect,
+            "set quantization_method: bnb" if misfit.value == "bitsandbytes" else misfit.fix,
+        )
+
+    def model_faults(self, plan: RunPlan) -> Iterator[Finding]:
+        return rules.quantized_model_faults(self.file, plan, self.model.config)
+
+    def judge_output(self, plan: RunPlan) -> Finding | None:
+        return None if self.is_v1 else rules.judge_output(self.file, plan)
 
     def enforced_versions(self) -> list[str]:
         if self.source is None or rules.is_enabled("DISABLE_VERSION_CHECK"):
@@ -119,12 +157,15 @@ class LlamaFactory(Trainer):
             ["llamafactory-cli", "train", config], {"FORCE_TORCHRUN": "1"} if alone else {}
         )
 
-    def trial_launch(self, config: str) -> Launch | None:
-        return None if self.is_v1 else Launch(["-m", "llamafactory.cli", "train", config])
-
-    def trial_changes(self, plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
-        changes = arguments.trial_changes(plan, on_gpu) | dict.fromkeys(_NOT_IN_A_TRIAL)
-        return changes if on_gpu else changes | {"flash_attn": None}
+    def script(self, plan: RunPlan, on_gpu: bool) -> Script | None:
+        if self.is_v1:
+            return None
+        changes = arguments.rehearsal_changes(plan, on_gpu) | dict.fromkeys(_NOT_REHEARSED)
+        changes |= {} if on_gpu else {"flash_attn": None}
+        if tokens := self.file.values.get("new_special_tokens_config"):
+            changes["new_special_tokens_config"] = str(self.file.resolve(tokens))
+        without = (*_SEVERAL_PROCESSES, *_REAL_WEIGHTS, *(() if on_gpu else _ONLY_ON_GPU))
+        return Script(["-m", "llamafactory.cli", "train", CONFIG], changes, without)
 
 
 TRAINER = LlamaFactory

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from gpuready.base.suggestions import suggest
 from gpuready.data.record import Row
 from gpuready.data.rows import counts
-from gpuready.data.rows.counts import Counts
+from gpuready.data.rows.counts import Counts, held_out
 from gpuready.data.rows.faults import Fault, Unchecked
 from gpuready.data.rows.format import Format
-from gpuready.data.rows.rules import RowRules, held_out
-from gpuready.data.rows.sources import DataSource, Location, locate
+from gpuready.data.rows.reader import Location, Selection
+from gpuready.data.rows.sources import DataSource
 from gpuready.data.rows.tokenizer import RowTokenizer
 from gpuready.plan.run_plan import Setting
 from gpuready.trainers.config_file import Amount
+from gpuready.trainers.config_rows import ConfigRows, locate
 from gpuready.trainers.trl import rows_formats as formats
 from gpuready.trainers.trl.rows_formats import is_chat
+from gpuready.trainers.trl.rows_settings import RELEASE, Settings
 
 if TYPE_CHECKING:
     from gpuready.model.tokenizer import Tokenizer
@@ -29,22 +31,13 @@ _BATCH = 1000  # rows that are packed together
 _OTHER_SCRIPTS = ("dataset_mixture", "dataset_mixer", "dataset_id_or_path", "dataset_prompt_column")
 
 
-class TrlRows(RowRules):
-    title, release = "TRL", "1.20.0"
+class TrlRows(ConfigRows):
+    title, release = "TRL", RELEASE
 
     def read_keys(self) -> None:
         file = self.file
-        self.text_column = file.get("dataset_text_field", str, "text")
-        self.template_path = file.get("chat_template_path", str, "")
-        self.grows_embedding = bool(self.template_path.value)
-        only = file.flag("assistant_only_loss")
-        self.answers_only = only.to(only.value and self.method == "sft")
-        self.masks_prompt = file.flag("completion_only_loss", True).value
-        self.keeps_end = (
-            file.get("truncation_mode", Literal["keep_start", "keep_end"], "").value == "keep_end"
-        )
-        strategy = file.get("packing_strategy", str, "bfd").value
-        self.packing = strategy if file.flag("packing").value and self.method == "sft" else None
+        self._settings = settings = Settings(file, self.method, self.installed)
+        self.grows_embedding = bool(settings.template_path.value)
         self._eos = file.get("eos_token", str, "")
         self._workers = file.get("dataset_num_proc", int, 1).value or 1
         self._skips = file.flag("dataset_kwargs.skip_prepare_dataset").value
@@ -55,35 +48,30 @@ class TrlRows(RowRules):
         name = file.get("dataset_name", str, "")
         self._config = file.get("dataset_config", str, None).value
         if other := next((key for key in _OTHER_SCRIPTS if key in file.values), None):
-            self._add_unread(Setting(other, other, file.place(other)))
+            why = Unchecked("it is a key of a script that loads the data in its own way")
+            self.add_unread(Setting(other, other, file.place(other)), why)
         elif file["datasets"]:
             self._add_mixture()
         elif name.value:
             self._add_named(name)
         else:
             self.refuse("dataset_name", "no dataset is named", "set dataset_name or datasets")
-        if self.packing and file.values.get("max_length", 1) is None:
+        if self._settings.packing and file.values.get("max_length", 1) is None:
             self.refuse("max_length", "packing needs a max_length", "set one, such as 2048")
-
-    def _add_unread(self, key: Setting[str]) -> None:
-        def fail(*_: Any) -> NoReturn:
-            raise Unchecked("it is a key of a script that loads the data in its own way")
-
-        self.sources.append(DataSource(name=key, locate=fail, choose_format=fail, split=key))
 
     def _add_named(self, name: Setting[str]) -> None:
         for split in self._splits[: 1 + self._evaluates]:
             if not split.value.replace(".", "_").isidentifier():
                 fix = "name a whole split; `datasets` takes a slice or a sum as its split"
                 self.refuse(split.key, f"{split.key} is {split.value}", fix)
+            take = Selection(
+                split=split, keys={"config": "dataset_config"}, is_streamed=self._streams
+            )
             source = DataSource(
                 name=name,
-                locate=partial(self._locate, name, config=self._config),
+                open=self.opener(name, partial(self._locate, name, config=self._config), take),
                 choose_format=self._format,
-                split=split,
-                keys={"config": "dataset_config"},
                 is_eval=split is self._splits[1],
-                is_streamed=self._streams,
             )
             self.sources.append(source)
 
@@ -97,18 +85,16 @@ class TrlRows(RowRules):
                 name: file.get(f"{key}.{name}", str, None).value for name in ("name", "data_dir")
             }
             columns: Setting[list[str]] = file.get(f"{key}.columns", list[str], [])
-            source = DataSource(
-                name=path.to(files)
-                if isinstance(files := file[f"{key}.data_files"], str) and "/" not in path.value
-                else path,
-                locate=partial(
-                    self._locate,
-                    path,
-                    config=options["name"],
-                    data_dir=options["data_dir"],
-                    data_files=files,
-                ),
-                choose_format=self._format,
+            files = file[f"{key}.data_files"]
+            name = path.to(files) if isinstance(files, str) and "/" not in path.value else path
+            at = partial(
+                self._locate,
+                path,
+                config=options["name"],
+                data_dir=options["data_dir"],
+                data_files=files,
+            )
+            take = Selection(
                 split=file.get(f"{key}.split", str, "train"),
                 keys={
                     "config": f"{key}.name",
@@ -116,8 +102,13 @@ class TrlRows(RowRules):
                     "builder": path.key,
                 },
                 is_streamed=self._streams,
-                share=file.get(f"{key}.fraction", Amount, None).value,
                 columns=columns if columns.value else None,
+            )
+            source = DataSource(
+                name=name,
+                open=self.opener(name, at, take),
+                choose_format=self._format,
+                share=file.get(f"{key}.fraction", Amount, None).value,
             )
             self.sources.append(source)
         shares = [source.share is not None for source in self.sources]
@@ -177,17 +168,17 @@ class TrlRows(RowRules):
         if self._skips:
             raise Unchecked("with skip_prepare_dataset, rows are prepared by the script")
         if row is None:
-            if self.answers_only.value:
-                return formats.Whole(self, "messages")  # enough to judge the template
+            if self._settings.answers_only.value:
+                return formats.Whole(self._settings, "messages")  # enough to judge the template
             raise Unchecked("it has no row to show its format")
         if media := {"image", "images"} & row.keys():
             raise Unchecked(f"it has the column {min(media)}, and only text is read")
         if self.method in ("dpo", "kto"):
-            return formats.Preference(self, row)
+            return formats.Preference(self._settings, row)
         if self.method == "reward" and not {"chosen_ids", "chosen_input_ids"} & row.keys():
-            return formats.Reward(self, chat=is_chat(row.get("chosen")))
+            return formats.Reward(self._settings, chat=is_chat(row.get("chosen")))
         if self.method == "grpo":
-            return formats.Prompt(self, chat=is_chat(row.get("prompt")))
+            return formats.Prompt(self._settings, chat=is_chat(row.get("prompt")))
         if self.method != "sft":
             raise Unchecked(f"its rows are not checked for the method {self.method}")
         return self._supervised(row)
@@ -205,25 +196,19 @@ class TrlRows(RowRules):
                 reason, f"add --method {'dpo' if is_pair else 'grpo'}, or the one that you run"
             )
         if "input_ids" in row:
-            form = formats.Tokenized(self, chat=False)
+            form = formats.Tokenized(self._settings, chat=False)
         elif "prompt" in row:
-            form = formats.Completion(self, chat=is_chat(row["prompt"]))
+            form = formats.Completion(self._settings, chat=is_chat(row["prompt"]))
         elif is_chat(row.get("conversations")) and "from" in row["conversations"][0]:
-            form = formats.Whole(self, "conversations")
+            form = formats.Whole(self._settings, "conversations")
         else:
             form = formats.Whole(
-                self, "messages" if isinstance(row.get("messages"), list) else None
+                self._settings, "messages" if isinstance(row.get("messages"), list) else None
             )
-        if self.answers_only.value and not form.is_chat:
+        if self._settings.answers_only.value and not form.is_chat:
             reason = "assistant_only_loss needs conversations, and the rows are not"
-            raise Fault("data.bad-field", reason, "take it out", self.answers_only.where)
+            raise Fault("data.bad-field", reason, "take it out", self._settings.answers_only.where)
         return form
-
-    @cached_property
-    def replaces_text_prompt(self) -> bool:
-        """Older releases take the prompt from the pair when the column is not messages."""
-        path = self.installed and self.installed.file(f"trl/trainer/{self.method}_trainer.py")
-        return bool(path and b"maybe_extract_prompt" in path.read_bytes())
 
     def tokenizer(self, model: Tokenizer) -> RowTokenizer:
         eos = self._eos
@@ -244,14 +229,14 @@ class TrlRows(RowRules):
         return examples[held:], examples[:held]
 
     def packed(self, examples: Counts, limit: int) -> list[int] | None:
-        if not self.packing:
+        if not self._settings.packing:
             return None
         batches = [
             b
             for shard in counts.shards(examples, self._workers)
             for b in counts.in_batches(shard, _BATCH)
         ]
-        if self.packing == "wrapped":
+        if self._settings.packing == "wrapped":
             return [length for batch in batches for length in counts.blocks(sum(batch), limit)]
         pieces = (
             [n for length in batch for n in counts.blocks(length, limit)] for batch in batches
@@ -261,7 +246,7 @@ class TrlRows(RowRules):
     def overrides(self, samples: Mapping[DataSource, Path], folder: Path) -> dict[str, Any]:
         off = ("dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split",
                "dataset_streaming", "streaming", "test_split_size", "dataset_num_proc")  # fmt: skip
-        template = self.template_path.value
+        template = self._settings.template_path.value
         local = template and self.file.resolve(template).exists()
         return {
             "datasets": [{"path": "json", "data_files": str(path)} for path in samples.values()],

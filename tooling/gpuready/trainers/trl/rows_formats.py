@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from gpuready.data.record import Row
 from gpuready.data.rows import fields
 from gpuready.data.rows.faults import Effect, Fault
-from gpuready.data.rows.format import CONTEXT, Content, Encoding, Example, Format, Tokens
+from gpuready.data.rows.format import CONTEXT, Content, Encoding, Example, RowFormat, Tokens
 from gpuready.model.template import ChatTemplate, Marked
 from gpuready.trainers.trl import rows_template
+from gpuready.trainers.trl.rows_settings import Settings
 
 if TYPE_CHECKING:
     from gpuready.data.rows.tokenizer import Encoded
-    from gpuready.trainers.trl.rows import TrlRows
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
@@ -26,14 +26,14 @@ def is_chat(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-class TrlFormat(Format):
+class TrlFormat(RowFormat):
     template: ChatTemplate
 
-    def __init__(self, rules: TrlRows, *, chat: bool):
+    def __init__(self, rules: Settings, *, chat: bool):
         self.rules, self.is_chat = rules, chat
 
     def load_template(self) -> str | None:
-        return rows_template.load(self) if self.is_chat else None
+        return rows_template.load(self, self.rules) if self.is_chat else None
 
     def value(self, row: Row, name: str, otherwise: str = "") -> Any:
         """Text or messages, as the first row has it."""
@@ -137,7 +137,7 @@ class Supervised(TrlFormat):
 class Whole(Supervised):
     """`messages`, ShareGPT's `conversations`, or plain text."""
 
-    def __init__(self, rules: TrlRows, column: str | None):
+    def __init__(self, rules: Settings, column: str | None):
         super().__init__(rules, chat=column is not None)
         self._column = column
 
@@ -194,7 +194,7 @@ class Tokenized(Supervised):
 class Preference(TrlFormat):
     """For DPO and KTO: a row is cut at the end, and dropped if its prompt leaves no room."""
 
-    def __init__(self, rules: TrlRows, first: Row):
+    def __init__(self, rules: Settings, first: Row):
         self._names = (
             ("completion",)
             if rules.method == "kto" and "chosen" not in first

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from gpuready.data.record import Row
 from gpuready.data.rows.faults import Effect, Fault
+from gpuready.data.rows.format import Format
+from gpuready.trainers.trl.rows_settings import RELEASE, Settings
 
 if TYPE_CHECKING:
     from gpuready.trainers.source import Source
-    from gpuready.trainers.trl.rows_formats import TrlFormat
 
 _MODULE = "trl.chat_template_utils"
 # Of the templates that the newest release that we know replaces. An installed one is asked instead.
@@ -64,9 +65,9 @@ def replacements(installed: Source) -> dict[str, str]:
     return found
 
 
-def load(form: TrlFormat) -> str:
+def load(form: Format, rules: Settings) -> str:
     """Sets the format's template, and gives its name."""
-    rules, tokenizer, path = form.rules, form.tokenizer, form.rules.template_path
+    tokenizer, path = form.tokenizer, rules.template_path
     template, name = tokenizer.own_template(), "the tokenizer's chat template"
     if path.value.endswith((".jinja", ".j2")):
         if not (file := rules.file.resolve(path.value)).is_file():
@@ -94,7 +95,7 @@ def load(form: TrlFormat) -> str:
         form.stands_in = True
         form.approximate = "TRL is not installed here, and it has its own form of this template"
     else:
-        version = installed.version if installed else rules.release
+        version = installed.version if installed else RELEASE
         reason = (
             f"{only.key} needs {{% generation %}} marks; {name} has none, and TRL {version} has no"
             " form of it that does"
@@ -106,7 +107,7 @@ def load(form: TrlFormat) -> str:
     return "TRL's own form of the chat template"
 
 
-def likely_answers(form: TrlFormat, turns: list[Row], text: str) -> list[tuple[int, int]]:
+def likely_answers(form: Format, turns: list[Row], text: str) -> list[tuple[int, int]]:
     """Where a template with marks would put them: each answer's text, and its end token."""
     spans, end, eos = [], 0, form.tokenizer.eos
     for turn in turns:

@@ -11,10 +11,12 @@ from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import Method, RunPlan, Sharding
 from gpuready.trainers import arguments, side_files
 from gpuready.trainers.config_file import Count
+from gpuready.trainers.config_trainer import ConfigTrainer
 from gpuready.trainers.generation import group_faults
+from gpuready.trainers.rehearsal import CONFIG, Script
 from gpuready.trainers.schema import Key, Keys, keys_of, listed_classes
 from gpuready.trainers.source import Source
-from gpuready.trainers.trainer import Launch, Trainer
+from gpuready.trainers.trainer import Launch
 from gpuready.trainers.trl import plan as planning
 from gpuready.trainers.trl.rows import TrlRows
 
@@ -25,30 +27,31 @@ _BUILT_IN = {
     "zero1": ("deepspeed", 1), "zero2": ("deepspeed", 2), "zero3": ("deepspeed", 3),
     "fsdp1": ("fsdp", 3), "fsdp2": ("fsdp", 3), "multi_gpu": None, "single_gpu": None,
 }  # fmt: skip
+_SEVERAL_PROCESSES = (
+    *arguments.SEVERAL_PROCESSES, "accelerate_config", "config_file", "num_processes",
+    "nproc_per_node", "num_machines", "nnodes",
+)  # fmt: skip
+_ONLY_ON_GPU = (
+    "use_liger_kernel",
+    "liger_kernel_config",
+    "activation_offloading",
+    "torch_compile",
+)
 
 
-class Trl(Trainer):
-    name = "trl"
+class Trl(ConfigTrainer):
+    name = package = program = "trl"
+    title = TrlRows.title
+    signs = ("model_name_or_path", "dataset_name", "per_device_train_batch_size")
     row_rules = TrlRows
-    several_processes = (
-        *arguments.SEVERAL_PROCESSES, "accelerate_config", "config_file", "num_processes",
-        "nproc_per_node", "num_machines", "nnodes",
-    )  # fmt: skip
-    real_weights = ()
-    only_on_gpu = (
-        "use_liger_kernel",
-        "liger_kernel_config",
-        "activation_offloading",
-        "torch_compile",
-    )
 
     @property
     def method(self) -> Method:
-        return cast(Method, self.named_method or planning.guess_method(self.file))
+        return cast(Method, self.project.named_method or planning.guess_method(self.file))
 
     @property
     def guesses_method(self) -> bool:
-        return self.named_method is None
+        return self.project.named_method is None
 
     def remedy_for_key(self, key: str) -> str:
         parts = (
@@ -79,7 +82,7 @@ class Trl(Trainer):
         count = file.get(file.first("num_processes", "nproc_per_node"), Count, None)
         return launcher._replace(processes=count) if count.value else launcher
 
-    def read(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
+    def plan(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
         return planning.read(self.file, hardware, launcher, self.method, self._fuses_loss)
 
     @property
@@ -131,19 +134,17 @@ class Trl(Trainer):
             return None
         return Launch(["trl", self.method, "--config", config])
 
-    def trial_launch(self, config: str) -> Launch | None:
-        """What `trl` starts."""
-        script = f"trl.scripts.{self.method}"
-        return Launch(["-m", script, "--config", config]) if self.method in _COMMANDS else None
-
-    def trial_changes(self, plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
+    def script(self, plan: RunPlan, on_gpu: bool) -> Script | None:
+        if self.method not in _COMMANDS:
+            return None
         # Its `env` could undo the rehearsal's own, and any other launcher key start more processes.
         launcher = self.known.parts[_LAUNCHER].keys() - self.known.parts["sft"].keys()
-        changes = dict.fromkeys(launcher) | arguments.trial_changes(plan, on_gpu)
+        changes = dict.fromkeys(launcher) | arguments.rehearsal_changes(plan, on_gpu)
         changes["dataset_num_proc"] = None
-        if self.trial_needs_sdpa(plan, on_gpu):
+        if self.needs_sdpa(plan, on_gpu):
             changes["attn_implementation"] = "sdpa"
-        return changes
+        without = (*_SEVERAL_PROCESSES, *(() if on_gpu else _ONLY_ON_GPU))
+        return Script(["-m", f"trl.scripts.{self.method}", "--config", CONFIG], changes, without)
 
 
 def _flags(source: Source, module: str) -> Iterator[str]:

@@ -1,13 +1,22 @@
-"""Our own trainer, whose file is the recipe."""
+"""A recipe as a plan."""
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from gpuready.plan.hardware import Hardware
-from gpuready.plan.inputs import Inputs
 from gpuready.plan.precision import overflows_fp16
-from gpuready.plan.run_plan import Edits, Lora, Quantization, RunPlan, Schedule, Setting, Sharding
+from gpuready.plan.run_plan import (
+    Edits,
+    Lora,
+    Need,
+    Quantization,
+    RunPlan,
+    Schedule,
+    Setting,
+    Sharding,
+)
 from gpuready.project import Project
 from gpuready.recipe.schema import Training
 from gpuready.trainers.needs import attention_needs, tracker_need
@@ -17,7 +26,7 @@ T = TypeVar("T")
 
 
 def read(
-    project: Project, offered: Hardware, inputs: Inputs, max_steps: int | None = None
+    project: Project, offered: Hardware, model_config: Callable[[], dict[str, Any]]
 ) -> RunPlan:
     recipe, loaded = project.require_recipe(), project.loaded
     assert loaded is not None
@@ -39,8 +48,7 @@ def read(
         sharding = Sharding(library=setting("training.sharding", "fsdp"), stage=3)
         if len(offered.gpus) > 1 and not offered.cluster:
             hardware = offered.spread(len(offered.gpus))
-    steps = setting("training.max_steps", training.max_steps)
-    precision = _precision(training, hardware, inputs)
+    precision = _precision(training, hardware, model_config)
     compute = quantization.bnb_4bit_compute_dtype
     warmup = "warmup_ratio" if training.warmup_ratio else "warmup_steps"
     attention = setting("model.attn_implementation", model.attn_implementation)
@@ -87,7 +95,7 @@ def read(
         ),
         schedule=Schedule(
             epochs=setting("training.num_train_epochs", training.num_train_epochs),
-            max_steps=Setting(max_steps, "--max-steps", is_default=False) if max_steps else steps,
+            max_steps=setting("training.max_steps", training.max_steps),
             scheduler=setting("training.lr_scheduler_type", training.lr_scheduler_type),
             warmup=setting(f"training.{warmup}", getattr(training, warmup)),
         ),
@@ -97,9 +105,13 @@ def read(
         edits=_EDITS,
         sharding=sharding,
         chunked_loss=True,
-        pads_batches=False,
+        is_lean=True,
         chooses_checkpointing="training.gradient_checkpointing" not in loaded.lines,
-        needs=(*attention_needs(attention, _EDITS.sdpa), *tracker_need(tracker)),
+        needs=(
+            *attention_needs(attention, _EDITS.sdpa),
+            *tracker_need(tracker),
+            *_sharding_needs(sharding, quantization.load_in_4bit),
+        ),
     )
 
 
@@ -115,7 +127,20 @@ _EDITS = Edits(
 )
 
 
-def _precision(training: Training, hardware: Hardware, inputs: Inputs) -> Dtype:
+def _sharding_needs(sharding: Sharding | None, in_4_bits: bool) -> Iterator[Need]:
+    """Before 2.8, FSDP2 refuses a float32 adapter on bf16 weights, and before 2.12.1 uint8 ones."""
+    if sharding:
+        yield Need(
+            setting=sharding.library,
+            name="sharding in 4 bits" if in_4_bits else "sharding",
+            way_out=f"remove {sharding.library.key}",
+            torch="2.12.1" if in_4_bits else "2.8",
+        )
+
+
+def _precision(
+    training: Training, hardware: Hardware, model_config: Callable[[], dict[str, Any]]
+) -> Dtype:
     """A CPU always computes in float32: with AVX2, bf16 is several times slower."""
     if not hardware.gpus:
         return "float32"
@@ -123,6 +148,6 @@ def _precision(training: Training, hardware: Hardware, inputs: Inputs) -> Dtype:
         return "bfloat16" if training.bf16 else "float16"
     if training.bf16 is None and hardware.has_bf16:
         return "bfloat16"
-    if training.fp16 is None and not overflows_fp16(inputs.model_config()):
+    if training.fp16 is None and not overflows_fp16(model_config()):
         return "float16"
     return "float32"

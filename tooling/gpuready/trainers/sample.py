@@ -7,27 +7,41 @@ import itertools
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpuready.data.record import Row
 from gpuready.data.rows.counts import joined
 from gpuready.data.rows.faults import Fault, Unchecked
-from gpuready.data.rows.scan import SAMPLED_ROWS, RowScan, Sampled, SourceScan
 from gpuready.data.rows.sources import DataSource
+from gpuready.data.scan import DataScan, SourceScan
+from gpuready.trainers.config_rows import ConfigRows
 
+_SAMPLED_ROWS = 64
 _MARGIN = 32  # tokens, in case the trainer's template is longer than the one that we counted with
 
 
+class Sampled(NamedTuple):
+    row: Row
+    tokens: int
+    longest: int  # of its sequences
+
+
 def write_sample(
-    scan: RowScan, folder: Path, sequences: int, longest: int
+    scan: DataScan, rules: ConfigRows, folder: Path, sequences: int, longest: int
 ) -> dict[str, Any] | None:
-    """None if no dataset has rows that can be written as JSON."""
-    found = {s.source: _rows(s) for s in scan.scans if not s.source.is_eval}
+    """Real rows for that many sequences, and the keys that make the trainer read only them.
+
+    The length limit is lowered to `longest`, or as near to that as the rows allow. None if no
+    dataset has rows that can be written as JSON.
+    """
+    found = {one.source: _rows(one) for one in scan.training}
     samples = {source: _within(rows, longest) for source, rows in found.items() if rows}
     if not samples:
         return None
     limit = min(scan.limit, max(longest, *(rows[0].longest + _MARGIN for rows in samples.values())))
-    packs = scan.rules.packed(joined([]), limit) is not None
+    packs = rules.packed(joined([]), limit) is not None
     share, paths = math.ceil(sequences / len(samples)), dict[DataSource, Path]()
     for source, rows in samples.items():
         # Packing may drop a last sequence that is not full.
@@ -39,8 +53,8 @@ def write_sample(
         path = paths[source] = folder.absolute() / f"rows-{len(paths)}" / "train.jsonl"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("".join(lines), encoding="utf-8")
-    shorter = {scan.plan.max_seq_length.key: limit} if limit < scan.limit else {}
-    return scan.rules.overrides(paths, folder.absolute()) | shorter
+    shorter = {scan.length.key: limit} if limit < scan.limit else {}
+    return rules.overrides(paths, folder.absolute()) | shorter
 
 
 def _within(rows: list[Sampled], longest: int) -> list[Sampled]:
@@ -50,14 +64,21 @@ def _within(rows: list[Sampled], longest: int) -> list[Sampled]:
 
 
 def _rows(scan: SourceScan) -> list[Sampled]:
-    rows = scan.sample
-    # Rows that we cannot tokenize are the ones most worth giving to the trainer.
-    if not scan.is_encoded and scan.reader:
-        with contextlib.suppress(Fault, Unchecked):
-            first = itertools.islice(scan.reader.rows(), SAMPLED_ROWS)
-            raw = [one.row for one in rows] or [row.value for row in first if not row.fault]
-            rows = [_guessed(row) for row in raw]
-    return [one for one in rows if not _has_bytes(one.row)]
+    """The first that are kept, and the longest."""
+    kept = scan.measured.examples[scan.measured.examples["kept"]]
+    if len(kept):
+        chosen = {*np.unique(kept["row"])[:_SAMPLED_ROWS], kept["row"][kept["longest"].argmax()]}
+    else:  # rows that we cannot tokenize are the ones most worth giving to the trainer
+        chosen = set(range(0 if scan.is_encoded else _SAMPLED_ROWS))
+    rows = []
+    with contextlib.suppress(Fault, Unchecked):
+        every = scan.reader.rows() if scan.reader and chosen else ()
+        for number, row in enumerate(itertools.islice(every, max(chosen, default=0) + 1)):
+            if number in chosen and not row.fault and not _has_bytes(row.value):
+                own = kept[kept["row"] == number]
+                sizes = (int(own["tokens"].sum()), int(own["longest"].max(initial=0)))
+                rows.append(Sampled(row.value, *sizes) if scan.is_encoded else _guessed(row.value))
+    return rows
 
 
 def _guessed(row: Row) -> Sampled:

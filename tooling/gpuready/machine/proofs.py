@@ -1,0 +1,77 @@
+"""Answers of slow workers, kept until anything that they depend on changes."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuready import workers
+from gpuready.base.console import say
+from gpuready.base.files import atomic_write, fingerprint, hash_file
+from gpuready.base.process import Finished
+from gpuready.base.version import __version__
+from gpuready.machine.driver import Driver
+from gpuready.machine.gpu import Gpu
+from gpuready.project import Project
+from gpuready.workers import client
+from gpuready.workers.protocol import Answer, Request, Worker
+
+if TYPE_CHECKING:
+    from gpuready.machine.environment import Environment
+
+# A first import of torch from a cold network disk can take minutes.
+WORKER_TIMEOUT = 300
+# These change from one command or login to the next. Any other variable may steer a library.
+_SHELL_VARIABLES = (
+    "_", "PWD", "OLDPWD", "SHLVL", "TERM", "COLUMNS", "LINES", "SSH_", "TMUX", "XDG_SESSION",
+)  # fmt: skip
+
+
+class Proofs:
+    def __init__(self, project: Project, environment: Environment):
+        self.project, self.environment = project, environment
+
+    def file(self, *depends_on: object) -> Path:
+        """Where a result is kept while those things, and all the software, stay as they are."""
+        # Reinstalling a package changes its date.
+        packages = [
+            (str(package), package.metadata.stat().st_mtime_ns)
+            for package in self.environment.packages.values()
+        ]
+        ours = [hash_file(file) for file in sorted(Path(workers.__file__).parent.rglob("*.py"))]
+        software = [__version__, self.environment.interpreter.executable, packages, ours]
+        return self.project.state("proofs") / fingerprint(software, *depends_on)
+
+    def call(
+        self,
+        worker: Worker[Request, Answer],
+        request: Request,
+        *,
+        depends_on: object,
+        env: client.Variables,
+        announce: str,
+    ) -> client.Reply[Answer]:
+        """Call a worker in the target interpreter. Only success is kept."""
+        file = self.file(worker.module, request, depends_on)
+        if file.exists():
+            return client.Reply(worker.module, json.loads(file.read_bytes()), Finished(0, "", ""))
+        say(announce)
+        python = self.environment.interpreter.executable
+        reply = client.call(python, worker, request, timeout=WORKER_TIMEOUT, env=env)
+        if not reply.problem:
+            atomic_write(file, json.dumps(reply.answers))
+        return reply
+
+
+def circumstances(driver: Driver | None, gpus: Sequence[Gpu]) -> list[object]:
+    """What a rehearsal's result depends on, beside the run and the software."""
+    return [
+        platform.uname(),
+        driver and [driver.version, driver.cuda.version],
+        [gpu.uuid for gpu in gpus],
+        {name: text for name, text in os.environ.items() if not name.startswith(_SHELL_VARIABLES)},
+    ]

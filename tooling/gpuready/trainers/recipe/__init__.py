@@ -1,0 +1,1 @@
+"""gpuready's own trainer, whose config is the recipe."""
