@@ -58,3 +58,30 @@ def test_a_config_in_the_folder_is_offered_and_not_used(gpuready, tmp_path, name
     report = gpuready("preflight", "--only", "host", "--device", "cpu", "--json").json
     assert (report["plan"], flag in report["next"]) == (None, is_offered)
     assert (flag in gpuready("inspect").err) == is_offered
+
+
+@pytest.mark.parametrize("name", sorted({*COMMANDS} - {"watch", "diagnose"}))
+def test_words_after_two_dashes_are_refused_where_they_have_no_use(gpuready, tmp_path, name):
+    result = gpuready(
+        name, *(["torch"] if name in ("explain", "telemetry") else []), "--json", "--", "a", "b c"
+    )
+    assert result.json["error"] == f"{name} does not take words after --: a 'b c'"
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_they_are_refused_without_a_command_too(gpuready):
+    assert gpuready("--", "python", "train.py").code == 1
+
+
+def test_under_invoke_they_are_refused_unless_a_task_of_ones_own_may_use_them(gpuready, tmp_path):
+    (tmp_path / "tasks.py").write_text(
+        "from invoke import task\nfrom gpuready.tasks import collection\n"
+        "@task\ndef mine(c): collection()['explain'](c, code='torch')\nns = collection(globals())"
+    )
+
+    def invoke(*words):
+        command = [sys.executable, "-m", "invoke", *words, "--", "python", "train.py"]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert "--config FILE" in invoke("preflight", "--quick").stderr
+    assert invoke("explain", "torch", "mine").returncode == 0

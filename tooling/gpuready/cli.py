@@ -12,6 +12,7 @@ from invoke.exceptions import ParseError
 from invoke.program import Program
 
 from gpuready.base.errors import UserError
+from gpuready.base.redaction import redact
 from gpuready.base.version import __version__
 from gpuready.report.output import exit_code_of
 from gpuready.tasks import collection, words
@@ -22,6 +23,7 @@ from gpuready.tasks.help import overview
 class _Program(Program):
     def print_help(self) -> None:
         """Invoke's own flags steer its shell runner, which we never use, so they go unlisted."""
+        words.refuse_remainder(None)
         print(overview(self.collection))
 
     def print_task_help(self, name: str) -> None:
@@ -36,7 +38,7 @@ class _Program(Program):
             with _bad_numbers():
                 super().parse_tasks()
         except ParseError as error:
-            raise ParseError(str(_explain(error, self.collection))) from error
+            raise ParseError(redact(str(_explain(error, self.collection)))) from error
 
 
 @contextlib.contextmanager

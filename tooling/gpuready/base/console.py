@@ -10,6 +10,7 @@ import sys
 import textwrap
 from typing import TYPE_CHECKING, NoReturn, TextIO
 
+from gpuready.base.redaction import redact
 from gpuready.base.system import shows_escapes
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    print(printable(redact(message)), file=sys.stderr, flush=True)
 
 
 def prepare_streams() -> None:
@@ -47,14 +48,14 @@ def drop_unwritable_output() -> None:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that text from a file or a log cannot steer a terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Without real keys, and with control characters spelt out so that they steer no terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], redact(text, in_data=True))
 
 
 def wrap(text: str, width: int, indent: str = "") -> list[str]:
     return [
         line
-        for paragraph in printable(text).split("\n")
+        for paragraph in printable(redact(text)).split("\n")
         for line in textwrap.wrap(
             paragraph, width, subsequent_indent=indent, break_on_hyphens=False
         )

@@ -11,12 +11,12 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from gpuready.base import system, tee
-from gpuready.base.console import say
+from gpuready.base.console import printable, say
 from gpuready.base.redaction import redact
 
 _TAIL_BYTES = 1 << 20
@@ -26,24 +26,34 @@ _QUIET_SECONDS, _LINGER_SECONDS = 0.5, 5
 class Relay:
     """Appends to `path`. A log that cannot be written costs only itself, and its tail is kept."""
 
-    def __init__(self, path: Path, task: str, about: str, *, to_stderr: bool = True):
-        self.path, self._task, self._to_stderr = path, task, to_stderr
+    def __init__(
+        self,
+        path: Path,
+        task: str,
+        about: str,
+        *,
+        to_stderr: bool = True,
+        opener: Callable[[Path], tuple[Path, BinaryIO]] = lambda path: (path, path.open("ab", 0)),
+    ):
+        self.path, self._task, self.to_stderr = path, task, to_stderr
+        self.listener: Callable[[bytes], None] | None = None  # hears the program's output
+        self._screen = {number: tee.Screen(number) for number in (1, 2)}
         self.output_at = time.monotonic()
         self._lock = threading.RLock()
         self._tail: deque[bytes] = deque()
         self._tail_size, self._whole = 0, True
         self._sources: list[int] = []
         self._screens: tuple[int, ...] = ()
-        self._standby: subprocess.Popen[bytes] | None = None
+        self._standbys: list[subprocess.Popen[bytes] | None] = []
         self._threads: list[threading.Thread] = []
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("ab", buffering=0)
+            self.path, self._file = opener(path)
         except OSError as error:
             say(f"warning: cannot write {path}: {error.strerror}; going on without a log")
             self._file, self._whole = open(os.devnull, "wb", 0), False  # noqa: SIM115
         self._ends = b"" if self._file.seekable() and self._file.tell() else b"\n"
-        self._add_line(f"gpuready {task} on {platform.node()}: {redact(about)}")
+        self._add_line(f"gpuready {task} on {platform.node()}: {about}")
 
     def __enter__(self) -> Relay:
         return self
@@ -57,8 +67,16 @@ class Relay:
         message = f"[{code}] {message}" if code else message
         self._add_line(line := f"gpuready {self._task}: {message}")
         if show:
-            with contextlib.suppress(OSError):
-                say(line)
+            self.show(line)
+
+    def show(self, message: str) -> None:
+        """As `say`, but a screen that has gone or is stuck does not hold us up."""
+        text = printable(redact(message)) + "\n"
+        self._screen[2].write(text.encode(sys.stderr.encoding, "backslashreplace"))
+
+    def flush_to_disk(self) -> None:
+        with contextlib.suppress(OSError):
+            os.fsync(self._file.fileno())
 
     def read(self) -> BinaryIO:
         if self._whole and self.path.is_file():
@@ -70,14 +88,14 @@ class Relay:
     def channels(self) -> Iterator[tuple[int, int]]:
         """A stdout and a stderr for one program, to be closed once it has its own copies."""
         sys.stdout.flush()
-        together = self._to_stderr or os.path.sameopenfile(1, 2)  # one channel keeps their order
+        together = self.to_stderr or os.path.sameopenfile(1, 2)  # one channel keeps their order
         screens = (2,) if together else (1, 2)
         self._sources, ends = map(list, zip(*map(system.channel_to, screens), strict=True))
-        self._screens = screens
-        self._standby = _start_standby(self._file.fileno(), self._sources, screens)
+        self._screens, self._threads = screens, []
+        self._standbys.append(_start_standby(self._file.fileno(), self._sources, screens))
         for source, screen in zip(self._sources, screens, strict=True):
-            thread = threading.Thread(target=tee.copy, args=(source, screen, self._keep))
-            thread.daemon = True
+            arguments = (source, self._screen[screen], self._keep)
+            thread = threading.Thread(target=tee.copy, args=arguments, daemon=True)
             thread.start()
             self._threads.append(thread)
         try:
@@ -94,30 +112,36 @@ class Relay:
         """After the program's end. What it left running may hold the channels open for ever."""
         deadline = time.monotonic() + _LINGER_SECONDS
         for thread in self._threads:
-            while thread.is_alive() and (time.monotonic() < deadline or self._screen_is_full()):
+            while thread.is_alive() and (time.monotonic() < deadline or self.is_held_up()):
                 before = self.output_at
                 thread.join(_QUIET_SECONDS)
-                if self.output_at == before and not self._screen_is_full():
+                if self.output_at == before and not self.is_held_up():
                     break
         if not any(thread.is_alive() for thread in self._threads):
-            if self._standby:
-                self._standby.kill()
-                self._standby.communicate()
+            if self._standbys and (standby := self._standbys.pop()):
+                standby.kill()
+                standby.communicate()
             for source in self._sources:
                 os.close(source)
             self._sources, self._screens = [], ()
 
-    def _screen_is_full(self) -> bool:
-        return any(map(system.would_block, self._screens))
+    def is_held_up(self) -> bool:
+        """Whether the reader of a pipe has fallen behind, so that the program has to wait."""
+        return any(system.would_block(n) and not os.isatty(n) for n in self._screens)
 
     def _add_line(self, line: str) -> None:
         with self._lock:
             start = b"" if self._ends == b"\n" else b"\n"
-            self._store(start + " ".join(line.splitlines()).encode(errors="replace") + b"\n")
+            text = " ".join(redact(line).splitlines())
+            self._store(start + text.encode(errors="replace") + b"\n")
 
     def _keep(self, data: bytes) -> None:
         self.output_at = time.monotonic()
         self._store(data)
+        # No fault of a listener's may stop the copying, or the program would block.
+        with self._lock, contextlib.suppress(Exception):
+            if self.listener:
+                self.listener(data)
 
     def _store(self, data: bytes) -> None:
         with self._lock:

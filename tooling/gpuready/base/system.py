@@ -10,8 +10,7 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -236,20 +235,6 @@ def stop_process(pid: int, *, force: bool, whole_group: bool) -> None:
             (os.killpg if whole_group else os.kill)(pid, number)
 
 
-def group_exists(pid: int) -> bool:
-    """Whether the process group that `pid` led still has a member that runs."""
-    import psutil
-
-    if sys.platform == "win32":
-        return bool(psutil.pid_exists(pid))
-    for process in psutil.process_iter(["status"]):
-        with contextlib.suppress(OSError):
-            # A container often has no init to bury its zombies.
-            if os.getpgid(process.pid) == pid and process.info["status"] != psutil.STATUS_ZOMBIE:
-                return True
-    return False
-
-
 def channel_to(screen: int) -> tuple[int, int]:
     """Our end and a program's. If `screen` is a terminal so is this, so that bars still draw."""
     if sys.platform != "win32" and os.isatty(screen):
@@ -281,36 +266,34 @@ def would_block(screen: int) -> bool:
     return sys.platform != "win32" and not select.select([], [screen], [], 0)[1]
 
 
-@contextlib.contextmanager
-def passing_signals(pid: int, on_resize: Callable[[], None]) -> Iterator[dict[int, float]]:
-    """Pass our signals on to the process group that `pid` leads, and note when each last came."""
-    received: dict[int, float] = {}
+def adopt_orphans(adopt: bool) -> None:
+    """Have Linux make us, and not init, the parent of our descendants' orphans."""
+    if sys.platform == "linux":
+        import ctypes
 
-    def pass_on(number: int, _: object) -> None:
-        received[number] = time.monotonic()
+        set_child_subreaper = 36
+        ctypes.CDLL(None).prctl(set_child_subreaper, *map(ctypes.c_ulong, (adopt, 0, 0, 0)))
+
+
+def signal_group(group: int, number: int) -> None:
+    if sys.platform != "win32":
         with contextlib.suppress(OSError):
-            if sys.platform == "win32":  # where Ctrl-C reaches it anyway
-                return
-            if number == signal.SIGWINCH:
-                on_resize()
-            if number == signal.SIGTSTP:  # which a group without a terminal would ignore
-                os.killpg(pid, signal.SIGSTOP)
-                os.kill(os.getpid(), signal.SIGSTOP)
-            elif number in (signal.SIGUSR1, signal.SIGUSR2):  # which would end its helpers
-                os.kill(pid, number)
-            else:
-                os.killpg(pid, number)
+            os.killpg(group, number)
 
-    names = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "WINCH", "TSTP", "CONT")
-    numbers = filter(None, (getattr(signal, f"SIG{name}", None) for name in names))
-    # What nohup has us ignore, the program ignores too.
-    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, pass_on) for number in heeded}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+
+def ignores_signal(pid: int, number: int) -> bool:
+    mask = re.search(r"SigIgn:\s*(\w+)", read_kernel_file(Path(f"/proc/{pid}/status")))
+    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
+
+
+def file_behind(pid: int, descriptor: int) -> tuple[Path, bool] | None:
+    """The file that a process has open there, if Linux shows one, and whether it appends to it."""
+    flags = re.search(r"flags:\s*(\d+)", read_kernel_file(Path(f"/proc/{pid}/fdinfo/{descriptor}")))
+    with contextlib.suppress(OSError):
+        path = Path(f"/proc/{pid}/fd/{descriptor}").readlink()
+        if flags and path.is_absolute() and path.is_file():
+            return path, bool(int(flags[1], 8) & os.O_APPEND)
+    return None
 
 
 def oom_kills() -> int | None:

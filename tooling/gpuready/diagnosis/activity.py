@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import psutil
@@ -26,14 +26,26 @@ class _Usage(NamedTuple):
 
 
 class Activity:
-    def __init__(self, pid: int):
-        self._pid = pid
-        self._time, self._usage, self._traffic = time.monotonic(), self._read_usage(), _traffic()
+    def __init__(self) -> None:
+        self._time, self._traffic = time.monotonic(), _traffic()
+        self._usage: dict[psutil.Process, _Usage] = {}
 
-    def worked(self, gpus: Sequence[Sequence[GpuSample]]) -> bool:
-        """Since the last call. `gpus` holds each one's samples from that time."""
+    def worked(
+        self,
+        processes: Sequence[psutil.Process],
+        gpus: Sequence[Sequence[GpuSample]],
+        pollers: Collection[psutil.Process] = (),
+    ) -> bool:
+        """Since the last call. `gpus` holds each one's samples from that time.
+
+        Of the `pollers` among the processes, only writing counts.
+        """
         before, then, traffic = self._usage, self._time, self._traffic
-        self._time, self._usage, self._traffic = time.monotonic(), self._read_usage(), _traffic()
+        self._time, self._usage, self._traffic = (
+            time.monotonic(),
+            _usage(processes, pollers),
+            _traffic(),
+        )
         seconds = self._time - then
         changes = [
             [abs(new - old) for new, old in zip(usage, before.get(process, _Usage()), strict=True)]
@@ -52,22 +64,24 @@ class Activity:
             or (self._traffic - traffic >= _NETWORK_BYTES * seconds and self._is_connected())
         )
 
-    def _read_usage(self) -> dict[psutil.Process, _Usage]:
-        usage = {}
-        with contextlib.suppress(psutil.Error):
-            leader = psutil.Process(self._pid)
-            for process in (leader, *leader.children(recursive=True)):
-                with contextlib.suppress(psutil.Error), process.oneshot():
-                    cpu, memory = sum(process.cpu_times()[:4]), process.memory_info().rss
-                    usage[process] = _Usage(cpu, *_transferred(process), memory)
-        return usage
-
     def _is_connected(self) -> bool:
         for process in self._usage:
             with contextlib.suppress(psutil.Error):
                 if process.net_connections("inet"):
                     return True
         return False
+
+
+def _usage(
+    processes: Sequence[psutil.Process], pollers: Collection[psutil.Process]
+) -> dict[psutil.Process, _Usage]:
+    usage = {}
+    for process in processes:
+        with contextlib.suppress(psutil.Error), process.oneshot():
+            cpu, memory = sum(process.cpu_times()[:4]), process.memory_info().rss
+            used = _Usage(cpu, *_transferred(process), memory)
+            usage[process] = _Usage(written=used.written) if process in pollers else used
+    return usage
 
 
 def _computes(samples: Sequence[GpuSample]) -> bool:

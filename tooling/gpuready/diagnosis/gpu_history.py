@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from gpuready.workers.messages.monitor import GpuSample, Sample
 
 _SLOWED = 0.1  # of the samples. One alone can be a change of clock.
 _RECENT = 100
+_STALE_SECONDS = 60
 
 
 @dataclass
@@ -37,8 +39,10 @@ class GpuHistory:
         self._note, self._lock = note, threading.Lock()
         self._gpus: dict[int, _Gpu] = {}
         self._lost_before: set[int] | None = None
+        self._sampled_at = time.monotonic()
 
     def add(self, sample: Sample) -> None:
+        self._sampled_at = time.monotonic()
         if self._lost_before is None:
             self._lost_before = {gpu["index"] for gpu in sample["gpus"] if gpu["lost"]}
         with self._lock:
@@ -63,6 +67,8 @@ class GpuHistory:
 
     def take_recent(self) -> list[list[GpuSample]]:
         """Each GPU's samples since the last call, and the one before them."""
+        if time.monotonic() - self._sampled_at > _STALE_SECONDS:
+            return []  # the driver hangs, and its last busy sample would count as work for ever
         with self._lock:
             taken = [list(gpu.recent) for gpu in self._gpus.values()]
             for gpu in self._gpus.values():

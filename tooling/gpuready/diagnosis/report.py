@@ -12,6 +12,7 @@ from typing import Any
 
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK
 from gpuready.base.process import Command
+from gpuready.base.redaction import redact
 from gpuready.diagnosis.remedies import remedy
 from gpuready.findings import Finding, Place, Report, failed, passed, skipped
 from gpuready.findings.logs.cause import Diagnosis, find_cause, noted, stopped_short
@@ -130,8 +131,8 @@ def _machine_now(context: Context, suspected: bool) -> list[Finding]:
 
 
 def _text(event: Event, width: int) -> str:
-    """Cut between words, so that what is left of a credential is still recognised as one."""
-    return textwrap.shorten(event.text, width, placeholder=" ...")
+    """Redacted first, since a credential that has been cut may not be recognised."""
+    return textwrap.shorten(redact(event.text), width, placeholder=" ...")
 
 
 def _quote(event: Event, width: int) -> str:

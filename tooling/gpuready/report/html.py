@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from gpuready.base.console import printable
+from gpuready.base.redaction import redact_all
 from gpuready.findings import Report
 from gpuready.report.chart import COLOURS, Point, Series, line_chart
 
@@ -73,6 +74,7 @@ td { white-space: nowrap } td.text { white-space: pre-wrap; overflow-wrap: anywh
 
 
 def render(report: Report) -> str:
+    report = redact_all(report)
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
     )

@@ -5,13 +5,14 @@ from __future__ import annotations
 import re
 
 from gpuready.base.console import printable
-from gpuready.base.redaction import redact
+from gpuready.base.redaction import redact_all, without_homes
 from gpuready.base.version import __version__
 from gpuready.findings import Report
 from gpuready.report.terminal import describe
 
 
 def render(report: Report) -> str:
+    report = redact_all(report)
     lines = [f"### gpuready {__version__} {report.title}: {report.verdict}", ""]
     lines += [_text(report.summary), ""]
     lines += [f"- {_text(note)}" for note in (*report.notes, *report.details)]
@@ -24,5 +25,5 @@ def render(report: Report) -> str:
 
 
 def _text(text: str) -> str:
-    escaped = re.sub(r"[\\`*_\[\]<>|&~]", r"\\\g<0>", printable(redact(text)))
+    escaped = re.sub(r"[\\`*_\[\]<>|&~]", r"\\\g<0>", printable(without_homes(text)))
     return escaped.replace("\n", "<br>")

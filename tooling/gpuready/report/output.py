@@ -5,20 +5,25 @@ from __future__ import annotations
 import contextlib
 import json as json_module
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuready.base import console
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, UserError
+from gpuready.base.redaction import redact, redact_all
 
 if TYPE_CHECKING:
     from gpuready.findings import Report
+
+# The JSON fields that hold rows of data and models' answers.
+_DATA_FIELDS = ("parts", "rows", "text")
 
 
 def exit_code_of(action: Callable[[], int | None], json: bool | None = False) -> int:
     """Run an action, turning what can go wrong into one message and an exit code."""
     console.prepare_streams()
+    sys.excepthook = _show_crash
     try:
         code = action() or 0
         sys.stdout.flush()
@@ -52,6 +57,12 @@ def exit_code_of(action: Callable[[], int | None], json: bool | None = False) ->
     return problem.exit_code
 
 
+def _show_crash(_: object, error: BaseException, __: object) -> None:
+    import traceback
+
+    console.say("".join(traceback.format_exception(error)).rstrip())
+
+
 def _print(text: str) -> None:
     try:
         print(text, flush=True)
@@ -60,12 +71,13 @@ def _print(text: str) -> None:
         raise
 
 
-def _as_json(fields: Mapping[str, Any]) -> str:
-    return json_module.dumps(fields, indent=2, default=str)
+def _as_json(fields: Mapping[str, Any], data_fields: Collection[str] = ()) -> str:
+    plain = json_module.loads(json_module.dumps(fields, default=str))
+    return json_module.dumps(redact_all(plain, data_fields), indent=2)
 
 
 def print_json(fields: Mapping[str, Any]) -> None:
-    _print(_as_json(fields))
+    _print(_as_json(fields, _DATA_FIELDS))
 
 
 def show_result(text: str, fields: Mapping[str, Any], *, json: bool) -> None:
@@ -74,7 +86,7 @@ def show_result(text: str, fields: Mapping[str, Any], *, json: bool) -> None:
         console.say(text)
         print_json(fields)
     else:
-        _print(console.printable(text))
+        _print(console.printable(redact(text)))
 
 
 def show_report(
@@ -95,7 +107,14 @@ def show_report(
     return report.exit_code
 
 
-def as_text(report: Report, *, json: bool, markdown: bool, verbose: bool, colour: bool) -> str:
+def as_text(
+    report: Report,
+    *,
+    json: bool = False,
+    markdown: bool = False,
+    verbose: bool = True,
+    colour: bool = False,
+) -> str:
     if json:
         return _as_json(report.to_json())
     if markdown:
@@ -104,11 +123,11 @@ def as_text(report: Report, *, json: bool, markdown: bool, verbose: bool, colour
         return render(report)
     from gpuready.report import brief, terminal
 
-    return (terminal.render if verbose else brief.render)(report, colour=colour)
+    return (terminal.render if verbose else brief.render)(redact_all(report), colour=colour)
 
 
 def write_junit(report: Report, path: Path) -> None:
     from gpuready.base.files import atomic_write
     from gpuready.report.junit import render
 
-    atomic_write(path, render(report))
+    atomic_write(path, render(redact_all(report)))

@@ -76,6 +76,8 @@ def task(
         def run(*args: Any, **flags: Any) -> int | None:
             for report in ("junit", "html"):
                 discard_report(flags.get(report))
+            if not words and plain_words.is_last(called, made.get_arguments()):
+                plain_words.refuse_remainder(called)
             if needs:
                 system.require(needs, called)
             if words and words not in flags:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def diagnose(
     config=_CONFIG,
     log="Append the output to this file (default: watch-DATE-TIME.log).",
     stall_minutes="End a run that prints nothing and does no work for this long.",
-    on_exit="A command to run at the end, unless Ctrl-C ended it. GPUREADY_CAUSE says why.",
+    keep_going="Do not end a run whose loss has been NaN for 20 logged steps.",
+    on_exit="A shell command to run at the end, unless Ctrl-C ended it. GPUREADY_CAUSE says why.",
 )
 def watch(
     _: Context,
@@ -62,6 +64,7 @@ def watch(
     python: str | None = None,
     log: str | None = None,
     stall_minutes: str | None = None,
+    keep_going: bool = False,
     on_exit: str | None = None,
     json: bool = False,
     trainer: str | None = None,
@@ -70,6 +73,7 @@ def watch(
     command: Sequence[str] = (),
 ) -> int:
     """Run any training command, and diagnose it if it fails or stalls."""
+    assert sys.platform != "win32"
     from gpuready.diagnosis import report
     from gpuready.diagnosis import watch as watching
     from gpuready.project import Project
@@ -81,6 +85,7 @@ def watch(
         report.Context(Project.find(config, trainer, method) if config else None, python),
         log=Path(log).expanduser() if log else None,
         stall_minutes=None if stall_minutes is None else _minutes(stall_minutes),
+        keep_going=keep_going,
         on_exit=on_exit,
         json=json,
     )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import signal
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,6 +18,9 @@ from gpuready.workers.nvml_device import Device
 
 @MONITOR.handler
 def handle(request: MonitorRequest) -> Iterator[Sample]:
+    if sys.platform != "win32":  # a run can outlive its terminal, and a Ctrl-C
+        for number in (signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
     pynvml.nvmlInit()
     devices = [Device(index) for index in range(pynvml.nvmlDeviceGetCount())]
     # A GPU that is lost later no longer says who it is.

@@ -29,7 +29,7 @@ def _patterns() -> Patterns:
     return Patterns([*(mark.value for mark in Mark), *known])
 
 
-def excerpts(file: BinaryIO) -> list[Block]:
+def excerpts(file: BinaryIO, first_line: int = 1) -> list[Block]:
     """The tail, and with its neighbours each block in which some pattern matched for the first
     time, or for the first time since training last went on. So their size has a bound."""
     progress, start = map(list(Mark).index, (Mark.LOSS, Mark.START))
@@ -37,7 +37,7 @@ def excerpts(file: BinaryIO) -> list[Block]:
     first: dict[int, list[Block]] = {}
     recent: dict[int, list[Block]] = {}
     around: list[Block] = []
-    for block in _blocks(file):
+    for block in _blocks(file, first_line):
         around.append(block)
         around = [tail[-1], block] if tail else [block]
         tail.append(block)
@@ -52,13 +52,17 @@ def excerpts(file: BinaryIO) -> list[Block]:
     return sorted({block for kept in (tail, *first.values(), *recent.values()) for block in kept})
 
 
-def _blocks(file: BinaryIO) -> Iterator[Block]:
+def without_escapes(text: bytes) -> bytes:
+    return _ESCAPES.sub(b"", text) if b"\x1b" in text else text
+
+
+def _blocks(file: BinaryIO, line: int) -> Iterator[Block]:
     """They end where lines do, unless a line is longer than a block."""
-    number, line, rest = 0, 1, b""
+    number, rest = 0, b""
     while (more := file.read(_BLOCK)) or rest:
         data = rest + more
         end = (data.rfind(b"\n") + 1 or data.rfind(b"\r") + 1 or len(data)) if more else len(data)
         end = len(data) if len(data) - end > _BLOCK else end
         text, rest = data[:end].replace(b"\0", b""), data[end:]
-        yield Block(number, line, _ESCAPES.sub(b"", text) if b"\x1b" in text else text)
+        yield Block(number, line, without_escapes(text))
         number, line = number + 1, line + text.count(b"\n")

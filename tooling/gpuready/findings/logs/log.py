@@ -88,9 +88,9 @@ class _Process:
     chained: bool = False
 
 
-def read_log(file: BinaryIO, source: str, rank: int | None = None) -> Log:
+def read_log(file: BinaryIO, source: str, rank: int | None = None, *, first_line: int = 1) -> Log:
     reader = _Reader(Log(source))
-    for position, line in enumerate(lines_of(excerpts(file), rank), 1):
+    for position, line in enumerate(lines_of(excerpts(file, first_line), rank), 1):
         reader.read(line, position)
     for event in reader.log.events:
         for link in (event, *event.chain):
@@ -111,6 +111,7 @@ class _Reader:
     def __init__(self, log: Log):
         self.log = log
         self._ended = False  # by a verdict, whatever the run says as it winds down
+        self._in_hook = False  # what `watch --on-exit` prints says nothing of the run
         self._processes: dict[int | None, _Process] = {}
 
     def read(self, line: Line, position: int) -> None:
@@ -118,7 +119,11 @@ class _Reader:
             self._processes.clear()
         process = self._processes.setdefault(line.rank, _Process())
         text = _SOURCE_COLUMN.sub("", line.text.strip(_BOX)).rstrip()
-        marks, self.log.last = marks_in(text), line
+        marks = marks_in(text)
+        self._in_hook = Mark.HOOK in marks or (self._in_hook and Mark.START not in marks)
+        if self._in_hook:
+            return
+        self.log.last = line
         if Mark.START in marks:
             self.log, self._processes = Log(self.log.source, last=line), {}
             self._ended = False
@@ -188,6 +193,8 @@ class _Reader:
         if self._ended or Mark.ERROR in marks or line.text.startswith("wandb:"):
             return False
         if Mark.FINISHED in marks:
+            if line.text.startswith("gpuready watch: ") and self._has_crashed():
+                return True  # a script exits with 0 after `python train.py | tee log` has failed
             log.finished_at = position
             if not log.steps:  # its summary is all that it says of the loss
                 log.losses.add(line)
@@ -197,6 +204,10 @@ class _Reader:
             log.saved_at = position if Mark.SAVED in marks else log.saved_at
             return "%|" in line.text
         return not match(line.text)
+
+    def _has_crashed(self) -> bool:
+        went_on = max(self.log.stepped_at, self.log.finished_at)
+        return any(e.kind == "uncaught" and e.position > went_on for e in self.log.events)
 
     def _add_message(
         self, process: _Process, line: Line, position: int, text: str, marks: set[Mark]

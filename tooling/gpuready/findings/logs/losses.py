@@ -30,6 +30,13 @@ class Reading(NamedTuple):
         return not math.isfinite(self.loss) or not math.isfinite(self.norm or 0)
 
 
+def reading_in(line: Line) -> Reading | None:
+    if line.text.startswith("wandb:") or not (found := _LOSS.search(line.whole)):
+        return None
+    norm = _NORM.search(line.whole)
+    return Reading(line, float(found[1]), float(norm[1]) if norm else None)
+
+
 class Trouble(NamedTuple):
     kind: Literal["loss", "gradients", "zero"]
     line: Line  # where it began
@@ -44,14 +51,12 @@ class Losses:
 
     def add(self, line: Line) -> bool:
         """Whether the line shows a further step of training."""
-        if line.text.startswith("wandb:") or not (found := _LOSS.search(line.whole)):
+        if not (reading := reading_in(line)):
             return False
         bar = _BAR_STEP.search(line.whole)
         if bar and bar[1] == self._latest:  # drawn again, as it is after a crash
             return False
         self._latest = bar and bar[1]
-        norm = _NORM.search(line.whole)
-        reading = Reading(line, float(found[1]), float(norm[1]) if norm else None)
         if reading.overflowed or self._is_void(reading):
             self._bad.append(reading)
         else:

@@ -7,7 +7,7 @@ from enum import Enum
 
 from gpuready.findings.signatures import Patterns
 
-LOSS = r"""loss(?:_step)?['"]? *[:= ] *['"]?(?:tensor\()?"""
+LOSS = r"""loss(?:_step)?['"]? *[:= ] *['"]?(?:(?:tensor|np\.float\d\d)\()?"""
 
 
 class Mark(Enum):
@@ -35,6 +35,7 @@ class Mark(Enum):
     ERROR = r"(?-i:\w(?:Error|Exception)(?::|$))|\b(?:error|fatal|critical)[:\]]|command not found"
     VERDICT = r"^gpuready (?:watch|train): \[[a-z]+\.[a-z-]+\] "  # a code that we logged
     START = r"^gpuready (?:watch|train) on \S*:"  # our logs are appended to
+    HOOK = r"^gpuready watch: running --on-exit"
     HOST = r"^ *host +: \S|:\d+:\d+ \[\d+\] (?:\S+ )?NCCL "
 
 
