@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuready.base.errors import UserError
+from gpuready.base.lifeline import StopFiles, lifeline
 from gpuready.base.system import join_command, stop_process
 
 if TYPE_CHECKING:
@@ -70,19 +71,19 @@ def run(
     timeout: float | None = None,
     show: bool = False,
     on_line: Callable[[str], None] | None = None,
-    forward_signals: bool = False,
+    stop_files: StopFiles | None = None,
     relay: Relay | None = None,
 ) -> Finished:
     """Run a program to its end. Its failure is a result; only failing to start it raises.
 
     `env` changes the inherited environment, where None removes a variable. With `show` the
     program writes straight to our stderr, and nothing is captured. `on_line` gets each line of
-    stdout as it comes, and cannot be combined with a time limit. With `forward_signals`, the
-    first Ctrl-C or SIGTERM only asks the program to stop, and we wait while it saves its work.
-    What is shown passes through `relay`, if there is one.
+    stdout as it comes, and cannot be combined with a time limit. With `stop_files`, the first
+    Ctrl-C or SIGTERM only asks the program to stop, and we wait while it saves its work. What is
+    shown passes through `relay`, if there is one. A program whose output we read ends when we do.
     """
     changed = {**os.environ, **dict.fromkeys(_SCRUBBED), **(env or {})}
-    own_group = timeout is not None or forward_signals
+    own_group = timeout is not None or stop_files is not None
     sys.stderr.flush()
     shown = relay.channels() if relay else contextlib.nullcontext((2, 2))
     with _starting(command), shown as (screen, _):
@@ -98,8 +99,14 @@ def run(
             # A group of its own lets a time limit end the program's children too.
             start_new_session=own_group,
         )
+    forwarded: list[int] = []
     try:
-        with _forwarding(child, forward_signals) as forwarded:
+        with contextlib.ExitStack() as stack:
+            if relay or not show:
+                tied = lifeline(child.pid, whole_group=own_group, files=stop_files)
+                ask_to_stop = stack.enter_context(tied)
+                if stop_files:
+                    forwarded = stack.enter_context(_forwarding(ask_to_stop))
             stdout, stderr = (
                 _follow(child, stdin, on_line) if on_line else child.communicate(stdin, timeout)
             )
@@ -107,7 +114,7 @@ def run(
         stdout, stderr = _end(child, force=True, whole_group=True)
         return Finished(_KILLED, stdout, stderr, timed_out=True)
     except BaseException:
-        _end(child, force=False, whole_group=own_group)
+        _end(child, force=bool(forwarded), whole_group=own_group)  # it has been asked already
         raise
     finally:
         if relay:
@@ -138,7 +145,7 @@ def _starting(command: Sequence[Argument]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _forwarding(child: subprocess.Popen[str], enabled: bool) -> Iterator[list[int]]:
+def _forwarding(ask_to_stop: Callable[[], None]) -> Iterator[list[int]]:
     received: list[int] = []
 
     def forward(number: int, _: object) -> None:
@@ -146,10 +153,10 @@ def _forwarding(child: subprocess.Popen[str], enabled: bool) -> Iterator[list[in
             raise KeyboardInterrupt
         received.append(number)
         with contextlib.suppress(OSError):  # not through sys.stderr, which may be mid-write
-            os.write(2, b"\nStopping: a step that has begun is finished and saved first.\n")
-        child.terminate()
+            os.write(2, b"\nStopping. Any training step that has begun is saved first.\n")
+        ask_to_stop()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if enabled else ()
+    numbers = (signal.SIGINT, signal.SIGTERM)
     before = {number: signal.signal(number, forward) for number in numbers}
     try:
         yield received

@@ -220,16 +220,16 @@ def uninterrupted() -> Iterator[None]:
 
 def stop_process(pid: int, *, force: bool, whole_group: bool) -> None:
     """Ask a process to end, or with `force` kill it. One that has gone already is no error."""
-    if sys.platform == "win32":
+    if sys.platform == "win32" or (force and whole_group):
         import psutil
 
-        # A virtualenv's python.exe only starts the real one.
+        # torchrun's ranks leave its group. On Windows, a virtualenv's python starts the real one.
         with contextlib.suppress(psutil.Error):
             parent = psutil.Process(pid)
             for process in (*parent.children(recursive=True), parent):
                 with contextlib.suppress(psutil.Error):
                     process.kill()
-    else:
+    if sys.platform != "win32":
         with contextlib.suppress(ProcessLookupError):
             number = signal.SIGKILL if force else signal.SIGTERM
             (os.killpg if whole_group else os.kill)(pid, number)

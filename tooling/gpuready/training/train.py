@@ -147,7 +147,6 @@ def train(run: Run, *, resume: bool = False) -> Trained:
             "output": str(folder.path),
             "max_steps": max_steps,
             "resume_step": step,
-            "supervisor": os.getpid(),
         }
         if not cluster and hardware.driver and (count := len(hardware.driver.visible)) > 1:
             say(f"Using one GPU; --nproc-per-node {count} would use them all.")

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from gpuready.base import process
 from gpuready.base.errors import UserError
-from gpuready.workers.protocol import Answer, Error, Request, Worker
+from gpuready.base.lifeline import StopFiles
+from gpuready.workers.protocol import CAN_SAVE, STOP, Answer, Error, Request, Worker
 
 if TYPE_CHECKING:
     from gpuready.base.relay import Relay
@@ -96,7 +97,7 @@ def call_ranks(
             timeout=timeout,
             env={**_OFFLINE, **ALONE, **(env or {})},
             show=bool(relay),
-            forward_signals=bool(relay),
+            stop_files=StopFiles(Path(mailbox, CAN_SAVE), Path(mailbox, STOP)) if relay else None,
             relay=relay,
         )
         files = sorted(Path(mailbox).glob("answers-*"))

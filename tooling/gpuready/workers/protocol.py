@@ -12,6 +12,9 @@ from typing import Generic, NamedTuple, TypedDict, TypeVar
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")
 
+CAN_SAVE, STOP = "can-save", "stop"  # files in the mailbox
+_mailbox: str | None = None
+
 
 class Stage(NamedTuple):
     """Yielded before a part of the work, so that an error or a crash can be placed in it."""
@@ -55,6 +58,8 @@ def serve(module: str, mailbox: str | None) -> None:
 
     Ranks under torchrun share their pipes, so they use files in the `mailbox` folder instead.
     """
+    global _mailbox
+    _mailbox = mailbox
     with open(os.path.join(mailbox, "request") if mailbox else os.dup(0), "rb") as file:
         request = json.load(file)
     rank = os.environ.get("LOCAL_RANK", "0")
@@ -76,6 +81,18 @@ def serve(module: str, mailbox: str | None) -> None:
             sys.stderr.flush()
             # An orderly exit could wait in NCCL for ranks that are waiting for this one.
             os._exit(1)
+
+
+def offer_to_save() -> None:
+    """From now on gpuready sends no signal, and the worker must heed `is_asked_to_stop`."""
+    if _mailbox:
+        with open(os.path.join(_mailbox, CAN_SAVE), "wb"):
+            pass
+
+
+def is_asked_to_stop() -> bool:
+    """By gpuready, or by its death."""
+    return _mailbox is not None and os.path.exists(os.path.join(_mailbox, STOP))
 
 
 def explain(error: BaseException) -> str:

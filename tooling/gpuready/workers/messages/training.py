@@ -78,7 +78,6 @@ class RunRequest(TypedDict):
     output: str
     max_steps: int | None
     resume_step: int
-    supervisor: int  # the process whose end means "save and stop"
 
 
 class RunResult(TypedDict):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import heapq
-import os
 import re
 import tempfile
 from array import array
@@ -55,7 +54,6 @@ def _rehearse(request: RehearsalRequest, scratch: str) -> Generator[Stage, None,
             "output": str(output),
             "max_steps": 2,
             "resume_step": 0,
-            "supervisor": os.getppid(),
         }
         yield Stage("training")
         run.train(first, rehearsal=True)

@@ -12,14 +12,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 from tqdm import tqdm
 
 from gpuready.workers.checkpoints import find_checkpoints
 from gpuready.workers.messages.training import RUN, RunRequest, RunResult
-from gpuready.workers.protocol import KnownFault
+from gpuready.workers.protocol import KnownFault, is_asked_to_stop, offer_to_save
 from gpuready.workers.training.adapter import has_learnt
 from gpuready.workers.training.best import KeepBest
 from gpuready.workers.training.trainer import Trainer, make_arguments, make_trainer
@@ -27,23 +26,22 @@ from gpuready.workers.training.trainer import Trainer, make_arguments, make_trai
 _FIRST_LOSS_SCALE = 2**16
 
 
-class _SaveOnSignal(transformers.TrainerCallback):  # type: ignore[misc]
-    """Finish the step, save and stop, when told to or when whoever started us has gone."""
+class _SaveAndStop(transformers.TrainerCallback):  # type: ignore[misc]
+    """Finish the step, save and stop, when told to or when gpuready has gone."""
 
-    def __init__(self, supervisor: int):
-        self._supervisor = psutil.Process(supervisor)
-        self._asked = self.stopped = False
+    def __init__(self) -> None:
+        self._can_save = self._asked = self.stopped = False
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        """Until now there was nothing to save, and a signal ended the process at once."""
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: setattr(self, "_asked", True))
+        """Until the first step there is nothing to save, and a signal ends the process at once."""
+        if not self._can_save:
+            self._can_save = True
+            for number in (signal.SIGTERM, signal.SIGINT):  # a scheduler signals every process
+                signal.signal(number, lambda *_: setattr(self, "_asked", True))
+            offer_to_save()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        try:
-            self._asked |= self._supervisor.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            self._asked = True
+        self._asked |= is_asked_to_stop()
         # Every rank must stop at the same step, or the others would wait for it for ever.
         if (
             max(_from_every_rank(int(self._asked), args.device))
@@ -149,12 +147,13 @@ def _common_checkpoint(request: RunRequest, device: Any) -> str | None:
 
 
 def train(request: RunRequest, *, rehearsal: bool = False) -> RunResult:
-    job, stopper = request["job"], _SaveOnSignal(request["supervisor"])
+    job, stopper = request["job"], _SaveAndStop()
     arguments = make_arguments(job, request["output"], request["max_steps"])
     checkpoint = _common_checkpoint(request, arguments.device)
     times = _StepTimes()
     _say(arguments, "Loading the model...")
-    trainer = make_trainer(job, arguments, [times, stopper, _Progress()], checkpoint)
+    callbacks = [times, _Progress()] if rehearsal else [times, stopper, _Progress()]
+    trainer = make_trainer(job, arguments, callbacks, checkpoint)
     # Inside `train`: a model that was evaluated first is never wrapped to share its gradients.
     trainer.args.eval_on_start = checkpoint is None and trainer.eval_dataset is not None
     trainer.add_callback(best := KeepBest(trainer))
