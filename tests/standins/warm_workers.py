@@ -69,7 +69,7 @@ def attend(caller):
     threading.Thread(target=obey, daemon=True).start()
     caller.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
-signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+signal.signal(signal.SIGCHLD, lambda *_: os.wait())  # so that `time` counts the forks
 while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
     with listener.accept()[0] as caller:
         if not os.fork():

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,32 +13,40 @@ TRAINING = {
 }  # fmt: skip
 # The preflight has tests of its own, and takes half a minute.
 WITHOUT_PROOFS = """
-import sys
-from gpuready import cli
 from gpuready.checks import config_checks, preflight
 slow = ("torch.import", "gpu.kernel", "stack.works", "run.rehearsal", "run.memory", "run.time")
-for module, name in ((preflight, "MACHINE_CHECKS"), (config_checks, "RECIPE_CHECKS")):
+for module, name in ((preflight, "MACHINE_CHECKS"), (config_checks, "CONFIG_CHECKS")):
     setattr(module, name, tuple(c for c in getattr(module, name) if c.id not in slow))
-cli.main()
 """
+WARM = """
+import sys
+sys.path.append({tests!r})
+from standins.warm_workers import divert
+divert({python!r})
+"""
+MAIN = "from gpuready import cli; cli.main()"
 
 
 class Tuning(Project):
     """A QLoRA project, and gpuready in a process of its own, which signals can reach."""
 
-    def __init__(self, root, python):
+    def __init__(self, root, python, warm_server=None):
         super().__init__(root)
         self.python, self.output = python, root / "outputs/run"
+        self.started = []
+        tests = str(Path(__file__).parent.parent)
+        self._warm = WARM.format(tests=tests, python=str(warm_server.python)) if warm_server else ""
         self.set(
             quantization={"load_in_4bit": True}, lora={"r": 4, "dropout": 0.1}, training=TRAINING
         )
 
-    def start(self, task, *flags, proofs=False):
-        program = ["-m", "gpuready"] if proofs else ["-c", WITHOUT_PROOFS]
+    def command(self, task, *flags, proofs=False):
+        script = self._warm + ("" if proofs else WITHOUT_PROOFS) + MAIN
         device = ["--device", "cpu"] * (task != "export")
-        command = [
+        return [
             sys.executable,
-            *program,
+            "-c",
+            script,
             task,
             "--json",
             "--python",
@@ -45,9 +54,17 @@ class Tuning(Project):
             *device,
             *flags,
         ]
-        return subprocess.Popen(
-            command, cwd=self.root, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+
+    def start(self, task, *flags, proofs=False):
+        process = subprocess.Popen(
+            self.command(task, *flags, proofs=proofs),
+            cwd=self.root,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
         )
+        self.started.append(process)
+        return process
 
     def finish(self, process, code=0):
         out, err = process.communicate(timeout=400)
@@ -67,5 +84,8 @@ def tuning_at():
 
 
 @pytest.fixture
-def tuning(tmp_path, torch_python):
-    return Tuning(tmp_path / "project", torch_python)
+def tuning(tmp_path, torch_python, warm_server, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    yield (project := Tuning(tmp_path / "project", torch_python, warm_server))
+    for process in project.started:  # which a failed test leaves training
+        process.kill()

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 
 import pytest
 
@@ -21,11 +20,10 @@ transformers.AutoModelForCausalLM.from_pretrained(
 
 
 @pytest.fixture
-def quantize(small_project, warm_workers):
+def quantize(small_project, warm_server):
     def run(*kept):
         folder = shutil.copytree(small_project.model, small_project.root / "packed")
-        command = [warm_workers, "-c", QUANTIZE, small_project.model, folder, *kept]
-        subprocess.run(command, check=True, capture_output=True)
+        warm_server.run(QUANTIZE, small_project.model, folder, *kept)
         small_project.set(model={"base_model": "packed"}, quantization={"load_in_4bit": True})
         return folder
 

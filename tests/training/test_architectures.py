@@ -1,7 +1,6 @@
 """A false alarm on a sound model would stop its run, so many architectures are rehearsed."""
 
 import json
-import subprocess
 
 import pytest
 
@@ -34,20 +33,20 @@ transformers.AutoModelForCausalLM.from_config(config).save_pretrained(sys.argv[3
 """
 
 
-def become(project, name):
-    settings = json.dumps(ARCHITECTURES[name])
-    subprocess.run([project.python, "-c", SAVE, name, settings, project.model], check=True)
+@pytest.fixture
+def become(tuning, warm_server):
+    return lambda name: warm_server.run(SAVE, name, json.dumps(ARCHITECTURES[name]), tuning.model)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_it_is_ready_and_then_trains(tuning, name):
-    become(tuning, name)
+def test_it_is_ready_and_then_trains(tuning, become, name):
+    become(name)
     tuning.set(lora={"dropout": 0})
     summary = tuning.run("train", "--max-steps", "4", proofs=True)
     assert (summary["finished"], summary["steps"]) == (True, 4)
 
 
-def test_dropout_on_experts_gets_its_remedy(tuning):
-    become(tuning, "mixtral")
+def test_dropout_on_experts_gets_its_remedy(tuning, become):
+    become("mixtral")
     report = tuning.run("preflight", "--only", "run.rehearsal", code=1, proofs=True)
     assert "set lora.dropout to 0" in report["checks"][-1]["fix"]

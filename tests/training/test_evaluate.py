@@ -3,9 +3,7 @@
 import json
 import random
 import shutil
-import subprocess
 from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 
@@ -15,6 +13,7 @@ from gpuready.training import evaluate_scores as scores
 from gpuready.training.evaluate_rows import choose_rows
 from gpuready.training.export_cache import merged_gguf
 from gpuready.training.train import train
+from gpuready.training.tuned import open_tuned
 from gpuready.workers import client
 from gpuready.workers.token_store import TokenReader
 from gpuready.workflow.start import judged_run
@@ -25,9 +24,7 @@ MARKUP = "</pre><script>alert(1)</script>{{ 7 * 7 }}"
 ADAPTER = "outputs/run/adapter"
 # Logits in several parts, and batches that are halved as on a full GPU, on other architectures.
 IN_PARTS = """
-import sys, types, torch, transformers
-sys.modules["gpuready"] = types.ModuleType("gpuready")
-sys.modules["gpuready"].__path__ = [sys.argv[1]]
+import torch, transformers
 from gpuready.workers.training import evaluate
 evaluate._LOGIT_POSITIONS, answer = 3, evaluate._answer
 def cramped(model, prompts, stop_ids):
@@ -179,15 +176,43 @@ def test_a_4_bit_base_is_evaluated_as_such(trained, trained_once, evaluate):
 
 
 @pytest.mark.slow
-def test_working_in_parts_changes_no_result(torch_python):
-    package = Path(client.__file__).parent.parent
-    assert subprocess.run([torch_python, "-c", IN_PARTS, package]).returncode == 0
+def test_working_in_parts_changes_no_result(warm_server):
+    warm_server.run(IN_PARTS)
 
 
 def test_an_adapter_that_does_not_fit_is_not_compared_with_itself(trained, evaluate):
     file = trained.root / ADAPTER / "adapter_model.safetensors"
     file.write_bytes(file.read_bytes().replace(b".layers.", b".blocks."))
     assert "does not fit" in evaluate("--rows", "1", "--tokens", "1", code=1)["error"]
+
+
+def as_released_with_another_template(project):
+    (project.root / ADAPTER / "gpuready.json").unlink()
+    project.edit("tokenizer_config.json", chat_template=f"a{CHATML}")
+
+
+def test_a_copy_is_evaluated_with_its_own_template_and_base(trained, trained_once, evaluate):
+    shutil.move(trained.root / ADAPTER, trained.root / "copy")
+    other = shutil.copytree(trained.model, trained.root / "other") / "model.safetensors"
+    other.write_bytes(other.read_bytes()[:-256] + bytes(256))
+    trained.set(model={"base_model": "other", "chat_template": "zephyr", "special_tokens": ["oak"]})
+    result = evaluate("--adapter", "copy", "--tokens", "1")
+    assert result["tuned"]["loss"] == pytest.approx(trained_once[1]["eval_loss_after"], rel=1e-4)
+    assert "the adapter's, not the recipe's" in " ".join(result["notes"])
+
+
+@pytest.mark.parametrize("flags", [(), ("--html", "outputs/run/evaluation.html")])
+def test_ctrl_c_keeps_the_earlier_page(
+    trained, gpuready, evaluate, warm_workers, monkeypatch, flags
+):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    evaluate("--rows", "1", "--tokens", "1")
+    before = (page := trained.root / "outputs/run/evaluation.html").read_bytes()
+    monkeypatch.setattr(client, "call_ranks", interrupt)
+    assert gpuready("evaluate", "--device", "cpu", "--python", warm_workers, *flags).code == 130
+    assert page.read_bytes() == before
 
 
 @pytest.mark.parametrize(
@@ -198,7 +223,7 @@ def test_an_adapter_that_does_not_fit_is_not_compared_with_itself(trained, evalu
         (lambda p: p.put(2, "{oops", p.eval), (), "eval.jsonl:2"),
         (lambda p: shutil.rmtree(p.root / ADAPTER), (), "or name one with --adapter"),
         (lambda p: (p.root / ADAPTER / "adapter_model.safetensors").unlink(), (), "whole adapter"),
-        (lambda p: p.edit("tokenizer_config.json", chat_template=f"a{CHATML}"), (), "has changed"),
+        (as_released_with_another_template, (), "has changed"),
         (lambda p: p.edit(f"../{ADAPTER}/adapter_config.json", num_virtual_tokens=8), (), "LoRA"),
         (lambda p: None, ("--adapter", "outputs/run"), ADAPTER),
         (lambda p: None, ("--html", "train.jsonl"), "is not a report"),
@@ -245,7 +270,9 @@ def test_the_tokens_are_those_that_training_reads(small_project, completions_onl
 def test_an_adapter_is_merged_again_only_when_it_changes(trained, torch_python, capfd):
     def merge():
         folder, python = trained.root / ADAPTER, str(torch_python)
-        file = merged_gguf(Found.find(), folder, model=None, quant="q8_0", python=python)
+        file = merged_gguf(
+            Found.find(), open_tuned(Found.find(), folder), quant="q8_0", python=python
+        )
         return file.read_bytes(), "Merging" in capfd.readouterr().err
 
     first, merged = merge()

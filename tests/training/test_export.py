@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,12 +10,8 @@ import sys
 import numpy as np
 import pytest
 
-from gpuready import project as gpuready_project
 from gpuready.engine.architectures import Unsupported
-from gpuready.model.files import open_model
 from gpuready.model.weights import read_weights, weight_files
-from gpuready.plan.folder import RunFolder
-from gpuready.training.export import _write_settings
 from standins.project import CHATML, SPECIAL, VOCABULARY, Project, chat, write_lines
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,9 +69,10 @@ print(transformers.__version__)
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
 
 
-def adapt(project, python, adapters, config=None):
-    arguments = [json.dumps(value) for value in (adapters, config) if value]
-    subprocess.run([python, "-c", ADAPT, project.model, *arguments], check=True)
+def adapt(project, warm_server, adapters, config=None):
+    warm_server.run(
+        ADAPT, project.model, *(json.dumps(value) for value in (adapters, config) if value)
+    )
 
 
 def read(path):
@@ -100,8 +98,14 @@ def export(gpuready):
     return run
 
 
+@pytest.fixture
+def merging(warm_workers):
+    """The flags for an adapter that peft alone has saved."""
+    return "--python", warm_workers, "--chat-template", "base"
+
+
 @pytest.fixture(scope="module")
-def adapted_once(tmp_path_factory, torch_python):
+def adapted_once(tmp_path_factory, warm_server):
     project = Project(tmp_path_factory.mktemp("adapted") / "project")
     project.edit("config.json", rope_theta=100_000, torch_dtype="bfloat16")
     project.edit("generation_config.json", eos_token_id=0, temperature=0.6)
@@ -110,7 +114,7 @@ def adapted_once(tmp_path_factory, torch_python):
         "embedding": {"target_modules": ["embed_tokens"]},
         "whole-head": ATTENTION | {"modules_to_save": ["lm_head"]},
     }
-    adapt(project, torch_python, adapters)
+    adapt(project, warm_server, adapters)
     return project.root
 
 
@@ -121,10 +125,10 @@ def adapted(adapted_once, tmp_path, monkeypatch):
     return root
 
 
-def test_only_the_adapted_weights_differ_from_the_base(adapted, export, torch_python, gpuready):
+def test_only_the_adapted_weights_differ_from_the_base(adapted, export, merging, gpuready):
     before = os.umask(0o027)
     try:
-        made = export("--adapter", "attention", "--python", torch_python, "--quant", "f32")
+        made = export("--adapter", "attention", *merging, "--quant", "f32")
     finally:
         os.umask(before)
     base, folder = adapted / "model", adapted / made["folder"]
@@ -144,9 +148,9 @@ def test_only_the_adapted_weights_differ_from_the_base(adapted, export, torch_py
     assert texts[0] != texts[1]
 
 
-@pytest.mark.parametrize("name", ["embedding", pytest.param("whole-head", marks=pytest.mark.slow)])
-def test_an_adapter_on_one_of_two_tied_layers_unties_them(adapted, export, torch_python, name):
-    made = export("--adapter", name, "--python", torch_python, "--dtype", "float32")
+@pytest.mark.parametrize("name", ["embedding", "whole-head"])
+def test_an_adapter_on_one_of_two_tied_layers_unties_them(adapted, export, merging, name):
+    made = export("--adapter", name, *merging, "--dtype", "float32")
     folder = adapted / made["folder"]
     assert made["error_share"] < 1e-4
     changes = {"tie_word_embeddings": False, "torch_dtype": "float32"}
@@ -154,20 +158,18 @@ def test_an_adapter_on_one_of_two_tied_layers_unties_them(adapted, export, torch
     assert tensors(folder)["lm_head.weight"][1:] == ("F32", (VOCABULARY, 64))
 
 
-@pytest.mark.slow
-def test_an_adapter_that_does_not_fit_is_not_silently_dropped(adapted, export, torch_python):
+def test_an_adapter_that_does_not_fit_is_not_silently_dropped(adapted, export, merging):
     file = adapted / "attention/adapter_model.safetensors"
     file.write_bytes(file.read_bytes().replace(b".layers.", b".blocks."))
-    error = export("--adapter", "attention", "--python", torch_python, code=1)["error"]
+    error = export("--adapter", "attention", *merging, code=1)["error"]
     assert "missing adapter keys" in error
     assert not (adapted / "outputs/run/export").exists()
 
 
-@pytest.mark.slow
-def test_a_type_that_changes_the_logits_is_refused(adapted, export, torch_python):
+def test_a_type_that_changes_the_logits_is_refused(adapted, export, merging):
     file, large = adapted / "model/model.safetensors", np.float32(1e6).tobytes()
     file.write_bytes(file.read_bytes().replace(np.float32(1.001).tobytes() * 64, large * 64))
-    flags = ("--adapter", "attention", "--python", torch_python, "--dtype", "float16")
+    flags = ("--adapter", "attention", *merging, "--dtype", "float16")
     assert "from base plus adapter" in export(*flags, "--model", "model", code=1)["error"]
     assert not (adapted / "outputs/run/export").exists()
 
@@ -196,21 +198,23 @@ FAMILIES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_wrappers_and_experts_keep_every_tensor(small_project, export, torch_python, family):
+def test_wrappers_and_experts_keep_every_tensor(
+    small_project, export, merging, warm_server, family
+):
     config = {"model_type": family, **FAMILIES[family]}
-    adapt(small_project, torch_python, {"adapter": {"target_modules": "all-linear"}}, config)
-    made = export("--adapter", "adapter", "--python", torch_python)
+    adapt(small_project, warm_server, {"adapter": {"target_modules": "all-linear"}}, config)
+    made = export("--adapter", "adapter", *merging)
     assert tensors(small_project.root / made["folder"]) == tensors(small_project.model)
     assert made["error_share"] < 2e-2
 
 
 @pytest.mark.slow
-def test_packed_experts_are_unpacked(small_project, export, torch_python):
+def test_packed_experts_are_unpacked(small_project, export, merging, warm_server):
     config = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, **TEXT}
-    adapt(small_project, torch_python, {"adapter": ATTENTION}, config)
-    subprocess.run([torch_python, "-c", PACK, small_project.model], check=True)
+    adapt(small_project, warm_server, {"adapter": ATTENTION}, config)
+    warm_server.run(PACK, small_project.model)
     small_project.edit("config.json", quantization_config={"quant_method": "mxfp4"})
-    folder = small_project.root / export("--adapter", "adapter", "--python", torch_python)["folder"]
+    folder = small_project.root / export("--adapter", "adapter", *merging)["folder"]
     assert "quantization_config" not in read(folder / "config.json")
     assert tensors(folder)["model.layers.0.mlp.experts.down_proj"][1:] == ("BF16", (4, 64, 64))
 
@@ -248,16 +252,6 @@ def test_the_recipes_template_outranks_every_other(small_project, export):
     assert read(folder / "tokenizer_config.json")["chat_template"] == f"{SPECIAL[0]}{CHATML}"
 
 
-def test_the_end_token_is_that_of_the_run_whatever_the_recipe_says_now(small_project):
-    run = RunFolder(small_project.root / "run")
-    run.write("run", {"identity": {"model.chat_template": None, "model.eos_token": SPECIAL[0]}})
-    project, out = gpuready_project.Project.find(), small_project.root / "out"
-    out.mkdir()
-    _write_settings(project, open_model(project, "model"), run.adapter, out)
-    assert read(out / "tokenizer_config.json")["eos_token"] == SPECIAL[0]
-    assert read(out / "generation_config.json")["eos_token_id"] == [2, 0]
-
-
 @pytest.mark.parametrize(
     ("flags", "error"),
     [
@@ -282,11 +276,49 @@ def test_exporting_again_replaces_only_our_own_files(small_project, export):
     (folder / "Modelfile").write_text("mine")
     export("--quant", "q8_0")
     assert (folder / "Modelfile").read_text() == "mine"
-    assert [path.name for path in folder.glob("*.gguf")] == ["model-q8_0.gguf"]
     sizes = {
         os.path.getsize(export("--out", "a.gguf", "--quant", q)["path"]) for q in ("f32", "f16")
     }
     assert len(sizes) == 2
+
+
+@pytest.mark.parametrize("has_source", [True, False], ids=["now", "as released"])
+def test_another_quantization_keeps_the_first_until_the_model_changes(
+    small_project, export, gpuready, has_source
+):
+    folder = small_project.root / export("--quant", "f32")["folder"]
+    first = (folder / "model-f32.gguf").read_bytes()
+    if not has_source:
+        record = read(folder / "export.json")
+        del record["source"]
+        (folder / "export.json").write_text(json.dumps(record))
+    export("--quant", "q8_0")
+    export("--quant", "f16")
+    assert (folder / "model-f32.gguf").read_bytes() == first
+    (folder / "model-f16.gguf").write_text("mine")
+    small_project.set(model={"chat_template": "zephyr"})
+    said = gpuready("export", "--quant", "q8_0").err
+    assert {path.name for path in folder.glob("*.gguf")} == {"model-q8_0.gguf", "model-f16.gguf"}
+    assert re.search("Removed .*model-f32.gguf, which was of the earlier model", said)
+    assert re.search("warning: .*model-f16.gguf is of the earlier model", said)
+
+
+def test_the_gguf_file_of_another_adapter_does_not_stay(adapted, export, merging):
+    folder = adapted / export("--adapter", "attention", *merging, "--quant", "f16")["folder"]
+    export("--adapter", "attention", *merging, "--dtype", "float32")
+    assert len(list(folder.glob("*.gguf"))) == 2
+    export("--adapter", "embedding", *merging)
+    assert [path.name for path in folder.glob("*.gguf")] == ["model-q8_0.gguf"]
+
+
+def test_an_export_without_hashes_is_moved_aside_whatever_its_dates(small_project, export):
+    folder = small_project.root / export("--out", "out")["folder"]
+    (folder / "config.json").write_text("edited")
+    (folder / "export.json").write_text(json.dumps(read(folder / "export.json") | {"sha256": None}))
+    before = {path.name: data for path, data in contents(folder).items()}
+    export("--out", "out")
+    aside = contents(small_project.root / "out-previous-1")
+    assert {path.name: data for path, data in aside.items()} == before
 
 
 def test_a_file_of_ours_that_the_user_edited_is_theirs(small_project, export):

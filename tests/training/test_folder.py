@@ -33,6 +33,7 @@ def test_rotation_spares_the_users_copies(tmp_path):
     for name in copies:
         checkpoint(tmp_path / name, 1)
     (tmp_path / "checkpoint-2/notes.txt").touch()
+    (tmp_path / "checkpoint-3/gpuready.json").touch()
     rotate(tmp_path, 2)
     assert names(tmp_path) == {"checkpoint-2", "checkpoint-4", "checkpoint-5", *copies}
 
@@ -54,6 +55,20 @@ def test_an_evaluation_is_set_aside_with_the_adapter_that_it_judged(tmp_path):
     (tmp_path / "evaluation.html").touch()
     aside = RunFolder(tmp_path).set_aside(keep_checkpoints=False)
     assert names(aside) == {"adapter", "evaluation.html"}
+
+
+def test_the_record_the_log_and_the_export_go_with_their_run(tmp_path):
+    checkpoint(tmp_path / "checkpoint-3", 3)
+    RunFolder(tmp_path).write("run", {"identity": {}})
+    (tmp_path / "export").mkdir()
+    (tmp_path / "export/export.json").touch()
+    (tmp_path / "train.log").write_text("mine")
+    RunFolder(tmp_path).log("0").write_text("gpuready train on a machine")
+    aside = RunFolder(tmp_path).set_aside(keep_checkpoints=False)
+    assert names(aside) == {"checkpoint-3", "run.json", "export", "gpuready-train.log"}
+    assert RunFolder(aside).unfinished_step() == 3
+    assert RunFolder(tmp_path).unfinished_step() is None
+    assert RunFolder(tmp_path).set_aside(keep_checkpoints=False) is None  # as a second node would
 
 
 @pytest.mark.parametrize("name", ["summary.json", "loss.svg", "run.json", "adapter"])

@@ -1,9 +1,6 @@
 """The chunked loss and the flat batch against each architecture's own forward pass."""
 
 import json
-import subprocess
-
-from gpuready.project import Project
 
 TEXT = {
     "vocab_size": 300, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2,
@@ -36,7 +33,6 @@ MODELS = {
 }  # fmt: skip
 COMPARE = """
 import copy, json, sys, peft, torch, transformers
-sys.path.append(sys.argv[1])
 from gpuready.workers.training import lean, loss, model as models
 loss._LOGITS_A_CHUNK = 300 * 7
 ids = torch.randint(20, 300, (4, 19), generator=torch.manual_seed(1))
@@ -55,8 +51,8 @@ def step(model, targets):
 
 for name, settings in json.load(sys.stdin).items():
     quiet = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0) if name == "gpt2" else {}
-    transformers.AutoConfig.for_model(name, **settings, **quiet).save_pretrained(sys.argv[2])
-    job = {"folder": sys.argv[2], "trust_remote_code": False, "attention": None}
+    transformers.AutoConfig.for_model(name, **settings, **quiet).save_pretrained(sys.argv[1])
+    job = {"folder": sys.argv[1], "trust_remote_code": False, "attention": None}
     shortcuts, errors = lean.find_shortcuts(job), []
     plain = models.build(job, models.read_config(job), "cpu")
     for targets in (["q_proj", "c_attn"], ["v_proj", "c_attn", "lm_head"]):
@@ -69,8 +65,7 @@ for name, settings in json.load(sys.stdin).items():
 
 
 DROPOUT = """
-import sys, torch
-sys.path.append(sys.argv[1])
+import torch
 from gpuready.workers.training.dropout import project_with_dropout
 def seeded(inputs, weight):
     torch.manual_seed(0)
@@ -83,21 +78,14 @@ assert abs(kept.mean() - 1) < 0.02 and abs((kept == 0).float().mean() - 0.3) < 0
 """
 
 
-def test_the_fused_dropout_has_the_right_share_scale_and_gradients(torch_python):
-    tooling = Project.find(__file__).root / "tooling"
-    done = subprocess.run([torch_python, "-c", DROPOUT, tooling], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_the_fused_dropout_has_the_right_share_scale_and_gradients(warm_server):
+    warm_server.run(DROPOUT)
 
 
-def test_the_loss_and_gradients_are_the_models_own(torch_python, tmp_path):
-    done = subprocess.run(
-        [torch_python, "-c", COMPARE, Project.find(__file__).root / "tooling", tmp_path],
-        input=json.dumps({name: settings for name, (settings, *_) in MODELS.items()}),
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    found = {name: rest for name, *rest in map(json.loads, done.stdout.splitlines())}
+def test_the_loss_and_gradients_are_the_models_own(warm_server, tmp_path):
+    models = json.dumps({name: settings for name, (settings, *_) in MODELS.items()})
+    lines = warm_server.run(COMPARE, tmp_path, stdin=models).splitlines()
+    found = {name: rest for name, *rest in map(json.loads, lines)}
     assert {name: rest[:2] for name, rest in found.items()} == {
         name: rest for name, (_, *rest) in MODELS.items()
     }

@@ -15,9 +15,9 @@ from standins.project import chat
 
 
 @pytest.fixture
-def nodes(tmp_path, torch_python, tuning_at, monkeypatch):
+def nodes(tmp_path, torch_python, tuning_at, warm_server, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    return [tuning_at(tmp_path / f"node-{rank}", torch_python) for rank in range(2)]
+    return [tuning_at(tmp_path / f"node-{rank}", torch_python, warm_server) for rank in range(2)]
 
 
 def together(nodes, task, *flags, code=0):
@@ -66,7 +66,7 @@ def test_a_node_that_never_joins_is_a_message(nodes):
 
 
 def test_a_rank_that_stops_alone_exits_with_a_failure_so_that_torchrun_ends_the_rest(
-    tuning, monkeypatch
+    tuning, warm_workers, monkeypatch
 ):
     replies, call_ranks = [], client.call_ranks
     monkeypatch.setattr(
@@ -76,7 +76,6 @@ def test_a_rank_that_stops_alone_exits_with_a_failure_so_that_torchrun_ends_the_
     weights.write_bytes(weights.read_bytes()[:-4] + b"\x00\x00\xc0\x7f")
     cluster = Cluster(nodes=1, processes=2, join_timeout=60, options={})
     options = Options(python=str(tuning.python), device="cpu", cluster=cluster)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     with pytest.raises(UserError, match="is nan before any training"):
         train(judged_run(Facts(Project.find(tuning.recipe), options)))
     assert replies[0].finished.returncode == 1

@@ -1,7 +1,6 @@
 """The rehearsal and the memory prediction."""
 
 import json
-import subprocess
 from array import array
 from dataclasses import replace
 
@@ -12,17 +11,17 @@ from gpuready.catalog.cards import find_card
 from gpuready.checks import memory, rehearsal
 from gpuready.facts import Facts, Options
 from gpuready.project import Project
+from gpuready.training.adapter import Adapter
 from gpuready.training.train import train
 from gpuready.workers.token_store import TokenReader, TokenWriter
 from gpuready.workers.training.rehearse import copy_longest_rows
 from gpuready.workflow.start import judged_run
-from standins.project import turns, write_lines
+from standins.project import CHATML, turns, write_lines
 
 SMALL_COPY = """
 import json, sys
-sys.path.append(sys.argv[1])
 from gpuready.workers.training import small_model
-small_model.make_small_model(json.loads(sys.argv[2])).save_pretrained(sys.argv[3])
+small_model.make_small_model(json.loads(sys.argv[1])).save_pretrained(sys.argv[2])
 """
 
 
@@ -114,37 +113,46 @@ def test_checkpointing_is_off_only_with_room_to_spare_and_no_word_in_the_recipe(
 
 
 def test_the_best_adapter_is_kept(tuning):
-    write_lines(tuning.eval, [{"messages": turns("Say it.", "zz qq xx")}])  # which it unlearns
-    tuning.set(training={"max_steps": 24, "eval_steps": 4, "learning_rate": 0.03})
+    """Each step lowers the head's logits for every token that the training answers lack."""
+    write_lines(tuning.train, [{"messages": turns("Say it.", "oak " * 20)}] * 8)
+    write_lines(tuning.eval, [{"messages": turns("Say it.", "zz qq xx " * 5)}])
+    tuning.set(
+        lora={"dropout": 0, "modules_to_save": ["lm_head"]},
+        training={
+            "max_steps": 12, "eval_steps": 2, "learning_rate": 0.01, "warmup_ratio": 0,
+            "lr_scheduler_type": "constant",
+        },
+    )  # fmt: skip
     options = Options(python=str(tuning.python), device="cpu")
     summary = train(judged_run(Facts(Project.find(tuning.recipe), options))).summary
     during = [(loss, step) for step, loss in summary["eval_losses"] if step]
+    print(during)
+    assert during[-1][0] > min(during)[0] + 0.5  # the premise, by far more than any rounding
     assert (summary["eval_loss_after"], summary["best_step"]) == min(during)
     kept, best, last = (
         (tuning.output / folder / "adapter_model.safetensors").read_bytes()
-        for folder in ("adapter", ".best-adapter", "checkpoint-24")
+        for folder in ("adapter", ".best-adapter", "checkpoint-12")
     )
-    assert (kept == best, kept == last) == (True, False)
+    assert kept == best
+    assert kept != last
+    for folder in ("adapter", ".best-adapter", "checkpoint-12"):
+        assert Adapter(tuning.output / folder).recorded_format.template == CHATML
 
 
-def test_a_patch_whose_target_has_gone_fails_loudly(torch_python):
+def test_a_patch_whose_target_has_gone_fails_loudly(warm_server):
     script = (
-        "import sys, transformers; sys.path.append(sys.argv[1]);"
-        "del transformers.Trainer._load_rng_state; import gpuready.workers.training.trainer"
+        "import importlib, transformers; from gpuready.workers.training import trainer;"
+        "del transformers.Trainer._load_rng_state; importlib.reload(trainer)"
     )
-    tooling = Project.find(__file__).root / "tooling"
-    done = subprocess.run([torch_python, "-c", script, tooling], capture_output=True, text=True)
-    assert "has no _load_rng_state, which gpuready must replace" in done.stderr
+    with pytest.raises(AssertionError, match="has no _load_rng_state, which gpuready must replace"):
+        warm_server.run(script)
 
 
-def test_a_wide_model_is_rehearsed_narrow_with_its_own_heads(tuning, tmp_path):
+def test_a_wide_model_is_rehearsed_narrow_with_its_own_heads(tuning, tmp_path, warm_server):
     wide = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4}
     tuning.edit("config.json", num_hidden_layers=28, **wide)
     job = {"folder": str(tuning.model), "trust_remote_code": False, "attention": None}
-    tooling = Project.find(__file__).root / "tooling"
-    subprocess.run(
-        [tuning.python, "-c", SMALL_COPY, tooling, json.dumps(job), tmp_path], check=True
-    )
+    warm_server.run(SMALL_COPY, json.dumps(job), tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     assert [config[key] for key in ("num_hidden_layers", "head_dim", *wide)] == [2, 128, 256, 2, 1]
 

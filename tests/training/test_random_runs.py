@@ -2,7 +2,6 @@
 
 import json
 import random
-import subprocess
 from collections import Counter
 from typing import get_args
 
@@ -65,10 +64,9 @@ for name, settings in json.load(sys.stdin).items():
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory, torch_python):
+def models(tmp_path_factory, warm_server):
     folder = tmp_path_factory.mktemp("models")
-    command = [torch_python, "-c", SAVE, folder]
-    subprocess.run(command, input=json.dumps(FAMILIES), text=True, check=True)
+    warm_server.run(SAVE, folder, stdin=json.dumps(FAMILIES))
     return folder
 
 

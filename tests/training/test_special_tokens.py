@@ -1,7 +1,6 @@
 """New special tokens, from the recipe to the export."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
@@ -62,10 +61,10 @@ def test_the_checks_take_them_for_tokens_of_the_model(gpuready, project, lora, r
 @pytest.mark.parametrize(
     "kind", ["tied", *(pytest.param(k, marks=pytest.mark.slow) for k in ("untied", "whole"))]
 )
-def test_their_rows_are_trained_and_exported(gpuready, project, warm_workers, kind):
+def test_their_rows_are_trained_and_exported(gpuready, project, warm_workers, warm_server, kind):
     project.set(quantization={"load_in_4bit": True})
     if kind == "untied":
-        subprocess.run([warm_workers, "-c", UNTIE, project.model / "model.safetensors"], check=True)
+        warm_server.run(UNTIE, project.model / "model.safetensors")
         project.edit("config.json", tie_word_embeddings=False)
         project.set(model={"chat_template": "chatml", "eos_token": "<spare0>"})
     elif kind == "whole":
@@ -90,13 +89,13 @@ def test_their_rows_are_trained_and_exported(gpuready, project, warm_workers, ki
         assert np.array_equal(rows[:256], old[:256]) == (kind != "whole")
     assert Tokenizer(folder).encode("<plan></plan>") == [VOCABULARY - 1, VOCABULARY]
     if kind == "untied":
-        shown = subprocess.check_output([warm_workers, "-c", ENCODE, folder])
+        shown = warm_server.run(ENCODE, folder)
         assert json.loads(shown) == [VOCABULARY - 1, VOCABULARY]
 
 
-@pytest.mark.slow
 def test_the_memory_trace_follows_on_a_gpu(gpuready, project, warm_workers):
-    flags = ["--for-gpu", "T4", "--python", warm_workers, "--json"]
+    project.set(quantization={"load_in_4bit": True})
+    flags = ["--for-gpu", "T4", "--only", "run.memory", "--python", warm_workers, "--json"]
     assert gpuready("preflight", *flags).check("run.memory")["status"] == "pass"
 
 

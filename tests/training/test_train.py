@@ -1,14 +1,15 @@
 """Real QLoRA on the CPU, with a two-layer model."""
 
 import json
+import shlex
 import shutil
-import subprocess
 from xml.etree import ElementTree
 
 import pytest
 
 from gpuready.catalog.cards import find_card
 from gpuready.facts import Facts, Options
+from gpuready.plan.folder import RunFolder
 from gpuready.project import Project
 from gpuready.trainers.recipe.job import training_job
 from gpuready.workers.token_store import TokenReader
@@ -16,10 +17,9 @@ from gpuready.workers.token_store import TokenReader
 STEPS = "40"
 TRAINER = """
 import json, sys, torch
-sys.path.append(sys.argv[1])
 from gpuready.workers.training.trainer import make_arguments, make_trainer
 job = json.load(sys.stdin)
-trainer = make_trainer(job, make_arguments(job, sys.argv[2], None))
+trainer = make_trainer(job, make_arguments(job, sys.argv[1], None))
 """
 BATCH = """
 batch = trainer.data_collator([trainer.train_dataset[0], trainer.train_dataset[11]])
@@ -36,26 +36,19 @@ print(json.dumps(calls))
 """
 
 
-def with_trainer(tuning, code):
-    facts = Facts(Project.find(tuning.recipe), Options(device="cpu"))
-    done = subprocess.run(
-        [
-            tuning.python,
-            "-c",
-            TRAINER + code,
-            Project.find(__file__).root / "tooling",
-            tuning.output,
-        ],
-        input=json.dumps(training_job(facts.trainer, facts.plan)),
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    return json.loads(done.stdout), facts
+@pytest.fixture
+def with_trainer(tuning, warm_server):
+    def run(code):
+        facts = Facts(Project.find(tuning.recipe), Options(device="cpu"))
+        job = json.dumps(training_job(facts.trainer, facts.plan))
+        return json.loads(warm_server.run(TRAINER + code, tuning.output, stdin=job)), facts
+
+    return run
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, torch_python, tuning_at):
+    """By a worker that starts as a user's does, and not from the warm server."""
     project = tuning_at(tmp_path_factory.mktemp("trained") / "project", torch_python)
     project.summary = project.run("train", "--max-steps", STEPS)
     return project
@@ -73,6 +66,7 @@ def test_training_lowers_the_loss_and_leaves_no_pickle(trained):
         "checkpoint-40",
     }
     assert {path.suffix for path in trained.output.rglob("[!.]*.*")} == {
+        ".jinja",
         ".json",
         ".log",
         ".safetensors",
@@ -80,6 +74,14 @@ def test_training_lowers_the_loss_and_leaves_no_pickle(trained):
     }
     curve = ElementTree.parse(trained.output / "loss.svg").find("{*}polyline")
     assert len(curve.get("points").split()) == 40
+
+
+def flags_of(advice):
+    """Less those that `Tuning` gives itself."""
+    words = shlex.split(advice.partition(" train ")[2])
+    for flag in {"--device", "--python"} & {*words}:
+        del words[words.index(flag) : words.index(flag) + 2]
+    return words
 
 
 def test_a_stopped_run_resumes_to_the_same_loss(trained, tuning, gpuready):
@@ -92,22 +94,30 @@ def test_a_stopped_run_resumes_to_the_same_loss(trained, tuning, gpuready):
     assert gpuready("diagnose", tuning.output, "--json").json["cause"] == "run.interrupted"
 
     tuning.set(lora={"r": 8})
-    assert "lora.r has changed" in tuning.run("train", "--resume", code=1)["error"]
-    tuning.set(lora={"r": 4})
-    resumed = tuning.run("train", "--resume")
+    refusal = tuning.run("train", "--resume", code=1)
+    assert "lora.r has changed" in refusal["error"]
+    resumed = tuning.run("train", *flags_of(refusal["fix"]))
     for key in ("steps", "eval_loss_before", "eval_loss_after", "losses"):
         assert resumed[key] == trained.summary[key]
     assert gpuready("diagnose", tuning.output, "--json").json["verdict"] == "healthy"
 
 
-def test_the_trainer_saves_and_stops_when_gpuready_is_killed(tuning):
-    tuning.set(training={"save_steps": 5000})
-    process = tuning.start("train", "--max-steps", "2000")
-    tuning.wait_for_step(process, 2)
-    process.kill()
-    process.communicate()  # the trainer holds the pipes until it ends
-    assert len(list(tuning.output.glob("checkpoint-*"))) == 1
-    assert not (tuning.output / "adapter").exists()
+def test_a_run_that_was_moved_aside_resumes_by_the_command_that_is_printed(trained, tuning):
+    process = tuning.start("train", "--max-steps", STEPS)
+    tuning.wait_for_step(process, 6)
+    process.terminate()
+    step = tuning.finish(process, code=143)["steps"]
+    assert RunFolder(tuning.output).unfinished_step() == step
+    assert "train --resume" in tuning.run("evaluate", code=1)["fix"]
+
+    tuning.set(lora={"r": 8}, training={"max_steps": 3})
+    process = tuning.start("train")
+    advice = next(line for line in process.stderr if f"It stopped at step {step}." in line)
+    tuning.finish(process)
+    assert RunFolder(tuning.output).unfinished_step() is None
+    resumed = tuning.run("train", *flags_of(advice))
+    assert resumed["adapter"] == str(tuning.output / "previous-1/adapter")
+    assert resumed["losses"] == trained.summary["losses"]
 
 
 def test_a_nan_in_the_base_model_stops_the_run_and_the_earlier_run_is_kept(
@@ -134,8 +144,8 @@ def test_a_failed_preflight_stops_it(tuning):
     assert not tuning.output.exists()
 
 
-def test_the_end_token_is_trained_although_it_is_also_the_padding(tuning):
-    batch, facts = with_trainer(tuning, BATCH)
+def test_the_end_token_is_trained_although_it_is_also_the_padding(with_trainer):
+    batch, facts = with_trainer(BATCH)
     stored, pad_id = (
         TokenReader(facts.data.scans[0].folder),
         training_job(facts.trainer, facts.plan)["pad_id"],
@@ -146,9 +156,9 @@ def test_the_end_token_is_trained_although_it_is_also_the_padding(tuning):
     assert len(stored[0]["labels"]) != len(stored[11]["labels"])
 
 
-def test_a_batch_without_padding_stays_on_the_kernels_that_every_gpu_has(tuning):
+def test_a_batch_without_padding_stays_on_the_kernels_that_every_gpu_has(tuning, with_trainer):
     tuning.share_key_heads()
-    assert with_trainer(tuning, ATTENTION)[0] == [[2, 2, False]] * 2
+    assert with_trainer(ATTENTION)[0] == [[2, 2, False]] * 2
 
 
 @pytest.mark.parametrize(

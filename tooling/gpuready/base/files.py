@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -19,6 +20,7 @@ from gpuready.base.system import flush_file, is_descriptor, uninterrupted
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Every JUnit file has the first, and each of our pages the second.
 _REPORT_MARKS = (b"<testsuite", b"default-src 'none'")
+_EVALUATION_MARK = b"<title>Evaluation: "
 _STUB_BYTES = 16  # too few to hold a document
 _MOST_LINKS = 40
 
@@ -112,7 +114,10 @@ def atomic_write(path: Path, content: str | bytes) -> None:
 
 
 def discard_report(path: str | Path | None) -> None:
-    """Before a run: if it ends in an error, an earlier "passed" must not stay on show."""
+    """Before a run: if it ends in an error, an earlier "passed" must not stay on show.
+
+    An evaluation passes nothing and took a GPU's time, so it stays until a new one is whole.
+    """
     if not path or _is_stream(file := Path(path)) or not file.is_file():
         return
     with file.open("rb") as opened:
@@ -120,7 +125,8 @@ def discard_report(path: str | Path | None) -> None:
     is_stub = len(head) <= _STUB_BYTES and file.suffix in (".xml", ".html")
     if head and not is_stub and not any(mark in head for mark in _REPORT_MARKS):
         raise UserError(f"{path} exists and is not a report", "name another file, or remove it")
-    _target(file).unlink(missing_ok=True)
+    if _EVALUATION_MARK not in head:
+        _target(file).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -139,6 +145,13 @@ def locked(path: Path, activity: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def numbered_folder(stem: Path) -> Path:
+    """A new folder: STEM-1, or the first such name that is free."""
+    names = (stem.with_name(f"{stem.name}-{number}") for number in itertools.count(1))
+    (folder := next(name for name in names if not os.path.lexists(name))).mkdir()
+    return folder
 
 
 def hash_file(path: Path) -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpuready.base.system import is_windows
 
 # `read` returns when our end of the pipe closes, which the kernel sees to however we die.
-_WATCHER = 'read _; if [ -e "$2" ]; then : > "$3"; else kill -s TERM -- "$1"; fi'
+_WATCHER = 'trap "" TERM; read _; if [ -e "$2" ]; then : > "$3"; else kill -s TERM -- "$1"; fi'
 
 
 class StopFiles(NamedTuple):

@@ -8,6 +8,7 @@ import platform
 import re
 import shlex
 import signal
+import stat
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -216,6 +217,20 @@ def uninterrupted() -> Iterator[None]:
             yield
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def outlive_terminal() -> None:
+    """From now on a dropped ssh session ends nothing. What would be shown there is dropped."""
+    if sys.platform == "win32" or signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        return
+
+    def let_go(*_: object) -> None:
+        with open(os.devnull, "wb") as nowhere:
+            for stream in (1, 2):
+                if stat.S_ISCHR(os.fstat(stream).st_mode):
+                    os.dup2(nowhere.fileno(), stream)
+
+    signal.signal(signal.SIGHUP, let_go)
 
 
 def stop_process(pid: int, *, force: bool, whole_group: bool) -> None:

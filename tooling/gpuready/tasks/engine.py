@@ -14,6 +14,7 @@ from gpuready.base.system import LINUX
 from gpuready.project import Project
 from gpuready.report.output import print_json, show_report, show_result
 from gpuready.tasks.common import choice, comma_list, task, whole_number
+from gpuready.tasks.tuning import CHAT_TEMPLATE_HELP
 
 if TYPE_CHECKING:
     from gpuready.engine.runner import Engine, Option
@@ -63,6 +64,7 @@ def build(
     system="A system message, to come before the prompt.",
     adapter="Answer with this adapter, merged into its base model once and then cached.",
     seed="The same seed gives the same text (default: 0).",
+    chat_template=CHAT_TEMPLATE_HELP,
     **_RUNNING,
 )
 def generate(
@@ -82,6 +84,7 @@ def generate(
     json: bool = False,
     system: str | None = None,
     adapter: str | None = None,
+    chat_template: str | None = None,
     python: str | None = None,
     set: list[str] | None = None,
 ) -> None:
@@ -93,6 +96,8 @@ def generate(
         raise UserError("the prompt is empty", "give some text with --prompt")
     if raw and system is not None:
         raise UserError("--raw has no place for a system message", "leave out --raw or --system")
+    if chat_template and not adapter:
+        raise UserError("--chat-template is for an adapter", "add --adapter, or leave it out")
     project = Project.find(config, overrides=set)
     options: dict[str, Option] = {
         "tokens": whole_number("tokens", tokens),
@@ -102,7 +107,7 @@ def generate(
         **_resources(threads, expert_mb),
     }
     if adapter:
-        model, quant = _merged(project, Path(adapter), model, quant, python), None
+        model, quant = _merged(project, Path(adapter), model, quant, python, chat_template), None
     model = model or default_model(project)
     engine, file = _prepare(project, model, quant, backend)
     tokenizer = find_tokenizer(project, model)
@@ -218,15 +223,24 @@ def _resources(threads: str | None, expert_mb: str | None) -> dict[str, Option]:
 
 
 def _merged(
-    project: Project, adapter: Path, model: str | None, quant: str | None, python: str | None
+    project: Project,
+    adapter: Path,
+    model: str | None,
+    quant: str | None,
+    python: str | None,
+    chat_template: str | None,
 ) -> str:
     from gpuready.engine.convert import QUANTS
     from gpuready.engine.models import default_quant
     from gpuready.training.export_cache import merged_gguf
+    from gpuready.training.tuned import open_tuned
 
+    if model and model.endswith(".gguf"):
+        raise UserError("no adapter can be merged into a GGUF file", "leave out --model")
     quant = choice("quant", quant or default_quant(project), QUANTS)
     folder = adapter.expanduser().absolute()
-    return str(merged_gguf(project, folder, model=model, quant=quant, python=python))
+    tuned = open_tuned(project, folder, model=model, chat_template=chat_template, python=python)
+    return str(merged_gguf(project, tuned, quant=quant, python=python))
 
 
 def _prepare(project: Project, model: str, quant: str | None, backend: str) -> tuple[Engine, Path]:

@@ -9,6 +9,7 @@ from invoke.context import Context
 from gpuready.base.system import POSIX
 from gpuready.report.output import show_result
 from gpuready.tasks.common import choice, task, whole_number
+from gpuready.tasks.tuning import CHAT_TEMPLATE_HELP
 
 
 @task(
@@ -18,6 +19,8 @@ from gpuready.tasks.common import choice, task, whole_number
     html="Write the page here (default: evaluation.html in the output folder).",
     rows="The most eval rows to try (default: 200).",
     tokens="The most tokens in an answer (default: twice the longest reference, from 64 to 512).",
+    model="The base model, as a Hub name or a folder (default: the adapter's).",
+    chat_template=CHAT_TEMPLATE_HELP,
 )
 def evaluate(
     _: Context,
@@ -29,6 +32,8 @@ def evaluate(
     rows: str | None = None,
     tokens: str | None = None,
     json: bool = False,
+    model: str | None = None,
+    chat_template: str | None = None,
     set: list[str] | None = None,
 ) -> None:
     """Is the tuned model better than its base, on the eval set?"""
@@ -49,6 +54,8 @@ def evaluate(
         limits,
         Path(adapter).expanduser().absolute() if adapter else None,
         Path(html).expanduser().absolute() if html else None,
+        model=model,
+        chat_template=chat_template,
     )
     show_result(result.describe(), result.to_json(), json=json)
 

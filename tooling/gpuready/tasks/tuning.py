@@ -6,11 +6,16 @@ from pathlib import Path
 
 from invoke.context import Context
 
-from gpuready.base import console
+from gpuready.base import console, system
 from gpuready.base.system import POSIX
 from gpuready.report.output import show_report, show_result
 from gpuready.tasks import torchrun
 from gpuready.tasks.common import choice, comma_list, task, whole_number
+
+CHAT_TEMPLATE_HELP = (
+    "For an adapter whose prompt format is unknown: base, recipe, chatml, llama3, zephyr, a Jinja"
+    " file or a tokenizer's folder."
+)
 
 
 @task(
@@ -53,6 +58,7 @@ def train(
     )
     facts = Facts(Project.find(config, trainer, method, set), options)
     require_our_trainer(facts)
+    system.outlive_terminal()
     console.say(f"Plan: {facts.plan.describe()}.\nRunning the preflight...")
     report = run_preflight(facts)
     if report.stops_run:
@@ -72,6 +78,7 @@ def train(
     quant="The GGUF file's type: f32, f16, bf16, q8_0 or q4_0 (default: engine.quant).",
     out="The folder to write, or a .gguf file with the folder beside it.",
     dtype="The merged weights' type: float32, float16 or bfloat16 (default: the base model's).",
+    chat_template=CHAT_TEMPLATE_HELP,
 )
 def export(
     _: Context,
@@ -83,6 +90,7 @@ def export(
     out: str | None = None,
     json: bool = False,
     dtype: str | None = None,
+    chat_template: str | None = None,
     set: list[str] | None = None,
 ) -> None:
     """Merge an adapter into its model, as safetensors and GGUF."""
@@ -90,13 +98,15 @@ def export(
     from gpuready.engine.models import default_quant
     from gpuready.project import Project
     from gpuready.training import export as exporting
+    from gpuready.training.tuned import open_tuned
 
     project = Project.find(config, overrides=set)
+    quant = choice("quant", quant or default_quant(project), QUANTS)
+    folder = Path(adapter).expanduser().absolute() if adapter else None
     result = exporting.export(
         project,
-        model=model,
-        adapter=Path(adapter).expanduser().absolute() if adapter else None,
-        quant=choice("quant", quant or default_quant(project), QUANTS),
+        open_tuned(project, folder, model=model, chat_template=chat_template, python=python),
+        quant=quant,
         out=Path(out).expanduser().absolute() if out else None,
         python=python,
         dtype=choice("dtype", dtype, exporting.DTYPES) if dtype else None,

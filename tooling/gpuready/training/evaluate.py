@@ -13,13 +13,14 @@ import numpy as np
 from gpuready.base.commands import short_path
 from gpuready.base.console import plural, say
 from gpuready.base.errors import UserError
-from gpuready.base.files import atomic_write, discard_report
+from gpuready.base.files import atomic_write, discard_report, fingerprint
 from gpuready.base.relay import Relay
 from gpuready.checks.preflight import MACHINE_FAMILIES, run_preflight
 from gpuready.data.guard import Case, GuardFailed, disagreements, read_examples
 from gpuready.data.outputs import Outputs
 from gpuready.data.scan import SourceScan
 from gpuready.facts import Facts
+from gpuready.model.errors import ModelError
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.plan.edits import cause_of
 from gpuready.plan.folder import RunFolder
@@ -29,6 +30,9 @@ from gpuready.report.evaluation import TITLES, Attempt, Compared, Evaluation, Me
 from gpuready.training import evaluate_scores as scores
 from gpuready.training.adapter import Adapter
 from gpuready.training.evaluate_rows import EvalRow, choose_rows
+from gpuready.training.prompt_format import PromptFormat
+from gpuready.training.train import with_settings
+from gpuready.training.tuned import Tuned, open_tuned
 from gpuready.workers import client
 from gpuready.workers.messages.evaluate import EVALUATE, Evaluated, EvaluateRequest
 from gpuready.workers.token_store import TokenWriter
@@ -48,19 +52,33 @@ class Limits:
 
 
 def evaluate(
-    facts: Facts, limits: Limits, folder: Path | None = None, page: Path | None = None
+    facts: Facts,
+    limits: Limits,
+    folder: Path | None = None,
+    page: Path | None = None,
+    *,
+    model: str | None = None,
+    chat_template: str | None = None,
 ) -> Evaluation:
     recipe = facts.recipe
     run = RunFolder(facts.plan.output_dir.value)
     if folder is None and not run.adapter.exists():
+        flags: tuple[str, ...] = ("--resume",) if run.unfinished_step() else ()
+        flags += ("--device", "cpu") if facts.options.device == "cpu" else ()
+        flags += ("--python", facts.options.python) if facts.options.python else ()
         raise UserError(
             f"there is no adapter in {short_path(run.path)}",
-            f"run `{facts.project.command('train')}`, or name one with --adapter",
+            f"run `{facts.project.command('train', *flags)}`, or name one with --adapter",
         )
     adapter = Adapter.checked(folder or run.adapter)
     if adapter.config.get("num_virtual_tokens"):
         raise UserError("this adapter is a trained prompt, and changes no layer", "name a LoRA")
-    notes = list(_changes_since_training(facts, adapter))
+    python = facts.options.python
+    trained = open_tuned(
+        facts.project, adapter.folder, model=model, chat_template=chat_template, python=python
+    )
+    facts, notes = _as_trained(facts, trained)
+    notes += _about_quantization(facts, adapter)
     scan, rows = _read_rows(facts, limits.rows)
     new_tokens, rows = _limit_answers(facts, rows, limits.new_tokens)
     notes += _about_rows(facts, scan, rows, new_tokens)
@@ -69,7 +87,7 @@ def evaluate(
     discard_report(page := page or run.evaluation)
     page.parent.mkdir(parents=True, exist_ok=True)
 
-    results = _run_models(facts, adapter, rows, new_tokens)
+    results = _run_models(facts, adapter, trained.token_ids, rows, new_tokens)
     base, tuned = (list(_attempts(facts.tokenizer, rows, result)) for result in results)
     expectations = [cases.get(row.line) for row in rows]
     notes += _ask_guard(facts, expectations, base, tuned)
@@ -80,7 +98,7 @@ def evaluate(
     counts = [row.trained_tokens for row in rows]
     loss = scores.compare_losses(results[0]["losses"], results[1]["losses"], counts)
     result = Evaluation(
-        model=facts.model.name,
+        model=trained.base.name,
         adapter=adapter.folder,
         data=path,
         device=facts.options.device,
@@ -96,25 +114,37 @@ def evaluate(
     return result
 
 
-def _changes_since_training(facts: Facts, adapter: Adapter) -> Iterator[str]:
-    project, name = facts.project, facts.recipe.model.base_model
-    recorded = adapter.section("model").get("base_model")
-    trained_on = recorded or adapter.base_model or name
-    if project.resolve(trained_on).resolve() != project.resolve(name).resolve():
-        problem = f"this adapter was trained on {trained_on}, and the recipe names {name}"
-        if recorded and not project.resolve(name).is_dir():  # a folder may be a copy of it
-            raise UserError(problem, f"set model.base_model to {trained_on}")
-        yield f"{problem}."
-    elif other := adapter.other_commit(facts.model):
-        yield f"{other}."
-    if adapter.identity.get("the tokenizer") not in (None, facts.tokenizer.fingerprint):
-        raise UserError(
-            "the tokenizer or the chat template has changed since this adapter was trained",
-            "put model.chat_template and model.eos_token back as they are in"
-            f" {short_path(adapter.folder.parent / 'run.json')}, or train again",
-        )
-    four_bit = facts.recipe.quantization.load_in_4bit
-    if adapter.section("quantization").get("load_in_4bit", four_bit) != four_bit:
+def _as_trained(facts: Facts, trained: Tuned) -> tuple[Facts, list[str]]:
+    """The recipe's data, with the adapter's base and prompt format where they differ."""
+    project, base, form = facts.project, trained.base, trained.form
+    settings: dict[str, object] = {}
+    notes = []
+    if base.name != facts.recipe.model.base_model or base.commit != facts.model.commit:
+        base.download()
+        settings["model.base_model"] = str(base.folder)
+        commit = f" at commit {base.commit}" if base.commit else ""
+        notes.append(f"the base model is {base.name}{commit}, and not the recipe's.")
+    try:
+        is_same = PromptFormat.of(Tokenizer.of_recipe(project, base.folder)) == form
+    except ModelError:
+        is_same = False
+    if not is_same:
+        file = project.state("templates") / f"{fingerprint(form.template)}.jinja"
+        atomic_write(file, form.template or "")
+        settings["model.chat_template"] = str(file) if form.template else None
+        settings["model.eos_token"] = form.eos_token
+        settings["model.special_tokens"] = [token.content for token in form.tokens]
+        notes.append("the chat template and special tokens are the adapter's, not the recipe's.")
+    if settings:
+        facts = Facts(with_settings(project, settings), facts.options)
+    form.require_ids_in(facts.tokenizer)
+    return facts, notes
+
+
+def _about_quantization(facts: Facts, adapter: Adapter) -> Iterator[str]:
+    now, record = facts.recipe.quantization.load_in_4bit, adapter.record
+    then = record.load_in_4bit if record else adapter.section("quantization").get("load_in_4bit")
+    if then not in (None, now):
         yield "quantization.load_in_4bit has changed since this adapter was trained."
 
 
@@ -179,7 +209,7 @@ def _about_rows(
 
 
 def _run_models(
-    facts: Facts, adapter: Adapter, rows: list[EvalRow], new_tokens: int
+    facts: Facts, adapter: Adapter, token_ids: list[int], rows: list[EvalRow], new_tokens: int
 ) -> list[Evaluated]:
     hardware, python = facts.plan.hardware, facts.interpreter.executable
     facts.model.download()
@@ -195,6 +225,7 @@ def _run_models(
         request: EvaluateRequest = {
             "model": model_job(facts.plan, facts.model, hardware.local_device),
             "adapter": str(adapter.folder),
+            "token_ids": token_ids,
             "tokens": store,
             "prompts": [row.prompt for row in rows if row.prompt],
             "max_new_tokens": new_tokens,

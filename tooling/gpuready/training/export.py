@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from gpuready.base.commands import short_path
 from gpuready.base.console import say, size
 from gpuready.base.errors import UserError
@@ -18,15 +16,15 @@ from gpuready.engine.convert import convert
 from gpuready.findings.signatures import recognise
 from gpuready.machine.host import read_host
 from gpuready.machine.target import choose_target
-from gpuready.model.files import ModelFiles, open_model
+from gpuready.model.files import ModelFiles
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.model.weights import INDEX
+from gpuready.plan.folder import RunFolder
 from gpuready.project import Project
-from gpuready.recipe.schema import Model
 from gpuready.training import export_files
-from gpuready.training.adapter import Adapter
 from gpuready.training.export_folder import Destination
 from gpuready.training.export_ollama import MODELFILE, modelfile
+from gpuready.training.tuned import Tuned
 from gpuready.workers import client
 from gpuready.workers.messages.export import MERGE, MergeRequest
 
@@ -35,7 +33,7 @@ _TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 5e-2}
 DTYPES = tuple(_TOLERANCES)
 _STORED_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _PROBE = "def merge(base, adapter):\n    return base + adapter  # Is 1 + 1 still 2? It should be."
-_PROBED_TOKENS = 64  # of the recipe's special tokens
+_PROBED_TOKENS = 64  # of those that training added
 _NOTICEABLE_ROUNDING = 0.25  # as a share of what the adapter changes
 
 
@@ -65,20 +63,20 @@ class Exported:
 
 def export(
     project: Project,
+    tuned: Tuned,
     *,
-    model: str | None,
-    adapter: Path | None,
     quant: str,
     out: Path | None,
     python: str | None,
     dtype: str | None = None,
 ) -> Exported:
+    base, adapter = tuned.base, tuned.adapter
     if dtype and not adapter:
         raise UserError("--dtype is for merged weights", "add --adapter, or leave out --dtype")
-    trained_on = Adapter.checked(adapter).base_model if adapter else None
-    base = open_model(project, model or trained_on or project.require_recipe().model.base_model)
-    home = project.resolve(project.recipe.training.output_dir if project.recipe else "outputs")
-    destination = Destination.of(out or home / ("export" if adapter else "export-base"))
+    run = RunFolder(
+        project.resolve(project.recipe.training.output_dir if project.recipe else "outputs")
+    )
+    destination = Destination.of(out or (run.export if adapter else run.path / "export-base"))
     if destination.folder.resolve() == base.folder.resolve():
         raise UserError(
             f"{short_path(destination.folder)} is the base model itself",
@@ -86,55 +84,26 @@ def export(
         )
     gguf = f"model-{quant}.gguf"
     with locked(project.state("locks") / "export", "exporting"), destination.staging() as staged:
-        tokenizer = _write_settings(project, base, adapter, staged)
+        export_files.copy_files(base, staged)
+        tokenizer = export_files.set_format(staged, tuned.form)
         destination.require_free(staged, [*base.weights.file_sizes, INDEX, gguf])
         _require_space(base, staged, dtype, quant, merging=bool(adapter))
         base.download()
         error = None
         if adapter:
-            error = _merge(project, base, tokenizer, adapter, staged, python, dtype)
+            error = _merge(project, tuned, tokenizer, adapter.folder, staged, python, dtype)
         else:
             _copy_weights(base, staged)
         converted = _convert(staged / gguf, quant, required=destination.gguf is not None)
         if converted:
             _write_modelfile(destination, staged, gguf)
-        destination.publish(staged, base=base.name, adapter=adapter)
+        destination.publish(
+            staged,
+            base=base.name,
+            adapter=adapter.folder if adapter else None,
+            source=tuned.identity,
+        )
     return Exported(destination.folder, destination.path_of(gguf) if converted else None, error)
-
-
-def trained_tokenizer(
-    project: Project, base: ModelFiles, adapter: Adapter | None
-) -> tuple[Tokenizer, Model]:
-    """The template and end token are those of the adapter's run, whatever the recipe says now."""
-    section = adapter.section("model") if adapter else {}
-    if not section and project.recipe and project.recipe.model.base_model == base.name:
-        section = msgspec.to_builtins(project.recipe.model)
-    template, end = section.get("chat_template"), section.get("eos_token")
-    tokens = tuple(section.get("special_tokens") or ())
-    if adapter is None:  # the base has no rows for them
-        end, tokens = None if end in tokens else end, ()
-    model = Model(
-        base_model=base.name, chat_template=template, eos_token=end, special_tokens=tokens
-    )
-    return Tokenizer.of_recipe(project, base.folder, model), model
-
-
-def _write_settings(
-    project: Project, base: ModelFiles, folder: Path | None, out: Path
-) -> Tokenizer:
-    export_files.copy_files(base, out)
-    adapter = Adapter(folder) if folder else None
-    tokenizer, model = trained_tokenizer(project, base, adapter)
-    if template := model.chat_template:
-        export_files.set_template(out, tokenizer.template.source)
-    export_files.add_tokens(out, tokenizer)
-    export_files.set_end_tokens(out, tokenizer)
-    identity = adapter.identity if adapter else {}
-    if template and identity and identity.get("the tokenizer") != tokenizer.fingerprint:
-        say(f"warning: {template} or the tokenizer has changed since this adapter was trained")
-    if adapter and (other := adapter.other_commit(base)):
-        say(f"warning: {other}")
-    return tokenizer
 
 
 def _write_modelfile(destination: Destination, staged: Path, gguf: str) -> None:
@@ -164,13 +133,14 @@ def _require_space(
 
 def _merge(
     project: Project,
-    base: ModelFiles,
+    tuned: Tuned,
     tokenizer: Tokenizer,
     adapter: Path,
     out: Path,
     python: str | None,
     dtype: str | None,
 ) -> float:
+    base, added = tuned.base, [token.id for token in tuned.form.tokens]
     method = (base.config.get("quantization_config") or {}).get("quant_method")
     if method not in (None, "mxfp4"):  # transformers unpacks gpt-oss's experts as it loads
         raise UserError(
@@ -191,8 +161,8 @@ def _merge(
         "compute_dtype": computed,
         "dtype": saved,
         "cast": dtype is not None,
-        "ids": [*tokenizer.encode(_PROBE), *tokenizer.trained_ids[:_PROBED_TOKENS]],
-        "token_ids": tokenizer.trained_ids,
+        "ids": [*tokenizer.encode(_PROBE), *added[:_PROBED_TOKENS]],
+        "token_ids": tuned.token_ids,
         "trust_remote_code": bool(project.recipe and project.recipe.model.trust_remote_code),
     }
     target = choose_target(project, python).python

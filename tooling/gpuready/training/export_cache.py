@@ -5,32 +5,29 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
-from gpuready.base.errors import UserError
 from gpuready.base.files import fingerprint, hash_file, locked
-from gpuready.engine.models import cached_files, open_source
+from gpuready.engine.architectures import Architecture
+from gpuready.engine.models import Source, cached_files
 from gpuready.project import Project
-from gpuready.training.adapter import Adapter
-from gpuready.training.export import export, trained_tokenizer
+from gpuready.training.export import export
+from gpuready.training.tuned import Tuned
 
 _SOURCES = ("training/export*.py", "engine/*.py", "model/*.py", "workers/training/*.py")
 
 
-def merged_gguf(
-    project: Project, folder: Path, *, model: str | None, quant: str, python: str | None
-) -> Path:
-    if model and model.endswith(".gguf"):
-        raise UserError("no adapter can be merged into a GGUF file", "leave out --model")
-    adapter = Adapter.checked(folder)
-    name = model or adapter.base_model or project.require_recipe().model.base_model
-    base = open_source(project, name)
+def merged_gguf(project: Project, tuned: Tuned, *, quant: str, python: str | None) -> Path:
+    assert tuned.adapter is not None
+    adapter, base = tuned.adapter, tuned.base
+    architecture = Architecture(base.config)  # these two raise before any weights download
+    list(architecture.parts(base.weights.shapes))
     package = Path(__file__).parent.parent
     code = sorted(file for pattern in _SOURCES for file in package.glob(pattern))
     key = fingerprint(
         [hash_file(file) for file in (*adapter.files, *code)],
-        base.identity,
-        trained_tokenizer(project, base.files, adapter)[0].fingerprint,
+        Source(project, base.name, base, architecture).identity,
+        tuned.form,
     )
-    cache = project.state("merged", fingerprint(folder.resolve()))
+    cache = project.state("merged", fingerprint(adapter.folder.resolve()))
     path, scratch = cache / f"{quant}-{key}.gguf", cache / "export"
     with locked(cache / "lock", "merging this adapter"):
         if not path.exists():
@@ -39,7 +36,7 @@ def merged_gguf(
             shutil.rmtree(scratch, ignore_errors=True)
             try:
                 out = scratch / "model.gguf"
-                export(project, model=name, adapter=folder, quant=quant, out=out, python=python)
+                export(project, tuned, quant=quant, out=out, python=python)
                 out.rename(path)
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)

@@ -11,6 +11,7 @@ from gpuready.base.console import say
 from gpuready.model.files import ModelFiles
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.model.weights import read_json
+from gpuready.training.prompt_format import PromptFormat, Token
 
 _OTHER_TEMPLATES = "additional_chat_templates"
 # Not the model card, which describes the base model.
@@ -51,7 +52,19 @@ def _fetch(base: ModelFiles) -> None:
         enable_progress_bars()
 
 
-def set_template(out: Path, source: str) -> None:
+def set_format(out: Path, form: PromptFormat) -> Tokenizer:
+    """Change the copy of the base model's tokenizer into the one that was trained with."""
+    base = Tokenizer(out)
+    if form.template not in (None, PromptFormat.of(base).template):
+        _set_template(out, str(form.template))
+    _add_tokens(out, base, form.tokens)
+    trained = Tokenizer(out, eos_token=form.eos_token)
+    form.require_ids_in(trained)
+    _set_end_tokens(out, trained)
+    return trained
+
+
+def _set_template(out: Path, source: str) -> None:
     """In each place where some reader looks, and with no other left to outrank it."""
     (out / "chat_template.jinja").write_text(source, encoding="utf-8")
     shutil.rmtree(out / _OTHER_TEMPLATES, ignore_errors=True)
@@ -60,23 +73,24 @@ def set_template(out: Path, source: str) -> None:
         _update(out / "chat_template.json", {"chat_template": source})
 
 
-def add_tokens(out: Path, trained: Tokenizer) -> None:
-    """In each file that lists the added tokens."""
-    if not trained.new_tokens:
+def _add_tokens(out: Path, base: Tokenizer, wanted: tuple[Token, ...]) -> None:
+    """In each file that lists the added tokens. One may take the place of a reserved token."""
+    known = base.backend.get_added_tokens_decoder()
+    new = [t for t in wanted if t.id not in known or known[t.id].content != t.content]
+    if not new:
         return
-    ids = {text: trained.backend.token_to_id(text) for text in trained.new_tokens}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    tokens = {number: {"content": text, **flags, "special": True} for text, number in ids.items()}
-    listed = read_json(out / "tokenizer.json").get("added_tokens", [])
-    added = [{"id": number, **token} for number, token in tokens.items()]
-    _update(out / "tokenizer.json", {"added_tokens": listed + added})
+    tokens = {str(t.id): {"content": t.content, **flags, "special": t.special} for t in new}
+    listed = {t["id"]: t for t in read_json(out / "tokenizer.json").get("added_tokens", [])}
+    listed |= {token.id: {"id": token.id, **tokens[str(token.id)]} for token in new}
+    _update(out / "tokenizer.json", {"added_tokens": list(listed.values())})
     if decoder := read_json(out / "tokenizer_config.json").get("added_tokens_decoder"):
         _update(out / "tokenizer_config.json", {"added_tokens_decoder": decoder | tokens})
     if (out / "added_tokens.json").exists():
-        _update(out / "added_tokens.json", ids)
+        _update(out / "added_tokens.json", {token.content: token.id for token in new})
 
 
-def set_end_tokens(out: Path, trained: Tokenizer) -> None:
+def _set_end_tokens(out: Path, trained: Tokenizer) -> None:
     """`generate` and vLLM stop at generation_config.json's tokens, llama.cpp at the tokenizer's."""
     if (end := trained.special.get("eos_token")) != trained.own_eos_token:
         _update(out / "tokenizer_config.json", {"eos_token": end})

@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from gpuready.base.commands import short_path
+from gpuready.base.console import say
 from gpuready.base.errors import UserError
-from gpuready.base.files import atomic_write, hash_file
+from gpuready.base.files import atomic_write, hash_file, numbered_folder
 from gpuready.base.system import flush_file, uninterrupted
 
 EXPORT_VERSION = 1
 _RECORD, _PARTIAL, _CONFIG = "export.json", ".gpuready-partial", "config.json"
 # transformers prefers these to the shards and to the template in tokenizer_config.json.
 _OVERRIDING = ("model.safetensors", "chat_template.jinja")
-_WEIGHTS = (".safetensors", ".bin", ".gguf")
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,6 +30,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     files: list[str]
     # By path from the folder, so a GGUF file beside it is `../NAME.gguf`. Older records have none.
     sha256: dict[str, str] | None = None
+    source: str | None = None  # a hash of the base, the adapter and the prompt format
 
 
 @dataclass(frozen=True)
@@ -71,29 +72,43 @@ class Destination:
         names = sorted({*_files_in(staged), *to_come, *_OVERRIDING})
         for key, path in dict(map(self._place, names)).items():
             if os.path.lexists(path) and not self._is_ours(key, path, record):
+                if path in self._unproven(record):
+                    continue
                 if path.is_file() and _same(path, staged / key):
                     continue
-                edited = record and key in (record.sha256 or record.files)
+                edited = record and key in (record.sha256 or ())
                 why = "has changed since we wrote it" if edited else "is not a file that we wrote"
                 raise UserError(
                     f"{short_path(path)} {why}, so nothing was exported",
                     "move that file away, or name another place with --out",
                 )
 
-    def publish(self, staged: Path, *, base: str, adapter: Path | None) -> None:
+    def publish(self, staged: Path, *, base: str, adapter: Path | None, source: str) -> None:
         """Only our own files are touched. Whenever this stops, the record covers all of ours that
         are there, and a folder that is not whole has no config.json and so does not load."""
         self.require_free(staged)
         names = sorted(_files_in(staged), key=lambda name: name == _CONFIG)
+        hashes = {self._place(name)[0]: _synced_hash(staged / name) for name in names}
+        earlier = self._record()
+        written = (earlier and earlier.sha256) or {}
+        quants = {k: v for k, v in written.items() if k.endswith(".gguf") and k not in hashes}
+        quants = {key: value for key, value in quants.items() if (self.folder / key).exists()}
+        kept = quants if earlier and _is_same_model(earlier, source, hashes) else {}
         record = Record(
             version=EXPORT_VERSION,
             base=base,
             adapter=str(adapter) if adapter else None,
-            files=sorted(names),
-            sha256={self._place(name)[0]: _synced_hash(staged / name) for name in names},
+            files=sorted({*names, *(key for key in kept if "/" not in key)}),
+            sha256=hashes | kept,
+            source=source,
         )
-        outdated = self._outdated()
+        outdated = self._outdated(earlier, kept)
         with uninterrupted():
+            if unproven := self._unproven(earlier):
+                aside = numbered_folder(self.folder.with_name(f"{self.folder.name}-previous"))
+                for path in (*unproven, self.folder / _RECORD):
+                    shutil.move(path, aside)
+                say(f"The earlier export, by an older gpuready, is now in {short_path(aside)}.")
             for path in outdated:
                 path.unlink()
             atomic_write(self.folder / _RECORD, msgspec.json.format(msgspec.json.encode(record)))
@@ -101,6 +116,12 @@ class Destination:
                 place = self._place(name)[1]
                 place.parent.mkdir(exist_ok=True)
                 shutil.move(staged / name, place)
+        for key in sorted(quants.keys() - kept.keys()):
+            path = self.folder.parent / key[3:] if key.startswith("../") else self.folder / key
+            if path.exists():
+                say(f"warning: {short_path(path)} is of the earlier model, and not of this one")
+            else:
+                say(f"Removed {short_path(path)}, which was of the earlier model.")
 
     def is_taken(self, name: str) -> bool:
         """By a file that the user made or edited."""
@@ -116,25 +137,23 @@ class Destination:
             return f"../{self.gguf.name}", self.gguf
         return name, self.folder / name
 
-    def _outdated(self) -> list[Path]:
-        record = self._record()
+    def _outdated(self, record: Record | None, kept: Container[str]) -> list[Path]:
         listed = set(record.files if record else ()) & set(_files_in(self.folder))
         places = {name: self.folder / name for name in sorted(listed, key=lambda n: n != _CONFIG)}
         places |= [self._place(self.gguf.name)] if self.gguf else []
-        return [path for key, path in places.items() if self._is_ours(key, path, record)]
+        return [p for key, p in places.items() if key not in kept and self._is_ours(key, p, record)]
+
+    def _unproven(self, record: Record | None) -> list[Path]:
+        """A record without hashes cannot show that the user has not edited these."""
+        if record is None or record.sha256 is not None:
+            return []
+        return [self.folder / name for name in _files_in(self.folder) if name in record.files]
 
     def _is_ours(self, key: str, path: Path, record: Record | None) -> bool:
         if record is None or path.is_symlink() or not path.is_file():
             return False
-        if record.sha256 is not None:
-            return key in record.sha256 and hash_file(path) == record.sha256[key]
-        # With no hashes, the times tell: the record was written last, just after the GGUF file.
-        age = (self.folder / _RECORD).stat().st_mtime - path.stat().st_mtime
-        if path == self.gguf:
-            moved = (n for n in record.files if not (self.folder / n).exists())
-            return 0 <= age < 5 and any(name.endswith(".gguf") for name in moved)
-        # Copying a folder changes its times, and large files take longest.
-        return key in record.files and age > (-3600 if path.suffix in _WEIGHTS else -2)
+        hashes = record.sha256 or {}
+        return key in hashes and hash_file(path) == hashes[key]
 
     def _record(self) -> Record | None:
         """None if there is none, or if that file is someone else's."""
@@ -151,6 +170,14 @@ class Destination:
 
     def _is_empty(self) -> bool:
         return self.folder.is_dir() and set(os.listdir(self.folder)) <= {_PARTIAL}
+
+
+def _is_same_model(earlier: Record, source: str, hashes: dict[str, str]) -> bool:
+    """Older records have no source. Then the files that a GGUF file is made from must be equal."""
+    if earlier.source:
+        return earlier.source == source
+    inputs = [key for key in hashes if not key.endswith((".gguf", "Modelfile"))]
+    return all((earlier.sha256 or {}).get(key) == hashes[key] for key in inputs)
 
 
 def _files_in(folder: Path) -> list[str]:

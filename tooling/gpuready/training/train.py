@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
+import json
 import os
 import platform
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,10 +31,13 @@ from gpuready.machine.stack import STACK
 from gpuready.plan.edits import cause_of
 from gpuready.plan.folder import RunFolder
 from gpuready.plan.run_plan import RunPlan
+from gpuready.project import Project
 from gpuready.recipe.schema import Model, Recipe
 from gpuready.trainers.recipe.job import training_job
 from gpuready.trainers.trainer import Trainer
+from gpuready.training.adapter import describing_files
 from gpuready.training.plot import loss_plot
+from gpuready.training.prompt_format import PromptFormat
 from gpuready.workers import client
 from gpuready.workers.messages.training import RUN, RunRequest, RunResult
 
@@ -114,10 +117,37 @@ class Run:
             "the number of processes": self.plan.hardware.world_size,
         }
 
-    def changed_since(self, earlier: dict[str, Any]) -> list[str]:
-        """A key that the recipe has gained since then counts as having had its default."""
+    def changed_since(self, earlier: dict[str, Any]) -> dict[str, Any]:
+        """With their values then. A key that the recipe has gained since had its default."""
         then = _settings(Recipe(model=Model(base_model=""))) | earlier.get("identity", {})
-        return [key for key, value in self.identity.items() if then.get(key) != value]
+        return {
+            key: then.get(key) for key, value in self.identity.items() if then.get(key) != value
+        }
+
+    def how_to_resume(self, earlier: dict[str, Any], moved_to: Path | None = None) -> str:
+        """The command that finishes that run, after whatever no flag can put back."""
+        changed = self.changed_since(earlier)
+        first = [f"put back {key}" for key in ("the data", "the tokenizer") if key in changed]
+        settings = {key: value for key, value in changed.items() if not key.startswith("the ")}
+        if "the tokenizer" in changed and any(key.startswith("model.") for key in settings):
+            first.pop()  # those settings make it
+        if processes := changed.get("the number of processes"):
+            first.append(f"make the number of processes {processes} again")
+        if moved_to:
+            settings["training.output_dir"] = str(moved_to)
+            if earlier.get("epochs") not in (None, self.plan.schedule.epochs.value):
+                settings["training.num_train_epochs"] = earlier["epochs"]
+            if self.trainer.project.require_recipe().training.max_steps:
+                settings["training.max_steps"] = earlier.get("max_steps")
+        project = with_settings(self.trainer.project, settings)
+        command = project.command("train", "--resume", *self.flags, *self.python_flag)
+        return f"{' and '.join(first)}, then run `{command}`" if first else command
+
+
+def with_settings(project: Project, settings: dict[str, Any]) -> Project:
+    """As if each had been given with --set."""
+    flags = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
+    return replace(project, overrides=(*project.overrides, *flags))
 
 
 def _settings(recipe: Recipe) -> dict[str, Any]:
@@ -133,27 +163,35 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
 def train(run: Run, *, resume: bool = False) -> Trained:
     folder, hardware = run.folder, run.plan.hardware
     cluster = hardware.cluster
-    rank = cluster.options.get("node-rank", platform.node()) if cluster else "0"
+    rank = (
+        cluster.options.get("node-rank", platform.node()) if cluster and cluster.nodes > 1 else "0"
+    )
     export = run.command("export", "--adapter", short_path(folder.adapter))
     with locked(folder.path / f".lock-{rank}", f"training into {short_path(folder.path)}"):
         folder.require_ours()
-        step, max_steps = _begin(run, resume)
-        if (done := folder.read("summary")) and done["finished"] and folder.adapter.exists():
+        with locked(folder.path / ".lock", "moving the earlier run"):  # nodes may share a disk
+            step, max_steps = _begin(run, resume)
+        if folder.has_finished():
             say("That run has already finished.")
-            return Trained(done, export)
-        run.trainer.model.download()
+            return Trained(folder.read("summary"), export)
+        (model := run.trainer.model).download()
         request: RunRequest = {
             "job": training_job(run.trainer, run.plan),
             "output": str(folder.path),
             "max_steps": max_steps,
             "resume_step": step,
+            "adapter_files": describing_files(
+                model,
+                PromptFormat.of(run.trainer.tokenizer),
+                in_4_bits=bool(run.plan.quantization.bits.value),
+            ),
         }
         if not cluster and hardware.driver and (count := len(hardware.driver.visible)) > 1:
             say(f"Using one GPU; --nproc-per-node {count} would use them all.")
         say("Starting the trainer...")
         python, start = run.environment.interpreter.executable, time.monotonic()
         launcher = cluster.launcher(python) if cluster else [python]
-        with Relay(_log_file(folder, rank), "train", f"from step {step}") as log:
+        with Relay(folder.log(rank), "train", f"from step {step}") as log:
             reply = client.call_ranks(launcher, RUN, request, env=hardware.variables, relay=log)
             result = _result(run, reply, log)
         summary = _summary(run, result) | {"seconds": round(time.monotonic() - start, 1)}
@@ -163,15 +201,6 @@ def train(run: Run, *, resume: bool = False) -> Trained:
     if result["finished"]:
         return Trained(summary, export)
     return Trained(summary, _again(run), 128 + (reply.finished.forwarded or 15))
-
-
-def _log_file(folder: RunFolder, node: str) -> Path:
-    """Each run appends to it, unless that name is taken by a file of the user's."""
-    path = folder.path / ("train.log" if node == "0" else f"train-{node}.log")
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        if not file.read(64).startswith(b"gpuready train on "):
-            return path.with_name(f"gpuready-{path.name}")
-    return path
 
 
 def _again(run: Run) -> Command:
@@ -195,8 +224,8 @@ def _begin(run: Run, resume: bool) -> tuple[int, int | None]:
             )
         if changed := run.changed_since(earlier):
             raise UserError(
-                f"cannot resume: {changed[0]} has changed since the checkpoint",
-                "change it back, or leave out --resume",
+                f"cannot resume: {next(iter(changed))} has changed since the checkpoint",
+                run.how_to_resume(earlier),
             )
         max_steps = max_steps or earlier["max_steps"]
         say(f"Resuming from step {step}.")
@@ -204,8 +233,12 @@ def _begin(run: Run, resume: bool) -> tuple[int, int | None]:
         say("There is no checkpoint, so training starts from the beginning.")
     length = {"max_steps": max_steps, "epochs": schedule.epochs.value}
     continues = step and all(earlier.get(key) == value for key, value in length.items())
+    unfinished = None if step else folder.unfinished_step()
     if not continues and (aside := folder.set_aside(keep_checkpoints=bool(step))):
         say(f"The earlier run's files are now in {short_path(aside)}.")
+        if unfinished:
+            remedy = run.how_to_resume(earlier, aside)
+            say(f"It stopped at step {unfinished}. To finish it: {remedy}")
     folder.write("run", {"identity": run.identity, **length})
     return step, max_steps
 

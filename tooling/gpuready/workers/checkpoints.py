@@ -9,6 +9,7 @@ import shutil
 from pathlib import Path
 
 BEST = ".best-adapter"  # so far, until the run ends and it becomes the result
+RECORD, TEMPLATE = "gpuready.json", "chat_template.jinja"  # older checkpoints lack these
 _NAME = re.compile(r"checkpoint-([0-9]{1,18})(\.gpuready)*")
 _FILES = {
     "adapter_config.json", "adapter_model.safetensors", "trainer_state.json", "state.json",
@@ -34,7 +35,7 @@ def rotate(output: Path, kept: int) -> None:
     """Delete all but the newest. One to which the user has added a file stays."""
     for path in list(find_checkpoints(output).values())[:-kept]:
         with contextlib.suppress(FileNotFoundError):  # a node that shares the disk was first
-            if {file.name for file in path.iterdir()} <= _FILES:
+            if {file.name for file in path.iterdir()} <= {*_FILES, RECORD, TEMPLATE}:
                 shutil.rmtree(path)
 
 

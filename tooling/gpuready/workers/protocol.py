@@ -91,8 +91,10 @@ def offer_to_save() -> None:
 
 
 def is_asked_to_stop() -> bool:
-    """By gpuready, or by its death."""
-    return _mailbox is not None and os.path.exists(os.path.join(_mailbox, STOP))
+    """By gpuready or its death. If torchrun dies, gpuready ends and takes the mailbox away."""
+    if _mailbox is None:
+        return False
+    return os.path.exists(os.path.join(_mailbox, STOP)) or not os.path.isdir(_mailbox)
 
 
 def explain(error: BaseException) -> str:

@@ -13,6 +13,7 @@ from gpuready.base.commands import short_path
 from gpuready.base.console import say, wrap
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK, UserError
 from gpuready.base.files import locked
+from gpuready.base.system import outlive_terminal
 from gpuready.checks.preflight import first_fault, run_preflight
 from gpuready.data.manifest import Flags, Settings, input_files, read_manifest
 from gpuready.data.outputs import Outputs
@@ -31,6 +32,7 @@ from gpuready.trainers import recognise
 from gpuready.training.evaluate import Limits, NoEvalRows, evaluate
 from gpuready.training.export import export
 from gpuready.training.train import train
+from gpuready.training.tuned import open_tuned
 from gpuready.workflow import run_nox
 from gpuready.workflow.start import judged_run
 
@@ -126,6 +128,8 @@ class Chain:
             "cuda_regression": lambda: self._regress("cuda"),
             **({"evaluate": self._evaluate} if self.train else {}),
         }
+        if self.train:
+            outlive_terminal()
         steps: list[Step] = []
         for number, (name, action) in enumerate(actions.items(), 1):
             if any(step.outcome.exit_code for step in steps):
@@ -209,13 +213,9 @@ class Chain:
         return Outcome(status, result.describe().partition("\n")[0], result.exit_code)
 
     def _export(self) -> Outcome:
-        adapter, quant = (
-            judged_run(self.facts, self.report.checks).folder.adapter,
-            self.recipe.engine.quant,
-        )
-        result = export(
-            self.project, model=None, adapter=adapter, quant=quant, out=None, python=self.python
-        )
+        tuned = open_tuned(self.project, judged_run(self.facts).folder.adapter)
+        quant = self.recipe.engine.quant
+        result = export(self.project, tuned, quant=quant, out=None, python=self.python)
         say(result.describe())
         self.tuned, self.next_command = result.folder, result.next_command(self.project)
         return Outcome("passed", short_path(result.gguf or result.folder))

@@ -11,6 +11,7 @@ from gpuready.workers.protocol import Worker
 class EvaluateRequest(TypedDict):
     model: ModelJob
     adapter: str
+    token_ids: list[int]  # that the embedding must grow to hold
     tokens: str  # a token store, with the sequences whose loss is wanted
     prompts: list[list[int]]
     max_new_tokens: int

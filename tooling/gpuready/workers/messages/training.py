@@ -78,6 +78,7 @@ class RunRequest(TypedDict):
     output: str
     max_steps: int | None
     resume_step: int
+    adapter_files: dict[str, str]  # text, by name, that is saved with every copy of the adapter
 
 
 class RunResult(TypedDict):

@@ -19,7 +19,7 @@ from tqdm import tqdm
 from gpuready.workers.messages.evaluate import EVALUATE, Evaluated, EvaluateRequest
 from gpuready.workers.protocol import KnownFault
 from gpuready.workers.token_store import IGNORED_LABEL, TokenReader
-from gpuready.workers.training.model import load_model
+from gpuready.workers.training.model import load_model, make_room_for
 
 _LOGIT_POSITIONS = 2048  # at once: 1 GiB in float32, for a vocabulary of 128,000
 _BATCH_ROWS, _BATCH_TOKENS = 32, 8192
@@ -33,6 +33,7 @@ def handle(request: EvaluateRequest) -> Iterator[Evaluated]:
     logging.getLogger("kernels").setLevel(logging.ERROR)
     warnings.simplefilter("ignore", FutureWarning)
     model = load_model(request["model"])
+    make_room_for(model, request["token_ids"])
     # In place of the model's own, whose sampling and penalties would blur the comparison.
     model.generation_config = transformers.GenerationConfig(
         do_sample=False,
@@ -60,7 +61,7 @@ def _with_adapter(model: Any, request: EvaluateRequest) -> Any:
         raise KnownFault(
             "model.damaged",
             f"the adapter does not fit {name}: {reason:.300}",
-            "set model.base_model to the model that it was trained on",
+            "name the model that it was trained on with --model",
         ) from error
     return tuned.get_base_model()  # whose layers now hold the adapter
 

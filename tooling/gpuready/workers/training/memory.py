@@ -23,6 +23,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers.pytorch_utils import Conv1D
 
 from gpuready.workers.messages.training import (
     MEMORY_TRACE,
@@ -91,19 +92,19 @@ class _Dequantizing(torch.autograd.Function):  # type: ignore[misc]
 def _pack(model: Any, quantization: Quantization) -> None:
     """Give each linear layer the size and the habits of a 4-bit one."""
     bits = _BITS_A_WEIGHT[quantization["double_quant"]] if quantization["bits"] == 4 else 8
-    compute, head = _traceable(quantization["compute_dtype"]), model.get_output_embeddings()
+    compute = _traceable(quantization["compute_dtype"])
 
     def forward_of(shape: tuple[int, int]) -> Callable[[Any], Any]:
         return lambda inputs: _Dequantizing.apply(inputs.to(compute), shape).to(inputs.dtype)
 
+    head = {*model.get_output_embeddings().modules()}  # peft may have wrapped it
     for module in model.modules():
-        if (
-            type(module) is torch.nn.Linear
-            and module is not head
-            and not module.weight.requires_grad
-        ):
-            packed = torch.empty(int(module.weight.numel() * bits / 8), dtype=torch.uint8)
-            module.forward = forward_of(tuple(module.weight.shape))
+        is_transposed = isinstance(module, Conv1D)  # GPT-2's
+        is_linear = is_transposed or type(module) is torch.nn.Linear
+        if is_linear and module not in head and not module.weight.requires_grad:
+            rows, columns = module.weight.shape
+            packed = torch.empty(int(rows * columns * bits / 8), dtype=torch.uint8)
+            module.forward = forward_of((columns, rows) if is_transposed else (rows, columns))
             module.weight = torch.nn.Parameter(packed, requires_grad=False)
 
 
@@ -127,6 +128,7 @@ def _build(step: Step) -> Any:
         model = add_adapter(model, job).train()
     if is_ours:
         patches.save_activations(model, job)
+        patches.keep_adapter_in_float32(model)
     return model
 
 

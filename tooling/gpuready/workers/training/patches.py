@@ -6,11 +6,13 @@ nothing, silently. So each one first checks that its target is there.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -91,6 +93,16 @@ def leave_cast_to_autocast(layer: Any) -> None:
     layer.cast_input_dtype_enabled = False
 
 
+@contextlib.contextmanager
+def without_allocator_warmup() -> Iterator[None]:
+    """transformers reserves room for the whole model as it loads, and a rank keeps only a part."""
+    from transformers import modeling_utils
+
+    _require(modeling_utils, "caching_allocator_warmup", "transformers")
+    with mock.patch.object(modeling_utils, "caching_allocator_warmup"):
+        yield
+
+
 def keep_out_of_ddp(model: Any) -> None:
     """accelerate would wrap a sharded model too. It leaves alone one that it has prepared."""
     import accelerate
@@ -101,7 +113,7 @@ def keep_out_of_ddp(model: Any) -> None:
 
 
 def keep_adapter_in_float32(model: Any) -> None:
-    """trl casts a 4-bit model's adapter to bf16, which fp16's gradient scaler rejects."""
+    """trl casts a 4-bit model's adapter to bf16, and peft leaves whole modules and biases so."""
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

@@ -54,6 +54,7 @@ def _rehearse(request: RehearsalRequest, scratch: str) -> Generator[Stage, None,
             "output": str(output),
             "max_steps": 2,
             "resume_step": 0,
+            "adapter_files": {},
         }
         yield Stage("training")
         run.train(first, rehearsal=True)

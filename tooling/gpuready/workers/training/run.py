@@ -154,6 +154,7 @@ def train(request: RunRequest, *, rehearsal: bool = False) -> RunResult:
     _say(arguments, "Loading the model...")
     callbacks = [times, _Progress()] if rehearsal else [times, stopper, _Progress()]
     trainer = make_trainer(job, arguments, callbacks, checkpoint)
+    trainer.adapter_files = request["adapter_files"]
     # Inside `train`: a model that was evaluated first is never wrapped to share its gradients.
     trainer.args.eval_on_start = checkpoint is None and trainer.eval_dataset is not None
     trainer.add_callback(best := KeepBest(trainer))

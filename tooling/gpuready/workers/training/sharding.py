@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._pytree import tree_map
 
+from gpuready.workers.training.patches import without_allocator_warmup
+
 Shards = dict[Any, Any]  # for each weight, the rows of it that are this rank's
 
 
@@ -37,7 +39,7 @@ def loading_shards(device: str) -> Iterator[Shards]:
             weight.data = weight.data.new_zeros(()).expand(weight.shape)
 
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # or it reads every tensor ahead
-    with register_module_parameter_registration_hook(keep):
+    with register_module_parameter_registration_hook(keep), without_allocator_warmup():
         yield shards
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +16,19 @@ import trl
 from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from gpuready.workers import checkpoints
-from gpuready.workers.messages.training import TrainingJob
+from gpuready.workers.messages.training import Dtype, TrainingJob
 from gpuready.workers.protocol import KnownFault
 from gpuready.workers.token_store import TokenReader
 from gpuready.workers.training import patches
 from gpuready.workers.training.adapter import add_adapter
 from gpuready.workers.training.lean import find_shortcuts, take_shortcuts
-from gpuready.workers.training.model import load_model, weights_not_finite
+from gpuready.workers.training.model import dtype_of, load_model, weights_not_finite
 from gpuready.workers.training.state import load_state, save_state
 
 
 class Trainer(patches.TrainerHooks, trl.SFTTrainer):  # type: ignore[misc]
     checkpoints_kept, is_sharded = 1, False
+    adapter_files: Mapping[str, str] = {}
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         with self.accelerator.autocast():  # accelerate has not wrapped a sharded model in it
@@ -84,6 +85,8 @@ class Trainer(patches.TrainerHooks, trl.SFTTrainer):  # type: ignore[misc]
             partial, save_embedding_layers=False, state_dict=weights if self.is_sharded else None
         )
         (partial / "README.md").unlink(missing_ok=True)
+        for name, text in self.adapter_files.items():
+            (partial / name).write_text(text, encoding="utf-8")
         return partial
 
     def save_checkpoint(self) -> None:
@@ -152,10 +155,9 @@ def make_trainer(
     take_shortcuts(model, find_shortcuts(job["model"]))
     model = add_adapter(model, job["model"], checkpoint)
     patches.save_activations(model, job["model"])
-    if checkpoint:
-        peft.set_peft_model_state_dict(model, peft.load_peft_weights(checkpoint, device="cpu"))
     if arguments.world_size > 1 and not job["sharded"]:
-        arguments.ddp_find_unused_parameters = job["has_experts"] or _has_unused_weights(model)
+        has_unused = job["has_experts"] or _has_unused_weights(model, job["model"]["precision"])
+        arguments.ddp_find_unused_parameters = has_unused
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_file=job["tokenizer_file"], **job["special_tokens"]
     )
@@ -181,6 +183,8 @@ def make_trainer(
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.checkpoints_kept = job["checkpoints_kept"]
     patches.keep_adapter_in_float32(trainer.model)
+    if checkpoint:  # only now, since trl may have rounded the adapter to bf16
+        peft.set_peft_model_state_dict(model, peft.load_peft_weights(checkpoint, device="cpu"))
     if job["sharded"]:  # last, since trl replaces the adapter's tensors
         sharding.shard(trainer.model, shards, job["model"]["device"])
         patches.keep_out_of_ddp(trainer.model)
@@ -188,10 +192,12 @@ def make_trainer(
     return trainer
 
 
-def _has_unused_weights(model: Any) -> bool:
+def _has_unused_weights(model: Any, precision: Dtype) -> bool:
     """DDP waits for every gradient, and a layer that shares another's keys gives it none."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    logits = model(input_ids=torch.arange(4, device=model.device)[None]).logits
+    mixed = precision != "float32"
+    with torch.autocast(model.device.type, dtype_of(precision) if mixed else None, enabled=mixed):
+        logits = model(input_ids=torch.arange(4, device=model.device)[None]).logits
     gradients = torch.autograd.grad(logits.sum(), trained, allow_unused=True)
     return any(gradient is None for gradient in gradients)
 
