@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import sysconfig
 from pathlib import Path
 
 import nox
@@ -44,10 +45,11 @@ def pytest(session: nox.Session, marks: str) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Lint and check the formatting of all the code, tests included."""
+    """Lint all the code, tests included, and check its formatting and the source's imports."""
     install(session, "lint")
     run(session, "ruff", "check")
     run(session, "ruff", "format", "--check")
+    session.run(Path(sysconfig.get_path("scripts"), "lint-imports"), "--no-cache", "--no-logo")
 
 
 @nox.session
