@@ -36,8 +36,10 @@ def test_it_needs_qlora_and_other_kinds_are_refused(gpuready, small_project):
             "config.json", quantization_config={"quant_method": "bitsandbytes"} | saved
         )
         small_project.set(quantization={"load_in_4bit": qlora})
-        flags = ["--quick", "--device", "cpu", "--only", "model.files", "--json"]
-        return gpuready("preflight", *flags).check("model.files")["fix"]
+        flags = ["--quick", "--device", "cpu", "--only", "config,model", "--json"]
+        return next(
+            filter(None, (c["fix"] for c in gpuready("preflight", *flags).json["checks"])), None
+        )
 
     assert fix(False, load_in_4bit=True).startswith("set quantization.load_in_4bit to true")
     assert fix(True, load_in_4bit=True) is None

@@ -13,6 +13,7 @@ from gpuready.facts import Facts, Options
 from gpuready.project import Project
 from gpuready.training.adapter import Adapter
 from gpuready.training.train import train
+from gpuready.workers import client
 from gpuready.workers.token_store import TokenReader, TokenWriter
 from gpuready.workers.training.rehearse import copy_longest_rows
 from gpuready.workflow.start import judged_run
@@ -32,12 +33,12 @@ def judge(check, project, **options):
     facts = Facts(
         Project.find(project.recipe), Options(python=str(project.python), device="cpu", **options)
     )
-    return check.judge(facts), facts
+    return check.run(facts), facts
 
 
 def test_a_pass_is_remembered_until_the_recipe_or_data_change(tuning, monkeypatch):
     assert judge(rehearsal.runs, tuning)[0].status == "pass"
-    monkeypatch.setattr(rehearsal.client, "call", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(client, "call", lambda *_, **__: 1 / 0)
     assert judge(rehearsal.runs, tuning)[0].status == "pass"
     for change in (
         lambda: monkeypatch.setenv("CUDA_HOME", "x"),
@@ -105,7 +106,8 @@ def test_a_run_that_changes_no_weight_is_no_success(tuning):
 def test_checkpointing_is_off_only_with_room_to_spare_and_no_word_in_the_recipe(tuning):
     def checkpoints(gib):
         card = replace(find_card("RTX 4090"), total=int(gib * 2**30))
-        return judge(memory.fits, tuning, for_gpu=card)[1].plan.gradient_checkpointing.value
+        finding, facts = judge(memory.fits, tuning, for_gpu=card)
+        return judged_run(facts, [finding]).plan.gradient_checkpointing.value
 
     assert (checkpoints(24), checkpoints(1)) == (False, True)
     tuning.set(training={"gradient_checkpointing": True})

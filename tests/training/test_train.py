@@ -133,6 +133,13 @@ def test_a_nan_in_the_base_model_stops_the_run_and_the_earlier_run_is_kept(
     assert (tuning.output / "previous-1/adapter/adapter_model.safetensors").exists()
 
 
+def test_a_run_does_not_resume_on_other_weights(trained, tuning):
+    shutil.copytree(trained.output, tuning.output, ignore=shutil.ignore_patterns("adapter"))
+    weights = tuning.model / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-256] + bytes(256))
+    assert "the weights of model have changed" in tuning.run("train", "--resume", code=1)["error"]
+
+
 def test_missing_weights_are_never_made_up(tuning):
     tuning.edit("config.json", mlp_bias=True)
     assert "lack model.layers.0.mlp.down_proj.bias" in tuning.run("train", code=1)["error"]

@@ -28,6 +28,7 @@ from gpuready.findings.signatures import UNKNOWN
 from gpuready.machine.environment import Environment
 from gpuready.machine.gpu import dotted
 from gpuready.machine.stack import STACK
+from gpuready.model.files import ModelFiles
 from gpuready.plan.edits import cause_of
 from gpuready.plan.folder import RunFolder
 from gpuready.plan.run_plan import RunPlan
@@ -35,7 +36,7 @@ from gpuready.project import Project
 from gpuready.recipe.schema import Model, Recipe
 from gpuready.trainers.recipe.job import training_job
 from gpuready.trainers.trainer import Trainer
-from gpuready.training.adapter import describing_files
+from gpuready.training.adapter import Adapter, describing_files, sample_hash
 from gpuready.training.plot import loss_plot
 from gpuready.training.prompt_format import PromptFormat
 from gpuready.workers import client
@@ -175,6 +176,8 @@ def train(run: Run, *, resume: bool = False) -> Trained:
             say("That run has already finished.")
             return Trained(folder.read("summary"), export)
         (model := run.trainer.model).download()
+        if step:
+            _require_same_weights(model, Adapter(folder.checkpoints[step]))
         request: RunRequest = {
             "job": training_job(run.trainer, run.plan),
             "output": str(folder.path),
@@ -201,6 +204,15 @@ def train(run: Run, *, resume: bool = False) -> Trained:
     if result["finished"]:
         return Trained(summary, export)
     return Trained(summary, _again(run), 128 + (reply.finished.forwarded or 15))
+
+
+def _require_same_weights(model: ModelFiles, checkpoint: Adapter) -> None:
+    if (record := checkpoint.record) and record.base_sample != sample_hash(model):
+        then = f", which are those of commit {record.base_commit}" if record.base_commit else ""
+        raise UserError(
+            f"cannot resume: the weights of {model.name} have changed since the checkpoint",
+            f"put back the weights that it was trained on{then}",
+        )
 
 
 def _again(run: Run) -> Command:
