@@ -1,7 +1,6 @@
 """The packages installed in another interpreter, read from their metadata on disk.
 
-importlib.metadata can do this, but parses each whole README on the way, which `--quick` cannot
-afford.
+importlib.metadata takes five times as long, which would add 0.1 s to `preflight --quick`.
 """
 
 from __future__ import annotations
