@@ -206,6 +206,9 @@ def test_the_root_is_found(name):
     assert (found and found.code) == code
 
 
+FILLER = "a line of no interest " * 10 + "\n"
+
+
 def each_line(prefix, suffix=""):
     return lambda text: "".join(f"{prefix}{line}{suffix}\n" for line in text.splitlines())
 
@@ -219,7 +222,7 @@ def each_line(prefix, suffix=""):
         each_line("\x1b[36m(worker1, rank=1, pid=812)\x1b[0m "),
         each_line("trainer-1  | "),
         each_line("10.0.0.2: "),
-        lambda text: "a line of no interest\n" * 30_000 + text + "and another\n" * 60_000,
+        lambda text: FILLER * 3_000 + text + FILLER * 3_500,
     ],
 )
 def test_how_a_log_was_captured_changes_nothing(change):

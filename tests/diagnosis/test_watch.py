@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import shutil
 import signal
 import subprocess
@@ -15,7 +16,8 @@ import psutil
 import pytest
 
 from gpuready.base import system
-from gpuready.diagnosis import activity, supervisor
+from gpuready.base.process_tree import Member
+from gpuready.diagnosis import activity, roles, supervisor
 
 HOOK = """
 import json, os, sys
@@ -33,6 +35,7 @@ def watch(gpuready, tmp_path, machine, monkeypatch):
     machine.no_gpu()
     monkeypatch.setattr(supervisor, "_SETTLE_SECONDS", 0)
     monkeypatch.setattr(supervisor, "_SAMPLE_SECONDS", 0.05)
+    monkeypatch.setattr("gpuready.diagnosis.report._machine_now", lambda *_: [])
     (tmp_path / "hook.py").write_text(HOOK)
     return lambda script, *flags, words=(): gpuready(*arguments(script, *flags), *words)
 
@@ -337,6 +340,24 @@ def test_a_signal_reaches_a_trainer_in_another_session(shell, number, then):
     watcher.communicate(timeout=60)
     assert watcher.returncode == 128 + number
     assert not is_running("idler")
+
+
+@pytest.mark.parametrize(("new_session", "told"), [(True, False), (False, True)])
+def test_a_launchers_ranks_are_not_told_twice(new_session, told):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=new_session) as child:
+        rank = Member(psutil.Process(child.pid), ["python", "train.py"])
+        launcher = Member(psutil.Process(), ["python", "/env/bin/accelerate", "launch"], [rank])
+        assert (rank in roles.to_be_told([launcher])) == told
+
+
+@pytest.mark.parametrize(
+    ("command", "works"),
+    [("python -m tensorboard.main --logdir .", False), ("nvidia-smi --query-gpu=name -l 1", False),
+     ("python train.py --report_to tensorboard", True), ("python tensorboard_train.py", True),
+     ("bash -lc 'tensorboard --logdir . & python train.py'", True), ("tail -f a --pid 1", True)],
+)  # fmt: skip
+def test_only_a_helpers_own_command_line_makes_it_one(command, works):
+    assert bool(roles.workers([Member(psutil.Process(), shlex.split(command))])) == works
 
 
 NAN = "for n in range({}): print(dict(loss=0.0, grad_norm=float('nan')))\n"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import select
@@ -36,24 +37,27 @@ class Member:
     def command(self) -> str:
         """Its command line from the name of the program, script or module on."""
         program, *rest = self.words or ["?"]
-        if _INTERPRETER.fullmatch(os.path.basename(program)) and "-c" not in rest[:1]:
-            start = next((n for n, word in enumerate(rest) if not word.startswith("-")), None)
-            if start is not None:
-                program, *rest = rest[start:]
+        flags = list(itertools.takewhile(lambda word: word.startswith("-"), rest))
+        is_inline = any(re.fullmatch(r"-\w*c\w*", flag) for flag in flags)
+        if _INTERPRETER.fullmatch(os.path.basename(program)) and not is_inline:
+            program, *rest = rest[len(flags) :] or [program]
         return " ".join([os.path.basename(program), *rest]).strip()
+
+    @property
+    def group(self) -> int | None:
+        with contextlib.suppress(OSError):
+            return os.getpgid(self.process.pid)
+        return None
 
     def send(self, number: int) -> None:
         with contextlib.suppress(psutil.Error):
             self.process.send_signal(number)
 
 
-def walk(
-    members: Iterable[Member], into: Callable[[Member], bool] = lambda _: True
-) -> Iterator[Member]:
+def walk(members: Iterable[Member]) -> Iterator[Member]:
     for member in members:
         yield member
-        if into(member):
-            yield from walk(member.children, into)
+        yield from walk(member.children)
 
 
 class ProcessTree:
@@ -183,7 +187,6 @@ class ProcessTree:
         group = self.child.pid if self.child and self.child.returncode is None else None
         if group:
             signal_group(group, number)
-        for member in among(self.scan()):
-            with contextlib.suppress(OSError):
-                if os.getpgid(member.process.pid) != group:
-                    member.send(number)
+        for member in list(among(self.scan())):
+            if member.group != group:
+                member.send(number)

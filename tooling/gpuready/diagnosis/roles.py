@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -61,12 +60,12 @@ def _workers(member: Member, *, orphan: bool) -> list[Member]:
 
 def _only_waits(member: Member) -> bool:
     """A filter in a pipe, or a shell that is at its prompt or has only services under it."""
-    with contextlib.suppress(psutil.Error, OSError):
+    with contextlib.suppress(psutil.Error):
         if member.process.status() != psutil.STATUS_SLEEPING:
             return False
         if _is_shell(member):
             no_script = all(word.startswith("-") for word in member.words[1:])
-            has_job_control = os.getpgid(member.process.pid) == member.process.pid
+            has_job_control = member.group == member.process.pid
             return bool(member.children or (no_script and has_job_control))
         return bool(_FILTERS.match(member.command))
     return False
@@ -88,5 +87,11 @@ def all_but_terminals(members: Iterable[Member]) -> Iterator[Member]:
 
 def to_be_told(members: Iterable[Member]) -> Iterator[Member]:
     """A launcher tells its own ranks to stop, and a second signal could break into their saving."""
-    reached = walk(members, into=lambda member: not _LAUNCHERS.match(member.command))
-    return (member for member in reached if not _MULTIPLEXERS.match(member.command))
+    for member in members:
+        if not _MULTIPLEXERS.match(member.command):
+            yield member
+        is_launcher = _LAUNCHERS.match(member.command)
+        # On one GPU, accelerate passes nothing on, and leaves the script in its own group.
+        yield from to_be_told(
+            c for c in member.children if not is_launcher or c.group == member.group
+        )
