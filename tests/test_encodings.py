@@ -11,7 +11,8 @@ PACKAGE = Path(gpuready.__file__).parent
 def opens_text(call):
     name = getattr(call.func, "attr", getattr(call.func, "id", ""))
     if name != "open":
-        return name in ("read_text", "write_text")
+        is_ours = ast.unparse(call.func) in ("read_text", "textfile.read_text")
+        return name in ("read_text", "write_text") and not is_ours
     is_binary = any("b" in str(getattr(argument, "value", "")) for argument in call.args)
     return not is_binary and not ast.unparse(call.func).startswith(("os.", "gzip."))
 

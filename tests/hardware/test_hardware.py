@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import gpuready
 from gpuready.base.process import Finished
 from gpuready.hardware import engine, training
 from gpuready.hardware.workspace import STEPS, Output, Workspace
@@ -97,10 +96,33 @@ def test_a_part_that_fails_or_lacks_a_package_does_not_stop_the_rest(
     assert "| hardware.regression | pass |" in (tmp_path / "out/cpu.md").read_text()
 
 
+# The session starts torch dozens of times, so its commands get their workers from the warm server.
+NOXFILE = """
+from gpuready import sessions
+from gpuready.hardware.workspace import Workspace
+
+def run(workspace, *arguments, module=("gpuready",), cold=Workspace.run, **options):
+    (workspace.folder / "warmly.py").write_text({warmly!r})
+    return cold(workspace, *arguments, module=("warmly", *module), **options)
+
+Workspace.run = run
+sessions.register()
+"""
+WARMLY = """
+import runpy, sys
+sys.path.append({tests!r})
+from standins.warm_workers import divert
+divert({python!r})
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
+
+
 @pytest.mark.slow
-def test_the_whole_session_on_the_cpu(torch_python, tmp_path):
-    noxfile = Path(gpuready.__file__).with_name("packaged_noxfile.py")
-    nox = [sys.executable, "-m", "nox", "-f", noxfile, "--envdir", tmp_path, "-s", "hardware"]
+def test_the_whole_session_on_the_cpu(torch_python, warm_server, tmp_path):
+    warmly = WARMLY.format(tests=str(Path(__file__).parents[1]), python=str(warm_server.python))
+    (tmp_path / "noxfile.py").write_text(NOXFILE.format(warmly=warmly))
+    nox = [sys.executable, "-m", "nox", "-s", "hardware"]
     subprocess.run([*nox, "--", "--device", "cpu", "--python", torch_python], cwd=tmp_path)
     record = json.loads((tmp_path / ".gpuready/hardware/cpu.json").read_text())
-    assert (record["verdict"], record["commands"]["kill qlora"]["exit_code"]) == ("passed", -9)
+    assert record["verdict"] == "passed", record["summary"]
+    assert record["commands"]["kill qlora"]["exit_code"] == -9
