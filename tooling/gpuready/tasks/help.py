@@ -64,6 +64,7 @@ _VALUES = {
     "DOLLARS": "price",
     "NAME": "trainer method file rdzv-id",
     "NAME,...": "only",
+    "NAME|FILE": "chat-template",
     "CODE": "code",
     "CODE,...": "ignore",
     "SM,...": "arch",
