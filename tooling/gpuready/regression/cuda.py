@@ -64,7 +64,7 @@ class CudaFacts:
     @cached_property
     def no_gpu(self) -> str | None:
         """Why there is none. A GPU with a broken driver is there, and must fail."""
-        finding = gpu.present.judge(self._machine)
+        finding = gpu.present.run(self._machine)
         assert isinstance(finding, Finding)
         return finding.detail if finding.status == "fail" else None
 
