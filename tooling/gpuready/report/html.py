@@ -14,70 +14,9 @@ from gpuready.report.chart import COLOURS, Point, Series, line_chart
 
 _SMALLEST_KL = 1e-14
 
-_PAGE = """\
-<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{{ report.title }}: {{ report.verdict }}</title>
-<style>
-:root { color-scheme: light dark; --rule: #8884; --quiet: #777 }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 60em; margin: 2em auto; padding: 0 1em }
-h1 { font-size: 1.5em } h2 { font-size: 1.2em; margin-top: 2em } h3 { font-size: 1em }
-table { border-collapse: collapse; width: 100% }
-th, td { text-align: left; vertical-align: top; padding: .3em .8em .3em 0 }
-tr { border-bottom: 1px solid var(--rule) }
-td { white-space: nowrap } td.text { white-space: pre-wrap; overflow-wrap: anywhere }
-.pass, .passed { color: #1a8a3c } .warn, .skipped { color: #b27300 } .skip { color: var(--quiet) }
-.fail, .failed, .error { color: #d3302f; font-weight: bold }
-.note { color: var(--quiet); font-size: .9em; margin: .2em 0 }
-.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(20em, 1fr)); gap: 2em }
-.bar { display: flex; height: 1.6em } .bar span { display: block }
-.key span { white-space: nowrap; margin-right: 1em; display: inline-block; font-size: .9em }
-.key i { display: inline-block; width: .8em; height: .8em; margin-right: .3em }
-{% for colour in colours %}
-.c{{ loop.index0 }} { background: {{ colour }} }
-{% endfor %}
-</style>
-<h1>{{ report.title }}: <span class="{{ report.verdict }}">{{ report.verdict }}</span></h1>
-<p>{{ report.summary }}</p>
-{% for note in report.notes %}<p class="note">{{ note }}</p>
-{% endfor %}
-<table>
-<tr><th>Check<th>Status<th>Detail
-{% for finding in report.checks %}
-<tr><td>{{ finding.id }}<td class="{{ finding.status }}">{{ finding.status }}
-<td class="text">{% if finding.code %}[{{ finding.code }}] {% endif %}{{ finding.detail }}
-{%- if finding.fix %}<br>fix: <code>{{ finding.fix }}</code>{% endif %}</td>
-{% endfor %}
-</table>
-{% for model in models %}
-<h2>{{ model.name }}</h2>
-{% if model.shares %}
-<h3>Where the decode's time goes</h3>
-<div class="bar">
-{% for _, share in model.shares %}
-<span class="c{{ loop.index0 % 6 }}" style="flex: {{ share }}"></span>
-{% endfor %}
-</div>
-<p class="key">
-{% for name, share in model.shares %}
-<span><i class="c{{ loop.index0 % 6 }}"></i>{{ name }} {{ "%.1f" % (100 * share) }}%</span>
-{% endfor %}
-</p>
-{% endif %}
-<div class="plots">{% for plot in model.plots %}{{ plot | safe }}{% endfor %}</div>
-{% endfor %}
-</html>
-"""
-
 
 def render(report: Report) -> str:
     report = redact_all(report)
-    environment = jinja2.Environment(
-        autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
-    )
     models = [
         {
             "name": model["name"],
@@ -86,8 +25,18 @@ def render(report: Report) -> str:
         }
         for model in report.extra.get("models", ())
     ]
-    page = environment.from_string(_PAGE)
-    return printable(page.render(report=report, models=models, colours=COLOURS))
+    return page("regression", report=report, models=models, colours=COLOURS)
+
+
+def page(name: str, **values: object) -> str:
+    """One of the templates in `pages/`, filled in."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("gpuready.report", "pages"),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return printable(environment.get_template(f"{name}.html").render(values))
 
 
 def _shares(decode: dict[str, Any] | None) -> list[tuple[str, float]]:
