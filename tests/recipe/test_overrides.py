@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 import gpuready as api
-from gpuready.project import TAKE_OVERRIDES, Project
+from gpuready.project import Project
 from gpuready.tasks import collection
 from standins.trainers import TrainerProject
 from standins.wheels import stack_wheels, torch_wheels
@@ -80,9 +80,12 @@ def test_printed_commands_carry_it_and_work(gpuready, small_project):
     assert (small_project.root / "new data/train.jsonl").exists()
 
 
-def test_it_is_carried_to_exactly_the_tasks_that_take_it():
-    contexts = collection().to_contexts()
-    assert {task.name for task in contexts if "set" in task.args} == set(TAKE_OVERRIDES)
+@pytest.mark.parametrize("flag", ["set", "trainer", "method"])
+def test_a_flag_is_carried_to_exactly_the_tasks_that_take_it(tmp_path, flag):
+    project = Project(tmp_path, None, "trl", "dpo", ("lora.r=8",))
+    tasks = collection().to_contexts()
+    carried = {task.name for task in tasks if f" --{flag} " in project.command(task.name)}
+    assert carried == {task.name for task in tasks if flag in task.args} != set()
 
 
 def test_another_trainers_command_does_not_pretend(gpuready, small_project, environment):

@@ -18,9 +18,10 @@ from gpuready.checks.preflight import run_preflight
 from gpuready.facts import Facts
 from gpuready.findings import Finding, Place, failed, passed, skipped, warned
 from gpuready.plan.run_plan import RunPlan
+from gpuready.project import Project
 from gpuready.report.output import as_text, write_junit
 from gpuready.tasks import torchrun
-from gpuready.tasks.diagnose import facts_for
+from gpuready.tasks.diagnose import read_options
 
 __all__ = [
     "Facts", "Finding", "Place", "Report", "RunPlan", "UserError", "check", "failed", "passed",
@@ -88,8 +89,7 @@ def preflight(
     if unknown := next((name for name in cluster if name not in torchrun.HELP), None):
         raise TypeError(f"preflight() got an unexpected keyword argument {unknown!r}")
     discard_report(Path(junit) if junit else None)
-    facts = facts_for(
-        config=os.fspath(config) if config else None,
+    options = read_options(
         python=os.fspath(python) if python else None,
         device=device,
         quick=quick,
@@ -97,14 +97,13 @@ def preflight(
         ignore=",".join(_listed(ignore)),
         strict=strict,
         for_gpu=for_gpu,
-        trainer=trainer,
-        method=method,
         price=None if price is None else str(price),
-        overrides=_as_flags(set) if isinstance(set, Mapping) else _listed(set),
         cluster={name: str(value) for name, value in cluster.items() if value is not None},
         prefer_own_python=True,
     )
-    found = run_preflight(facts, checks)
+    overrides = _as_flags(set) if isinstance(set, Mapping) else _listed(set)
+    project = Project.find(os.fspath(config) if config else None, trainer, method, overrides)
+    found = run_preflight(Facts(project, options), checks)
     if junit:
         write_junit(found, Path(junit))
     return Report(**vars(found), json=json, markdown=markdown, verbose=verbose)

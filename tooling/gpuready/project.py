@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuready.base import system
-from gpuready.base.commands import command, short_path
+from gpuready.base.commands import FLAGS_OF, command, short_path
 from gpuready.base.errors import UserError
 from gpuready.base.files import fingerprint, nearest_existing
 from gpuready.base.process import Command, quote
@@ -26,11 +26,6 @@ USUAL_NAMES = ("config.yaml", "config.yml")
 STATE_FOLDER = ".gpuready"
 _ROOT_MARKERS = ("tasks.py", "pyproject.toml", ".git")
 _METHODS = ("sft", "dpo", "kto", "orpo", "grpo", "reward")
-_READ_ANY_CONFIG = ("preflight", "inspect", "train", "all")
-TAKE_OVERRIDES = (
-    *_READ_ANY_CONFIG, "setup", "fix-torch", "gpu-check", "prepare", "export", "regress",
-    "evaluate", "generate",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -128,10 +123,10 @@ class Project:
 
     def command(self, task: str, *arguments: str, elsewhere: bool = False) -> Command:
         """One of our commands, with the flags that make it read the same config."""
-        if task in _READ_ANY_CONFIG:
-            arguments += ("--trainer", self.named_trainer) if self.named_trainer else ()
-            arguments += ("--method", self.named_method) if self.named_method else ()
-        arguments += self.override_flags if task in TAKE_OVERRIDES else ()
+        takes = FLAGS_OF.get(task, set())
+        for flag, value in (("trainer", self.named_trainer), ("method", self.named_method)):
+            arguments += (f"--{flag}", value) if value and flag in takes else ()
+        arguments += self.override_flags if "set" in takes else ()
         if self.recipe_path and self.recipe_path != _locate(None)[1]:
             arguments += ("--config", short_path(self.recipe_path))
         return command(task, *arguments, elsewhere=elsewhere)

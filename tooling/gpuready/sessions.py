@@ -82,7 +82,7 @@ def _parse(name: str, arguments: list[str]) -> dict[str, Any]:
 
 def _hardware(flags: dict[str, Any]) -> Report:
     as_json = flags.pop("json")
-    report = hardware_report(**flags)
+    report = hardware_report(Project.find(flags.pop("config")), **flags)
     show_report(report, json=as_json)
     return report
 

@@ -10,6 +10,9 @@ from pathlib import Path
 from gpuready.base.process import Argument, Command, quote
 from gpuready.base.system import program_file
 
+# Each task enters its own as it is declared, so that no printed command has a flag that it refuses.
+FLAGS_OF: dict[str, set[str]] = {}
+
 
 def command(*arguments: Argument, elsewhere: bool = False) -> Command:
     """`invoke ARGUMENTS` or `gpuready ARGUMENTS`, whichever the user has shown to work.

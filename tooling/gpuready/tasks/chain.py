@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import sys
 
-from invoke.context import Context
-
 from gpuready.base.system import LINUX
+from gpuready.project import Project
 from gpuready.report.output import show_result
-from gpuready.tasks.common import choice, task
+from gpuready.tasks.common import ANY_CONFIG, choice, task
 
 
 @task(
     name="all",
+    takes=ANY_CONFIG,
     needs=LINUX,
     device="The default, auto, takes a GPU if the machine has one.",
     python="Adopt this environment, as `setup --python` does.",
@@ -21,16 +21,12 @@ from gpuready.tasks.common import choice, task
     force="Set up, prepare and build again, even if nothing has changed.",
 )
 def run_all(
-    _: Context,
-    config: str | None = None,
+    project: Project,
     python: str | None = None,
     device: str = "auto",
     train: bool = False,
     force: bool = False,
     json: bool = False,
-    trainer: str | None = None,
-    method: str | None = None,
-    set: list[str] | None = None,
     verbose: bool = False,
 ) -> int:
     """Run the whole chain, stopping at the first failure.
@@ -38,11 +34,9 @@ def run_all(
     It sets up, prepares the data, runs the preflight, builds the engine and runs
     its regressions.
     """
-    from gpuready.project import Project
     from gpuready.workflow.chain import Chain
 
     device = choice("device", device, ("auto", "cuda", "cpu"))
-    project = Project.find(config, trainer, method, set)
     chain = Chain(project, device=device, python=python, force=force, train=train, verbose=verbose)
     with contextlib.redirect_stdout(sys.stderr if json else sys.stdout):
         summary = chain.run()

@@ -17,8 +17,10 @@ from invoke.parser.argument import Argument
 from invoke.tasks import Task
 
 from gpuready.base import console, system
+from gpuready.base.commands import FLAGS_OF
 from gpuready.base.errors import EXIT_TERMINATED, UserError
 from gpuready.base.files import discard_report
+from gpuready.project import Project
 from gpuready.report.output import exit_code_of
 from gpuready.tasks import help as help_pages
 from gpuready.tasks import words as plain_words
@@ -34,6 +36,10 @@ _SHARED_HELP = {
     "junit": "Also write the report to this file as JUnit XML.",
     "markdown": "Print the report as Markdown, with home folders and tokens removed.",
 }
+# What a task takes beside --config, to say how that file is read.
+OVERRIDES = ("set",)
+WHOSE_CONFIG = ("trainer", "method")
+ANY_CONFIG = (*WHOSE_CONFIG, *OVERRIDES)
 
 Body = Callable[..., int | None]
 
@@ -58,6 +64,7 @@ class _Task(Task[Body]):
 def task(
     *,
     name: str | None = None,
+    takes: Sequence[str] = (),
     positional: Sequence[str] = (),
     repeatable: Sequence[str] = (),
     words: str | None = None,
@@ -66,6 +73,9 @@ def task(
 ) -> Callable[[Body], Task[Body]]:
     """Make an Invoke task of a function that returns an exit code or raises UserError.
 
+    A `project` parameter stands for --config and the flags in `takes`. If it is optional, there
+    is a project only with --config.
+
     The other keywords are each flag's help. Give a numeric flag a string default and read it with
     `whole_number`, since Invoke answers a bad int with a traceback. A flag that has help and no
     parameter reaches the function through its `**`. The parameter named by `words` gets all
@@ -73,7 +83,7 @@ def task(
     """
 
     def decorate(body: Body) -> Task[Body]:
-        def run(*args: Any, **flags: Any) -> int | None:
+        def run(flags: dict[str, Any]) -> int | None:
             for report in ("junit", "html"):
                 discard_report(flags.get(report))
             if not words and plain_words.is_last(called, made.get_arguments()):
@@ -83,12 +93,19 @@ def task(
             if words and words not in flags:
                 given = plain_words.take(flags)
                 flags[words] = plain_words.with_remainder(made.name, given)
-            return body(*args, **flags)
+            if project := inspect.signature(body).parameters.get("project"):
+                config, *reading = (flags.pop(flag, None) for flag in ("config", *ANY_CONFIG))
+                if config or project.default is not None:
+                    flags["project"] = Project.find(config, *reading)
+            return body(**flags)
 
         called = name or body.__name__.replace("_", "-")
+        declared = _flags_of(body, words, [*takes, *help])
+        FLAGS_OF[called] = set(declared)
 
         @functools.wraps(body)
         def guarded(context: Context, *args: Any, **flags: Any) -> None:
+            flags |= zip(declared, args, strict=False)
             # Invoke takes any word for a positional argument that is still missing.
             given = [*map(flags.get, positional), *plain_words.take(dict(flags))]
             if "--help" in given or "-h" in given:
@@ -97,35 +114,41 @@ def task(
                 console.say(f"--dry: not running {called}")
                 return
             with _tidy_termination():
-                code = exit_code_of(lambda: run(context, *args, **flags), flags.get("json"))
+                code = exit_code_of(lambda: run(flags), flags.get("json"))
             if code:
                 raise Exit(code=code)
 
         shown = "".join(f"\n  {example}" for example in help_pages.examples(called))
         guarded.__doc__ = f"{inspect.getdoc(body)}\n\nExamples:{shown}"
         # Invoke makes a flag of each parameter in the signature.
-        signature = inspect.signature(body)
-        own = [
-            p
-            for p in signature.parameters.values()
-            if p.kind is not p.VAR_KEYWORD and p.name != words
-        ]
-        gathered = [flag for flag in help if flag not in signature.parameters]
-        more = [Parameter(flag, Parameter.KEYWORD_ONLY, default=None) for flag in gathered]
-        vars(guarded)["__signature__"] = signature.replace(parameters=own + more)
-        shared = {flag: text for flag, text in _SHARED_HELP.items() if flag in signature.parameters}
+        context = Parameter("context", Parameter.POSITIONAL_ONLY)
+        vars(guarded)["__signature__"] = inspect.Signature([context, *declared.values()])
+        shared = {flag: text for flag, text in _SHARED_HELP.items() if flag in declared}
         made = _Task(
             guarded,
             name=name,
             help=shared | help,
             positional=list(positional),
-            iterable=[*repeatable, *({"set"} & signature.parameters.keys())],
+            iterable=[*repeatable, *({"set"} & declared.keys())],
             auto_shortflags=False,
         )
         made.words = words
         return made
 
     return decorate
+
+
+def _flags_of(body: Body, words: str | None, more: Sequence[str]) -> dict[str, Parameter]:
+    """Its parameters, with --config for `project`, and then those of `more` that it lacks."""
+    flags = {}
+    for name, parameter in inspect.signature(body).parameters.items():
+        if name == "project":
+            flags["config"] = parameter.replace(name="config", default=None)
+        elif name != words and parameter.kind is not Parameter.VAR_KEYWORD:
+            flags[name] = parameter
+    for name in more:
+        flags.setdefault(name, Parameter(name, Parameter.KEYWORD_ONLY, default=None))
+    return flags
 
 
 def print_help(name: str, task: Task[Any]) -> None:

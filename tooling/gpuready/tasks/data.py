@@ -5,15 +5,15 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from invoke.context import Context
-
 from gpuready.base import console
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_OK, UserError
+from gpuready.project import Project
 from gpuready.report.output import print_json, show_result
-from gpuready.tasks.common import column_mapping, task, whole_number
+from gpuready.tasks.common import ANY_CONFIG, OVERRIDES, column_mapping, task, whole_number
 
 
 @task(
+    takes=OVERRIDES,
     repeatable=["source"],
     source='A file, folder, glob or Hub dataset ("owner/name split=train[:10%]") to read in place'
     " of the recipe's sources. May be repeated.",
@@ -25,8 +25,7 @@ from gpuready.tasks.common import column_mapping, task, whole_number
     force="Prepare even if nothing has changed, and overwrite files that we did not write.",
 )
 def prepare(
-    _: Context,
-    config: str | None = None,
+    project: Project,
     source: list[str] | None = None,
     out: str | None = None,
     columns: str | None = None,
@@ -35,15 +34,12 @@ def prepare(
     max_rejected: str | None = None,
     force: bool = False,
     json: bool = False,
-    set: list[str] | None = None,
 ) -> None:
     """Convert, de-duplicate and split your data into train and eval sets."""
     from gpuready.data import prepare as preparation
     from gpuready.data.manifest import Flags
     from gpuready.data.sources import portable
-    from gpuready.project import Project
 
-    project = Project.find(config, overrides=set)
     flags = Flags(
         sources=tuple(portable(name, Path.cwd(), project.root) for name in source or ()),
         columns=column_mapping(columns),
@@ -66,28 +62,24 @@ def _share(text: str | None) -> float | None:
 
 
 @task(
+    takes=ANY_CONFIG,
     row="The row's line in the file, as findings give it (default 1).",
     eval="Take it from the eval set.",
     file="Where the config names several files, part of the name of this one.",
 )
 def inspect(
-    _: Context,
-    config: str | None = None,
+    project: Project,
     row: str = "1",
     eval: bool = False,
     json: bool = False,
     file: str | None = None,
-    trainer: str | None = None,
-    method: str | None = None,
     python: str | None = None,
-    set: list[str] | None = None,
 ) -> None:
     """Show a row as the model sees it, with the trained tokens marked."""
     from gpuready.data.inspect import inspect_row
     from gpuready.facts import Facts, Options
-    from gpuready.project import Project
 
-    line, project = whole_number("row", row), Project.find(config, trainer, method, set)
+    line = whole_number("row", row)
     facts = Facts(project, Options(python=python, device="cpu"))
     facts.plan, facts.tokenizer  # noqa: B018  # each raises the reason, if there is none to be had
     inspection = inspect_row(facts.data, line, evaluation=eval, file=file or "")
@@ -98,15 +90,14 @@ def inspect(
 
 
 @task()
-def threshold(_: Context, config: str | None = None, json: bool = False) -> int:
+def threshold(project: Project, json: bool = False) -> int:
     """Count your examples against the least that the recipe demands."""
     from gpuready.checks.corpus import quotas
     from gpuready.checks.preflight import first_fault
     from gpuready.facts import Facts, Options
-    from gpuready.project import Project
     from gpuready.report.terminal import table
 
-    facts = Facts(Project.find(config), Options(device="cpu", quick=True, only=("corpus",)))
+    facts = Facts(project, Options(device="cpu", quick=True, only=("corpus",)))
     if facts.recipe.corpus is None:
         raise UserError("the recipe sets no thresholds", "add a corpus section to it")
     fault = first_fault(facts)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from invoke.context import Context
-
 from gpuready.base.errors import UserError
+from gpuready.project import Project
 from gpuready.report.output import show_report, show_result
 from gpuready.tasks import torchrun
-from gpuready.tasks.common import choice, comma_list, task
+from gpuready.tasks.common import ANY_CONFIG, choice, comma_list, task
 
 if TYPE_CHECKING:
-    from gpuready.facts import Facts
+    from gpuready.facts import Options
 
 _DEVICE = "What the run will use (default: cuda)."
 
 
 @task(
+    takes=ANY_CONFIG,
     device=_DEVICE,
     quick="Import no torch and use no network. The recipe's guard and own checks still run.",
     only="Only these families or checks, such as gpu,driver,torch or data.length.",
@@ -30,8 +30,7 @@ _DEVICE = "What the run will use (default: cuda)."
     **torchrun.HELP,
 )
 def preflight(
-    _: Context,
-    config: str | None = None,
+    project: Project,
     python: str | None = None,
     device: str = "cuda",
     quick: bool = False,
@@ -42,10 +41,7 @@ def preflight(
     json: bool = False,
     markdown: bool = False,
     junit: str | None = None,
-    trainer: str | None = None,
-    method: str | None = None,
     price: str | None = None,
-    set: list[str] | None = None,
     verbose: bool = False,
     **cluster: str | None,
 ) -> int:
@@ -53,8 +49,9 @@ def preflight(
 
     Exits 0 if it will, 1 if not, 2 if the GPU is unusable, and 3 if unproven.
     """
-    facts = facts_for(
-        config=config,
+    from gpuready.facts import Facts
+
+    options = read_options(
         python=python,
         device=device,
         quick=quick,
@@ -62,12 +59,10 @@ def preflight(
         ignore=ignore,
         strict=strict,
         for_gpu=for_gpu,
-        trainer=trainer,
-        method=method,
         price=price,
-        overrides=set,
         cluster=cluster,
     )
+    facts = Facts(project, options)
     facts.start_asking()
     from gpuready.checks.preflight import run_preflight  # while the answers come
 
@@ -75,9 +70,8 @@ def preflight(
     return show_report(report, json=json, markdown=markdown, junit=junit, verbose=verbose)
 
 
-def facts_for(
+def read_options(
     *,
-    config: str | None,
     python: str | None,
     device: str,
     quick: bool,
@@ -85,21 +79,17 @@ def facts_for(
     ignore: str | None,
     strict: bool,
     for_gpu: str | None,
-    trainer: str | None,
-    method: str | None,
     price: str | None,
-    overrides: Sequence[str] | None,
     cluster: Mapping[str, str | None],
     prefer_own_python: bool = False,
-) -> Facts:
+) -> Options:
     """The preflight's flags, read in one way for the task and for `gpuready.preflight`."""
     from gpuready.catalog.cards import find_card, split_count
-    from gpuready.facts import Facts, Options
-    from gpuready.project import Project
+    from gpuready.facts import Options
 
     device = choice("device", device, ("cuda", "cpu"))
     count, card = split_count(for_gpu or "")
-    options = Options(
+    return Options(
         python=python,
         device="cpu" if for_gpu else device,
         for_gpu=find_card(card) if for_gpu else None,
@@ -112,7 +102,6 @@ def facts_for(
         price=None if price is None else _dollars(price),
         prefer_own_python=prefer_own_python,
     )
-    return Facts(Project.find(config, trainer, method, overrides), options)
 
 
 def _dollars(price: str) -> float:
@@ -125,7 +114,7 @@ def _dollars(price: str) -> float:
     positional=["code"],
     code="A finding's code or family, such as torch.arch or torch, or an error's text in quotes.",
 )
-def explain(_: Context, code: str, config: str | None = None, json: bool = False) -> int:
+def explain(code: str, project: Project | None = None, json: bool = False) -> int:
     """Say what a finding code or a pasted error means, and what to do."""
     from gpuready.base.suggestions import suggest
     from gpuready.findings.codes import CODES
@@ -138,9 +127,8 @@ def explain(_: Context, code: str, config: str | None = None, json: bool = False
         show_result(text, fields, json=json)
         return 0
     from gpuready.diagnosis import report
-    from gpuready.project import Project
 
-    context = report.Context(Project.find(config) if config else None, here=False)
+    context = report.Context(project, here=False)
     if pasted := report.diagnose_text(code, context):
         return show_report(pasted, json=json)
     if len(code.split()) > 1:

@@ -6,14 +6,12 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from invoke.context import Context
-
 from gpuready.base import console
 from gpuready.base.errors import UserError
 from gpuready.base.system import LINUX
 from gpuready.project import Project
 from gpuready.report.output import print_json, show_report, show_result
-from gpuready.tasks.common import choice, comma_list, task, whole_number
+from gpuready.tasks.common import OVERRIDES, choice, comma_list, task, whole_number
 from gpuready.tasks.tuning import CHAT_TEMPLATE_HELP
 
 if TYPE_CHECKING:
@@ -36,11 +34,10 @@ _RUNNING = {
     force="Build even if nothing has changed.",
 )
 def build(
-    context: Context,
+    project: Project,
     backend: str = "cpu",
     arch: str | None = None,
     force: bool = False,
-    config: str | None = None,
     json: bool = False,
 ) -> None:
     """Compile gpuready's inference engine."""
@@ -49,12 +46,13 @@ def build(
     if arch and backend != "cuda":
         raise UserError("--arch is only for the CUDA back end", "add --backend cuda")
     choice("backend", backend, builder.BACKENDS)
-    built = builder.build(Project.find(config), backend, force=force, arch=comma_list(arch))
+    built = builder.build(project, backend, force=force, arch=comma_list(arch))
     fields = {"path": built.path, "rebuilt": built.rebuilt, "architectures": built.architectures}
     show_result(built.describe(), fields, json=json)
 
 
 @task(
+    takes=OVERRIDES,
     needs=LINUX,
     prompt="What to say to the model.",
     raw="Continue the prompt as it is, without the chat template.",
@@ -68,7 +66,7 @@ def build(
     **_RUNNING,
 )
 def generate(
-    context: Context,
+    project: Project,
     prompt: str = "",
     model: str | None = None,
     raw: bool = False,
@@ -80,13 +78,11 @@ def generate(
     backend: str = "cpu",
     threads: str | None = None,
     expert_mb: str | None = None,
-    config: str | None = None,
     json: bool = False,
     system: str | None = None,
     adapter: str | None = None,
     chat_template: str | None = None,
     python: str | None = None,
-    set: list[str] | None = None,
 ) -> None:
     """Try a prompt on a model, an adapter or a GGUF file."""
     from gpuready.engine import generate as generator
@@ -98,7 +94,6 @@ def generate(
         raise UserError("--raw has no place for a system message", "leave out --raw or --system")
     if chat_template and not adapter:
         raise UserError("--chat-template is for an adapter", "add --adapter, or leave it out")
-    project = Project.find(config, overrides=set)
     options: dict[str, Option] = {
         "tokens": whole_number("tokens", tokens),
         "seed": whole_number("seed", seed, minimum=0),
@@ -137,14 +132,13 @@ def generate(
     **_RUNNING,
 )
 def bench(
-    context: Context,
+    project: Project,
     model: str | None = None,
     quant: str | None = None,
     backend: str = "cpu",
     threads: str | None = None,
     kernels: str | None = None,
     expert_mb: str | None = None,
-    config: str | None = None,
     json: bool = False,
 ) -> None:
     """Time the engine: a prefill of 128 tokens and a decode of 64."""
@@ -154,7 +148,6 @@ def bench(
     from gpuready.engine.models import default_model
     from gpuready.telemetry.summary import describe
 
-    project = Project.find(config)
     options = {"kernels": kernels, **_resources(threads, expert_mb)}
     run = measure(*_prepare(project, model or default_model(project), quant, backend), options)
     fields = {"prefill_tok_s": run.prefills[0].tok_s, "decode_tok_s": run.decodes[0].tok_s}
@@ -162,6 +155,7 @@ def bench(
 
 
 @task(
+    takes=OVERRIDES,
     needs=LINUX,
     backend="What to test (default: cpu).",
     model="Judge on this too: a Hub name or a folder (default: engine.model), or tiny for none.",
@@ -172,7 +166,7 @@ def bench(
     html="Write the page here (default: .gpuready/regression/BACKEND.html).",
 )
 def regress(
-    context: Context,
+    project: Project,
     backend: str = "cpu",
     model: str | None = None,
     engine: str | None = None,
@@ -182,9 +176,7 @@ def regress(
     python: str | None = None,
     html: str | None = None,
     junit: str | None = None,
-    config: str | None = None,
     json: bool = False,
-    set: list[str] | None = None,
 ) -> int:
     """Does inference match PyTorch here, and is it still fast?
 
@@ -194,7 +186,7 @@ def regress(
     from gpuready.regression import session
 
     report = session.regress(
-        Project.find(config, overrides=set),
+        project,
         backend=choice("backend", backend, ("cpu", "cuda")),
         python=python,
         model=model,
@@ -208,7 +200,7 @@ def regress(
 
 
 @task(positional=["file"], file="A saved log of our engine, colibri or llama.cpp.")
-def telemetry(context: Context, file: str, config: str | None = None, json: bool = False) -> int:
+def telemetry(file: str, config: str | None = None, json: bool = False) -> int:
     """Summarise an engine's saved output."""
     from gpuready.telemetry.summary import summarise
 

@@ -2,38 +2,36 @@
 
 from __future__ import annotations
 
-from invoke.context import Context
-
 from gpuready.base import system
 from gpuready.base.errors import UserError
+from gpuready.project import Project
 from gpuready.report.output import show_result
-from gpuready.tasks.common import choice, task
+from gpuready.tasks.common import OVERRIDES, choice, task
 
 
 @task(
+    takes=OVERRIDES,
     device="The default, auto, takes a GPU if the machine has one.",
     python="Adopt this environment and add only what it lacks, instead of making one.",
     force="Make the environment anew even if it is up to date.",
 )
 def setup(
-    _: Context,
-    config: str | None = None,
+    project: Project,
     python: str | None = None,
     device: str = "auto",
     force: bool = False,
     json: bool = False,
-    set: list[str] | None = None,
 ) -> None:
     """Install the torch that suits this machine, and the training stack."""
-    from gpuready.project import Project
     from gpuready.repair.setup import set_up
 
     device = choice("device", device, ("auto", "cuda", "cpu"))
-    result = set_up(Project.find(config, overrides=set), device=device, python=python, force=force)
+    result = set_up(project, device=device, python=python, force=force)
     show_result(result.describe(), result.to_json(), json=json)
 
 
 @task(
+    takes=OVERRIDES,
     device="What torch must work on (default: cuda).",
     dry_run="Show the plan, without using the network or changing anything.",
     yes="Do not ask before changing the environment.",
@@ -45,8 +43,7 @@ def setup(
     for_driver="Plan for this driver version rather than the machine's own, such as 550.",
 )
 def fix_torch(
-    _: Context,
-    config: str | None = None,
+    project: Project,
     python: str | None = None,
     dry_run: bool = False,
     yes: bool = False,
@@ -57,14 +54,12 @@ def fix_torch(
     for_gpu: str | None = None,
     for_driver: str | None = None,
     json: bool = False,
-    set: list[str] | None = None,
     device: str = "cuda",
 ) -> int:
     """Repair a torch that does not suit the driver or the GPU, safely.
 
     It launches kernels with the new torch, and puts the old one back if they fail.
     """
-    from gpuready.project import Project
     from gpuready.repair import fix_torch as repair
 
     if undo + keep_version + bool(torch) > 1:
@@ -84,9 +79,7 @@ def fix_torch(
         for_gpu=for_gpu,
         for_driver=for_driver,
     )
-    outcome = (repair.undo if undo else repair.fix_torch)(
-        Project.find(config, overrides=set), request
-    )
+    outcome = (repair.undo if undo else repair.fix_torch)(project, request)
     show_result(outcome.text, outcome.to_json(), json=json)
     return outcome.exit_code
 

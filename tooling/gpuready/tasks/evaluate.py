@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from invoke.context import Context
-
 from gpuready.base.system import POSIX
+from gpuready.project import Project
 from gpuready.report.output import show_result
-from gpuready.tasks.common import choice, task, whole_number
+from gpuready.tasks.common import OVERRIDES, choice, task, whole_number
 from gpuready.tasks.tuning import CHAT_TEMPLATE_HELP
 
 
 @task(
+    takes=OVERRIDES,
     needs=POSIX,
     adapter="The adapter or checkpoint to judge (default: the one that `train` made).",
     device="The default, auto, takes a GPU if the machine has one.",
@@ -23,8 +23,7 @@ from gpuready.tasks.tuning import CHAT_TEMPLATE_HELP
     chat_template=CHAT_TEMPLATE_HELP,
 )
 def evaluate(
-    _: Context,
-    config: str | None = None,
+    project: Project,
     python: str | None = None,
     adapter: str | None = None,
     device: str = "auto",
@@ -34,11 +33,9 @@ def evaluate(
     json: bool = False,
     model: str | None = None,
     chat_template: str | None = None,
-    set: list[str] | None = None,
 ) -> None:
     """Is the tuned model better than its base, on the eval set?"""
     from gpuready.facts import Facts, Options
-    from gpuready.project import Project
     from gpuready.repair.setup import choose_device
     from gpuready.training import evaluate as evaluation
 
@@ -46,7 +43,6 @@ def evaluate(
         whole_number("rows", rows) if rows else evaluation.DEFAULT_ROWS,
         whole_number("tokens", tokens) if tokens else None,
     )
-    project = Project.find(config, overrides=set)
     project.require_recipe()
     device = choose_device(project, choice("device", device, ("auto", "cuda", "cpu")))
     result = evaluation.evaluate(

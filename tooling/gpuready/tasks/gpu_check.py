@@ -5,12 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from invoke.context import Context
-
 from gpuready.base.errors import UserError
 from gpuready.base.system import LINUX
+from gpuready.project import Project
 from gpuready.report.output import show_report
-from gpuready.tasks.common import choice, task, whole_number
+from gpuready.tasks.common import OVERRIDES, choice, task, whole_number
 
 if TYPE_CHECKING:
     from gpuready.findings import Report
@@ -19,30 +18,28 @@ _LONGEST_SOAK = 24 * 3600
 
 
 @task(
+    takes=OVERRIDES,
     needs=LINUX,
     device="What to test (default: cuda).",
     seconds="How long to keep the load on (default: 30, or 1 on the CPU).",
 )
 def gpu_check(
-    _: Context,
-    config: str | None = None,
+    project: Project,
     python: str | None = None,
     device: str = "cuda",
     json: bool = False,
     markdown: bool = False,
     junit: str | None = None,
     seconds: str | None = None,
-    set: list[str] | None = None,
 ) -> int:
     """Is this machine a lemon? Tests each GPU under load."""
     from gpuready.checks.gpu_check.report import run_gpu_check
-    from gpuready.project import Project
 
     load = None if seconds is None else whole_number("seconds", str(seconds))
     if load and load > _LONGEST_SOAK:
         raise UserError(f"--seconds cannot be {load}", f"use at most {_LONGEST_SOAK}, a day")
     device = choice("device", device, ("cuda", "cpu"))
-    report = run_gpu_check(Project.find(config, overrides=set), python, device, load)
+    report = run_gpu_check(project, python, device, load)
     return show_report(report, json=json, markdown=markdown, junit=junit)
 
 
@@ -52,23 +49,21 @@ def gpu_check(
     out="The folder for the JSON record and the Markdown table (default: .gpuready/hardware).",
 )
 def hardware(
-    _: Context,
-    config: str | None = None,
+    project: Project,
     python: str | None = None,
     device: str = "cuda",
     out: str | None = None,
     json: bool = False,
 ) -> int:
     """Test gpuready itself on this GPU, offline, with generated models."""
-    return show_report(hardware_report(config, python, device, out), json=json)
+    return show_report(hardware_report(project, python, device, out), json=json)
 
 
-def hardware_report(config: str | None, python: str | None, device: str, out: str | None) -> Report:
+def hardware_report(project: Project, python: str | None, device: str, out: str | None) -> Report:
     from gpuready.hardware.session import run_hardware
-    from gpuready.project import Project
 
     device, folder = choice("device", device, ("cuda", "cpu")), out and Path(out).expanduser()
-    return run_hardware(Project.find(config), python, device, folder or None)
+    return run_hardware(project, python, device, folder or None)
 
 
 TASKS = (gpu_check, hardware)

@@ -7,31 +7,28 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from invoke.context import Context
-
 from gpuready.base.errors import UserError
 from gpuready.base.system import POSIX
+from gpuready.project import Project
 from gpuready.report.output import show_report
-from gpuready.tasks.common import task
+from gpuready.tasks.common import WHOSE_CONFIG, task
 
 _CONFIG = "The run's own file, so that the remedy is in its keys."
 
 
 @task(
+    takes=WHOSE_CONFIG,
     words="files",
     config=_CONFIG,
     here="This is the machine that failed, although the log does not name it: check it too.",
 )
 def diagnose(
-    _: Context,
-    config: str | None = None,
+    project: Project | None = None,
     python: str | None = None,
     here: bool = False,
     json: bool = False,
     markdown: bool = False,
     junit: str | None = None,
-    trainer: str | None = None,
-    method: str | None = None,
     *,
     files: Sequence[str] = (),
 ) -> int:
@@ -41,15 +38,14 @@ def diagnose(
     """
     from gpuready.diagnosis import report
     from gpuready.diagnosis.sources import read_logs
-    from gpuready.project import Project
 
-    project = Project.find(config, trainer, method) if config else None
     context = report.Context(project, python, here or None)
     found = report.diagnose(read_logs(files), context)
     return show_report(found, json=json, markdown=markdown, junit=junit)
 
 
 @task(
+    takes=WHOSE_CONFIG,
     words="command",
     needs=POSIX,
     config=_CONFIG,
@@ -59,16 +55,13 @@ def diagnose(
     on_exit="A shell command to run at the end, unless Ctrl-C ended it. GPUREADY_CAUSE says why.",
 )
 def watch(
-    _: Context,
-    config: str | None = None,
+    project: Project | None = None,
     python: str | None = None,
     log: str | None = None,
     stall_minutes: str | None = None,
     keep_going: bool = False,
     on_exit: str | None = None,
     json: bool = False,
-    trainer: str | None = None,
-    method: str | None = None,
     *,
     command: Sequence[str] = (),
 ) -> int:
@@ -76,13 +69,12 @@ def watch(
     assert sys.platform != "win32"
     from gpuready.diagnosis import report
     from gpuready.diagnosis import watch as watching
-    from gpuready.project import Project
 
     if not command:
         raise UserError("watch needs a command", "put it last, after --")
     return watching.watch(
         command,
-        report.Context(Project.find(config, trainer, method) if config else None, python),
+        report.Context(project, python),
         log=Path(log).expanduser() if log else None,
         stall_minutes=None if stall_minutes is None else _minutes(stall_minutes),
         keep_going=keep_going,

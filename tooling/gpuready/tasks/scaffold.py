@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from invoke.context import Context
-
 from gpuready.base import system
 from gpuready.report.output import show_result
 from gpuready.tasks.common import column_mapping, task
@@ -19,7 +17,6 @@ from gpuready.tasks.common import column_mapping, task
     columns="Which field of that data holds what, such as prompt=question,completion=answer.",
 )
 def init(
-    _: Context,
     config: str | None = None,
     model: str | None = None,
     data: list[str] | None = None,

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from invoke.context import Context
-
 from gpuready.base import console, system
 from gpuready.base.system import POSIX
+from gpuready.project import Project
 from gpuready.report.output import show_report, show_result
 from gpuready.tasks import torchrun
-from gpuready.tasks.common import choice, comma_list, task, whole_number
+from gpuready.tasks.common import ANY_CONFIG, OVERRIDES, choice, comma_list, task, whole_number
 
 CHAT_TEMPLATE_HELP = (
     "For an adapter whose prompt format is unknown: base, recipe, chatml, llama3, zephyr, a Jinja"
@@ -19,6 +18,7 @@ CHAT_TEMPLATE_HELP = (
 
 
 @task(
+    takes=ANY_CONFIG,
     needs=POSIX,
     device="What to train on (default: cuda).",
     max_steps="Stop after this many optimizer steps, whatever the recipe's epochs.",
@@ -27,23 +27,18 @@ CHAT_TEMPLATE_HELP = (
     **torchrun.HELP,
 )
 def train(
-    _: Context,
-    config: str | None = None,
+    project: Project,
     python: str | None = None,
     device: str = "cuda",
     max_steps: str | None = None,
     resume: bool = False,
     ignore: str | None = None,
     json: bool = False,
-    trainer: str | None = None,
-    method: str | None = None,
-    set: list[str] | None = None,
     **cluster: str | None,
 ) -> int:
     """Fine-tune with LoRA or QLoRA, after a passing preflight."""
     from gpuready.checks.preflight import run_preflight
     from gpuready.facts import Facts, Options
-    from gpuready.project import Project
     from gpuready.report.terminal import describe
     from gpuready.training import train as training
     from gpuready.workflow.start import judged_run, require_our_trainer
@@ -56,7 +51,7 @@ def train(
         max_steps=whole_number("max-steps", max_steps) if max_steps else None,
         estimates_time=False,
     )
-    facts = Facts(Project.find(config, trainer, method, set), options)
+    facts = Facts(project, options)
     require_our_trainer(facts)
     system.outlive_terminal()
     console.say(f"Plan: {facts.plan.describe()}.\nRunning the preflight...")
@@ -73,6 +68,7 @@ def train(
 
 
 @task(
+    takes=OVERRIDES,
     model="The base model, as a Hub name or a folder (default: the adapter's, or the recipe's).",
     adapter="The adapter to merge in. Without it, the base model is exported.",
     quant="The GGUF file's type: f32, f16, bf16, q8_0 or q4_0 (default: engine.quant).",
@@ -81,8 +77,7 @@ def train(
     chat_template=CHAT_TEMPLATE_HELP,
 )
 def export(
-    _: Context,
-    config: str | None = None,
+    project: Project,
     python: str | None = None,
     model: str | None = None,
     adapter: str | None = None,
@@ -91,16 +86,13 @@ def export(
     json: bool = False,
     dtype: str | None = None,
     chat_template: str | None = None,
-    set: list[str] | None = None,
 ) -> None:
     """Merge an adapter into its model, as safetensors and GGUF."""
     from gpuready.engine.convert import QUANTS
     from gpuready.engine.models import default_quant
-    from gpuready.project import Project
     from gpuready.training import export as exporting
     from gpuready.training.tuned import open_tuned
 
-    project = Project.find(config, overrides=set)
     quant = choice("quant", quant or default_quant(project), QUANTS)
     folder = Path(adapter).expanduser().absolute() if adapter else None
     result = exporting.export(
