@@ -5,6 +5,7 @@ import time
 import pytest
 
 from gpuready.base.process import Finished
+from gpuready.catalog import speeds
 from gpuready.catalog.speeds import SOUND_CARDS, sound_card
 from gpuready.checks.gpu_check import host, measure, readings, speed
 from gpuready.checks.gpu_check.measure import Device
@@ -151,9 +152,16 @@ def test_keep_it_or_give_it_back(gpu_check, gpu, raised, recommendation):
 def test_an_unknown_card_gets_its_figures_and_no_verdict_on_speed(gpu_check):
     result = gpu_check({"name": "NVIDIA X1", "tflops": 3, "deaf": 1})
     (device,) = result.json["devices"]
-    assert (result.code, device["tflops"], device["temperature"]) == (0, 3, 70)
+    assert (result.code, device["tflops"], device["temperature"]) == (3, 3, 70)
     assert (result.check("gpu.speed")["status"], result.check("gpu.xid")["status"]) == ("skip",) * 2
-    assert "no verdict on its speed" in result.json["summary"]
+    assert (result.json["verdict"], result.json["recommendation"]) == ("unproven", None)
+
+
+def test_a_card_that_is_judged_on_bandwidth_alone_is_unproven(gpu_check, monkeypatch):
+    cards = [card._replace(tflops=None) for card in speeds.SOUND_CARDS]
+    monkeypatch.setattr(speeds, "SOUND_CARDS", cards)
+    assert gpu_check({}).code == 3
+    assert gpu_check({"bandwidth": 100}).json["recommendation"] == "give-back"
 
 
 def test_a_narrow_slot_is_one_finding(gpu_check):

@@ -190,7 +190,6 @@ CASES = {
     "zero from the start": (losses(0.0, 0.0, 0.0, norm=0.0) + FINISHED, "data.truncated"),
     "zero in GRPO": (losses(0.0, -0.0, 0.0, norm=0.4) + FINISHED, None),
     "a loss too small to print": (losses(0.1, 0.001, 0.0, 0.0, 0.0, norm=0.0) + FINISHED, None),
-    "an eval loss of NaN": (TRAINING + "{'eval_loss': nan}\n" * 3 + FINISHED, None),
     "an Xid behind an unknown error": (crash("ValueError: odd") + "Xid 79\n", "gpu.unhealthy"),
     "an earlier run in the same file": (
         crash(OOM) + "gpuready watch on a: python train.py\n" + TRAINING,

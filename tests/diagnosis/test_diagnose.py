@@ -36,6 +36,29 @@ def test_the_verdict_and_the_exit_code(diagnose, text, ending):
     assert (result.code, result.json["verdict"], result.json["cause"]) == ending
 
 
+NAN, SOUND = "{'eval_loss': nan, 'epoch': 0.5}\n", "{'eval_loss': 1.5, 'epoch': 0.9}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (TRAINING + NAN + FINISHED, "run.diverged"),
+        (TRAINING + FINISHED + "  eval_loss    =   nan\n", "run.diverged"),
+        (
+            TRAINING + "{'eval_chat_loss': 'nan'}\n{'eval_code_loss': '1'}\n" + FINISHED,
+            "run.diverged",
+        ),
+        (TRAINING + "Validation loss: nan\n" + FINISHED, "run.diverged"),
+        (TRAINING + NAN + SOUND + FINISHED, None),
+        (NAN + TRAINING * 400 + SOUND + TRAINING * 5000 + FINISHED, None),
+        (TRAINING + NAN + crash(OOM), "run.out-of-memory"),
+    ],
+    ids=range(7),
+)
+def test_a_run_whose_last_eval_loss_is_nan_is_not_healthy(diagnose, text, cause):
+    assert diagnose(text, "--json").json["cause"] == cause
+
+
 def test_the_report_shows_the_line_and_what_followed(diagnose):
     shown = " ".join(diagnose(crash(OOM, 3) + TIMEOUT).out.split())
     assert "Cause, at run.log:4 on rank 3: torch.OutOfMemoryError" in shown

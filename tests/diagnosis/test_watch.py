@@ -147,6 +147,21 @@ def test_silent_work_is_no_stall_and_without_the_flag_a_stall_only_warns(watch, 
 
 
 @pytest.mark.parametrize(
+    ("script", "use", "cause"),
+    [("import time; time.sleep(60)", 0, "run.stalled"), ("import time; time.sleep(1.5)", 100, ""),
+     ("import os; os.system('sleep 1.5')", 0, "")],
+)  # fmt: skip
+def test_with_a_hook_only_a_run_that_is_wholly_still_is_ended(
+    watch, machine, monkeypatch, script, use, cause
+):
+    machine.gpus({"utilization": use})
+    monkeypatch.setattr(supervisor, "_IDLE_MINUTES", 0.01)
+    monkeypatch.setattr(supervisor, "_DORMANT_MINUTES", 0.01)
+    watch(script, *ON_EXIT)
+    assert hooked()[0] == cause
+
+
+@pytest.mark.parametrize(
     ("readings", "works"),
     [([(100, 120), (100, 122)], False), ([(0, 70), (0, 110)], False), ([(100, 600)] * 2, True),
      ([(100, 250), (100, 300)], True), ([(100, 120), (60, 120)], True)],

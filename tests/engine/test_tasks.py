@@ -1,3 +1,4 @@
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,7 @@ from engine.support import json_of
 from gpuready.base.errors import UserError
 from gpuready.engine.generate import TextStream, encode_prompt
 from gpuready.model.tokenizer import Tokenizer
+from gpuready.tasks.engine import _redacting_printer
 
 GENERATE = ("generate", "--model", "tiny", "--tokens", "12", "--prompt")
 
@@ -46,6 +48,14 @@ def test_text_streams_in_whole_characters_and_hides_the_end_token(tiny):
         stream.add(token)
     stream.flush()
     assert pieces == ["é", " ", "日", "本"]
+
+
+@pytest.mark.parametrize("key", ["hf_aB3dE5gH7jK9mN1pQ2sT4vW6yZ8bC0eF2h", "0123456789abcdef" * 2])
+def test_a_key_that_comes_in_pieces_is_not_shown(capsys, key):
+    show = _redacting_printer(sys.stdout)
+    for piece in f"api_key = '{key}' 日本":
+        show(piece)
+    assert capsys.readouterr().out == "api_key = 'REDACTED' 日本"
 
 
 def test_a_prompt_that_ends_in_byte_tokens_does_not_garble_what_follows():

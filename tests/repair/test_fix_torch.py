@@ -7,6 +7,7 @@ import shlex
 import shutil
 import signal
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from gpuready.repair.transaction import Transaction
 from standins.wheels import (
     TURING_TO_BLACKWELL,
     companion,
+    library,
     nvidia_wheels,
     stack_wheels,
     torch_wheels,
@@ -44,7 +46,7 @@ def broken(environment):
 
 @pytest.mark.parametrize("warm_pip", [True, pytest.param(False, marks=SLOW)], indirect=True)
 def test_a_repair_moves_everything_is_proven_and_can_be_undone(
-    fix, gpuready, environment, index, broken
+    fix, gpuready, environment, index, broken, small_project
 ):
     index.publish(companion("torchvision", "0.20.1+cu121", ["torch==2.5.1"]), at="whl/cu121")
     index.publish(*stack_wheels())
@@ -216,6 +218,43 @@ def test_wheels_that_others_need_stay(fix, environment, broken):
         wheel("boost", "1.0", requires=["nvidia-nvjitlink-cu13"]), wheel("nvidia-cuda-nvcc", "13.0")
     )
     assert fix("--yes").json["remove"] == ["nvidia-cusparse-cu13", "nvidia-nccl-cu13"]
+
+
+def test_an_extension_that_no_longer_loads_is_no_success(fix, environment, index, broken):
+    def extension(name, symbol):
+        source = f"void {symbol}(void); void use(void) {{ {symbol}(); }}"
+        torch = (("libtorch.so", library("libtorch.so")),)
+        return wheel(name, "2.8+cu13", {f"{name}/_C.so": library("_C.so", source, torch)})
+
+    environment.install(
+        extension("flash_attn", "nccl13"), extension("fine", "sparse"), extension("dead", "never")
+    )
+    result = fix("--yes")
+    assert (result.code, result.json["broken"]) == (1, ["flash-attn"])
+    assert "Repaired" not in result.err
+    assert "uninstall flash-attn" in result.json["fix"]
+    assert "--no-binary flash-attn flash-attn==2.8`" in result.json["fix"]
+
+
+def test_trl_without_our_recipe_gets_a_torch_that_can_resume(fix, environment, broken):
+    environment.install(*stack_wheels())
+    assert fix("--dry-run").json["torch"] == "2.6.0+cu124"
+
+
+def test_pips_constraints_hold_where_they_can(fix, environment, index, broken, monkeypatch):
+    index.publish(torch_wheels("2.5.1+cu121", requires=["sympy"])[0], at="whl/cu121")
+    index.publish(wheel("sympy", "1.0"), wheel("sympy", "2.0"))
+    Path("pins.txt").write_text("sympy<2")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(Path("pins.txt").absolute()))
+    assert "sympy==1.0" in fix("--yes").json["install"]
+
+
+def test_the_index_that_uv_is_given_is_used(fix, index, broken, monkeypatch):
+    monkeypatch.setenv("UV_DEFAULT_INDEX", f"mirror={index.url}/default")
+    Path("pip.conf").write_text(f"[global]\nindex-url = {index.url}/gone")
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(Path("pip.conf").absolute()))
+    monkeypatch.delenv("PIP_INDEX_URL")
+    assert fix("--yes").code == 0
 
 
 def test_two_repairs_cannot_run_at_once(fix, environment, broken):

@@ -118,7 +118,6 @@ def test_everything_that_must_move_with_torch_does():
             transformers="5.27.1",
             peft="0.22.0",
             vllm="1",
-            flash_attn="2",
         ),
         spare={"nvidia-cublas": 13, "nvidia-nccl-cu12": 12},
         demands_on_torch={"vllm": Requirement("torch==9.0")},
@@ -129,7 +128,7 @@ def test_everything_that_must_move_with_torch_does():
         "peft==0.22.0", "setuptools",
     ]  # fmt: skip
     assert made.remove == ("nvidia-cublas",)
-    assert all(word in " ".join(made.costs) for word in ("pickled", "flash-attn", "vllm"))
+    assert all(word in " ".join(made.costs) for word in ("pickled", "vllm"))
     assert "--keep-version would install 2.14.1+cu126" in plan().notes[0]
     assert "peft==0.21.3" in plan(installed=installed, python=(3, 10)).install
 
@@ -182,6 +181,20 @@ def test_the_build_is_one_that_installed_packages_accept(installed, build, note,
     assert any(line.startswith("transformers") for line in made.requirements) == moves_stack
     forbidden = installed.demands_on_torch.get(installed.trainer)
     assert not forbidden or all(b.version in forbidden.specifier for b in made.substitutes)
+
+
+@pytest.mark.parametrize(
+    ("transformers", "options", "build"),
+    [
+        ("5.6.0", {}, "2.6.0+cu124"),
+        ("5.6.0", {"driver_cuda": (11, 8)}, "2.6.0+cu118"),
+        ("4.51.3", {}, "2.5.1+cu121"),
+        ("5.6.0", {"preferences": Preferences(torch="2.5.1")}, "2.5.1+cu121"),
+    ],
+)
+def test_another_trainer_can_still_resume(transformers, options, build):
+    installed = replace(having(transformers=transformers), resumer="llamafactory")
+    assert str(plan(installed=installed, **options).build) == build
 
 
 def test_a_trainer_is_broken_only_when_asked():

@@ -144,3 +144,14 @@ def test_a_journal_of_version_1_opens_and_a_later_one_is_refused(transaction, en
     assert {path.name: path.read_text() for path in environment.site.glob("*.py")} == {
         "b.py": "old"
     }
+
+
+def test_every_repair_can_be_undone_back_to_the_first_state(transaction, environment):
+    states = []
+    for text in ("first", "second", "third"):
+        write(environment.site, {"a/__init__.py": text})
+        states.append(environment.snapshot())
+        repair(transaction)
+    for state in reversed(states):
+        transaction.undo()
+        assert environment.snapshot() == state

@@ -242,6 +242,7 @@ def test_a_report_keeps_its_commands_pasteable_and_its_page_clean():
     report = Report("regress", "failed", 1, "", (finding,))
     assert isinstance(redact_all(report).checks[0].fix, Command)
     assert "hunter2" not in html.render(report)
+    assert "hunter2" not in str(report.to_json())
 
 
 @pytest.mark.parametrize("flags", [(), ("--json",), ("--markdown",)], ids=str)

@@ -69,9 +69,11 @@ def _run(session: nox.Session, task: str, work: Callable[[dict[str, Any]], Repor
 
 def _parse(name: str, arguments: list[str]) -> dict[str, Any]:
     try:
-        (task,) = Parser(collection().to_contexts()).parse_argv([name, *arguments])
+        (task,) = parsed = Parser(collection().to_contexts()).parse_argv([name, *arguments])
     except (ParseError, ValueError) as error:
         raise UserError(str(error), f"see `invoke {name} --help` for the flags") from error
+    if parsed.remainder:
+        raise UserError(f"{name} takes no words after a second --: {parsed.remainder}", "remove it")
     if name == "regress" and task.args["backend"].got_value:
         raise UserError(
             "the session's name chooses the back end, not --backend",

@@ -124,15 +124,6 @@ def run(
     )
 
 
-def start(command: Sequence[Argument], relay: Relay) -> subprocess.Popen[bytes]:
-    """A user's own command, with our stdin and environment, in a process group of its own."""
-    env = {"PYTHONUNBUFFERED": "1", **os.environ}  # or a pipe would hold its lines back
-    with _starting(command), relay.channels() as (stdout, stderr):
-        return subprocess.Popen(
-            command, env=env, stdout=stdout, stderr=stderr, close_fds=False, start_new_session=True
-        )
-
-
 @contextlib.contextmanager
 def _starting(command: Sequence[Argument]) -> Iterator[None]:
     try:

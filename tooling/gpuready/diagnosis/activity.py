@@ -29,6 +29,7 @@ class Activity:
     def __init__(self) -> None:
         self._time, self._traffic = time.monotonic(), _traffic()
         self._usage: dict[psutil.Process, _Usage] = {}
+        self.spinning = False  # whether a GPU was fully busy, if only with waiting
 
     def worked(
         self,
@@ -53,10 +54,12 @@ class Activity:
         ]
         cpu, read, written, memory = map(sum, zip(*changes, _Usage(), strict=True))
         # A rank that waits in a collective keeps both its GPU and a core fully busy.
-        spinning = any((samples[-1]["utilization"] or 0) >= _PINNED for samples in gpus if samples)
+        self.spinning = any(
+            (samples[-1]["utilization"] or 0) >= _PINNED for samples in gpus if samples
+        )
         return (
             any(map(_computes, gpus))
-            or (cpu >= _CPU_SECONDS * seconds and not spinning)
+            or (cpu >= _CPU_SECONDS * seconds and not self.spinning)
             or memory >= _MEMORY_CHANGE
             or read >= _READ_BYTES * seconds
             or written >= _WRITTEN_BYTES * seconds

@@ -30,6 +30,13 @@ _CUT_SHORT = Signature(
     "if it is no longer running, it was killed from outside or its machine went down: diagnose"
     " its stderr, the scheduler's log and `dmesg` too",
 )
+_NAN_EVALUATION = Signature(
+    "run.diverged",
+    "the last eval loss is NaN",
+    (),
+    "if the model still answers well, some eval rows have no trained token, so raise"
+    " {max_seq_length} or remove those rows; if not, lower the learning rate and avoid fp16",
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ class Context:
 
 
 def diagnose(logs: Sequence[Log], context: Context) -> Report:
-    diagnosis = find_cause(logs) or _cut_short(logs)
+    diagnosis = find_cause(logs) or _cut_short(logs) or _nan_evaluation(logs)
     if diagnosis is None:
         return _no_failure(logs)
     root, code = diagnosis.root, diagnosis.code
@@ -91,6 +98,11 @@ def _cut_short(logs: Sequence[Log]) -> Diagnosis | None:
         return None
     log = next(filter(stopped_short, logs), None)
     return Diagnosis(noted(log, log.last, _CUT_SHORT)) if log and log.last else None
+
+
+def _nan_evaluation(logs: Sequence[Log]) -> Diagnosis | None:
+    lines = ((log, line) for log in logs for line in log.losses.nan_evaluations.values())
+    return next((Diagnosis(noted(log, line, _NAN_EVALUATION)) for log, line in lines), None)
 
 
 def _no_failure(logs: Sequence[Log]) -> Report:

@@ -34,6 +34,8 @@ _MULTIPLEXERS = _programs(r"tmux:?|SCREEN|screen")
 _HOSTS = _programs(r"jupyter-(?:lab|notebook|server)|sshd:?|raylet|gcs_server|ray::IDLE")
 _FILTERS = _programs(r"tee|grep(?!.* -(?:\w*[qm]|-quiet|-max))")  # `grep -q` waits for a line
 _POLLING = _programs(r"nvidia-smi|gpustat|sleep")
+# A run that waits for these may be queued, or working where we cannot see it.
+_WAITING = _programs(r"sleep \d\S*|ssh|srun|sbatch|salloc|docker|podman|kubectl|ray job|sky")
 _SHELL = re.compile(r"(?:.*/|-)?(?:ba|da|z|k|fi|a)?sh")
 _LAUNCHERS = _programs(
     r"torchrun|torch\.distributed\.(?:run|launch)|accelerate launch|accelerate-launch",
@@ -78,6 +80,10 @@ def _is_shell(member: Member) -> bool:
 def may_only_poll(member: Member) -> bool:
     """As the parts of `while sleep 1; do nvidia-smi; done` do, with CPU time that is no work."""
     return _is_shell(member) or bool(_POLLING.match(member.command))
+
+
+def waits_on_purpose(member: Member) -> bool:
+    return bool(_WAITING.match(member.command))
 
 
 def all_but_terminals(members: Iterable[Member]) -> Iterator[Member]:

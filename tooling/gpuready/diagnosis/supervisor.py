@@ -28,6 +28,7 @@ assert sys.platform != "win32"
 NAN_STEPS = 20
 _SAMPLE_SECONDS = 2.0
 _IDLE_MINUTES = 15  # without --stall-minutes
+_DORMANT_MINUTES = 60  # then a run that shows no sign of life is ended for the sake of --on-exit
 _LONGEST_WINDOW = 60.0  # seconds over which work is judged
 _SOONEST_LOOK, _LATEST_LOOK = 0.1, 5.0  # seconds between looks, which grow as the run goes on
 # How long no worker must be seen, without and with other processes: a shell may be starting one.
@@ -60,9 +61,12 @@ def doing_without(part: str, relay: Relay) -> Iterator[None]:
 
 
 class Supervisor:
-    def __init__(self, relay: Relay, *, stall_minutes: float | None, keep_going: bool):
+    def __init__(
+        self, relay: Relay, *, stall_minutes: float | None, keep_going: bool, has_hook: bool
+    ):
         self.gpus, self.redirected = GpuHistory(relay.note), Redirected(relay.path)
         self._relay, self._stall_minutes, self._keep_going = relay, stall_minutes, keep_going
+        self._ends_dormant = has_hook and not stall_minutes
         self._minutes = stall_minutes or _IDLE_MINUTES
         self._window = min(_LONGEST_WINDOW, self._minutes * 60 / 4)
         self._tree, self._output = ProcessTree(), Progress()
@@ -71,7 +75,7 @@ class Supervisor:
         self._said: set[str] = set()
         self._background: dict[int, str] = {}  # workers that outlived the command, by process id
         self._activity: Activity | None = Activity()
-        self._still = self._printed = self._steps_in_foreground = 0
+        self._still = self._dormant = self._printed = self._steps_in_foreground = 0
         relay.listener = self._output.feed
 
     @contextlib.contextmanager
@@ -184,6 +188,11 @@ class Supervisor:
                 idle = self._is_idle(workers if ended else list(walk(members)))
                 if idle and (stalled := self._on_idle(workers)) is not None:
                     return stalled
+                if self._ends_dormant and self._dormant * self._window >= _DORMANT_MINUTES * 60:
+                    silence = f"no output and no work for {_DORMANT_MINUTES:g} minutes"
+                    self._relay.note(f"the run was ended after {silence}", "run.stalled")
+                    self._stop()
+                    return True
             pause = min(max((now - began) / 10, _SOONEST_LOOK), _LATEST_LOOK)
             self._tree.wait(min(pause, judged + self._window - now))
 
@@ -238,6 +247,8 @@ class Supervisor:
                 self._activity = activity
         alive = worked or printed != self._printed or self._relay.is_held_up()
         self._still, self._printed = 0 if alive else self._still + 1, printed
+        in_doubt = (activity and activity.spinning) or any(map(roles.waits_on_purpose, members))
+        self._dormant = 0 if alive or in_doubt else self._dormant + 1
         needed = math.ceil(self._minutes * 60 / self._window)
         return self._still == needed or (self._still > needed and code is not None)
 
@@ -245,7 +256,7 @@ class Supervisor:
         """Whether it has stalled, or None if we go on waiting."""
         silence = f"no output and no work for {self._minutes:g} minutes"
         if self._tree.returncode is None and not self._stall_minutes:
-            self._relay.note(f"WARNING {silence}; with --stall-minutes we would end the run")
+            self._relay.note(f"WARNING {silence}; with --stall-minutes we would end the run now")
             return None
         if stalled := not self._only_helpers_idle():
             action = "ended" if self._stall_minutes else "given up"

@@ -51,7 +51,9 @@ def watch(
     ) as relay:
         if log and relay.path != log:
             relay.show(f"warning: another run is writing {log}, so this one's log is {relay.path}")
-        run = Supervisor(relay, stall_minutes=stall_minutes, keep_going=keep_going)
+        run = Supervisor(
+            relay, stall_minutes=stall_minutes, keep_going=keep_going, has_hook=bool(hook)
+        )
         with _on_hang_up(lambda *_: None):
             with run.passing_signals():
                 ending, ended = run.run(command), time.monotonic()

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from gpuready.base.commands import short_path
 from gpuready.base.errors import EXIT_OK, EXIT_UNPROVEN
+from gpuready.base.redaction import redact_all
 
 REPORT_SCHEMA = 1
 
@@ -119,7 +120,7 @@ class Report:
         return self.exit_code not in (EXIT_OK, EXIT_UNPROVEN)
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        fields = {
             "schema": REPORT_SCHEMA,
             "verdict": self.verdict,
             "exit_code": self.exit_code,
@@ -129,3 +130,4 @@ class Report:
             **self.extra,
             "checks": [finding.to_json() for finding in self.checks],
         }
+        return redact_all(fields)

@@ -17,7 +17,6 @@ from gpuready.base.commands import short_path
 from gpuready.base.console import plural, say
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_OK, UserError
 from gpuready.base.files import atomic_write, locked
-from gpuready.base.redaction import redact
 from gpuready.base.version import __version__
 from gpuready.checks.framework import Check, run_checks
 from gpuready.findings import Finding, Report, passed
@@ -116,7 +115,7 @@ def _report(
     machine = [gpu.name for gpu in workspace.gpus] or [system.processor_name()]
     commands = {
         name: {"exit_code": output.finished.returncode, "output": output.json}
-        | ({} if output.finished.ok else {"stderr": redact(output.finished.tail(40))})
+        | ({} if output.finished.ok else {"stderr": output.finished.tail(40)})
         for name, output in workspace.outputs.items()
     }
     return Report(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
@@ -17,9 +18,12 @@ from gpuready.checks.preflight import MACHINE_FAMILIES, first_fault
 from gpuready.facts import Facts, Options
 from gpuready.findings import Finding
 from gpuready.machine.driver import Driver, read_driver
+from gpuready.machine.environment import Environment
+from gpuready.machine.packages import Package
 from gpuready.project import Project
 from gpuready.repair.apply import Applied, apply_plan, is_protected
 from gpuready.repair.describe import describe_plan
+from gpuready.repair.extensions import find_extensions, loadable, remedy
 from gpuready.repair.lockfiles import lock_warnings
 from gpuready.repair.plan import Plan, Preferences, beyond_wheels, make_plan
 from gpuready.repair.survey import survey_environment, survey_machine
@@ -51,6 +55,7 @@ class Outcome:
     remove: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     rolled_back: bool = False
+    broken: tuple[str, ...] = ()  # compiled extensions that the new torch cannot load
 
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "text"}
@@ -89,6 +94,8 @@ def undo(project: Project, request: Request) -> Outcome:
             )
         transaction.undo()
     text = f"Restored the environment as it was before the repair, {reason}."
+    if transaction.last_repair():
+        text += " Run this again to undo the repair before it."
     return Outcome("reinstall", reason, text, torch=journal.torch_before, rolled_back=True)
 
 
@@ -142,13 +149,15 @@ class _Repair:
             return Outcome(
                 "none", plan.reason, f"Nothing to do: {plan.reason}{proof}.", torch=str(plan.build)
             )
-        plan = self._with_lock_warnings(plan, facts)
+        extensions = find_extensions(facts.environment) if plan.fetch_torch else {}
+        plan = self._with_costs(plan, facts, {package.name for package in extensions.values()})
         description = describe_plan(plan, installed)
         if self.request.dry_run:
             return _outcome(plan, description)
         say(description)
         self._confirm()
         self.python = str(facts.interpreter.executable)
+        working = loadable(facts.interpreter, extensions)
         applied = apply_plan(
             plan,
             facts.environment,
@@ -158,12 +167,17 @@ class _Repair:
             verify=self._verify,
             keep_for_undo=True,
         )
-        return self._conclude(applied, facts, transaction)
+        lost = filter(Path.exists, working - loadable(facts.interpreter, working))
+        # The repair may have installed another version of the package.
+        now = Environment(facts.interpreter).packages
+        broken = [now[name] for name in sorted({extensions[file].name for file in lost})]
+        return self._conclude(applied, facts, transaction, broken)
 
-    def _with_lock_warnings(self, plan: Plan, facts: Facts) -> Plan:
+    def _with_costs(self, plan: Plan, facts: Facts, extensions: set[str]) -> Plan:
         if not (plan.build and plan.fetch_torch):
             return plan
-        warnings = lock_warnings([self.project.root, facts.interpreter.prefix.parent], plan.build)
+        warnings = [f"{name} is compiled, and may need rebuilding." for name in sorted(extensions)]
+        warnings += lock_warnings([self.project.root, facts.interpreter.prefix.parent], plan.build)
         return replace(plan, costs=(*plan.costs, *warnings))
 
     def _confirm(self) -> None:
@@ -183,7 +197,9 @@ class _Repair:
             self.facts(quick=False, device="cpu")
         )
 
-    def _conclude(self, applied: Applied, facts: Facts, transaction: Transaction) -> Outcome:
+    def _conclude(
+        self, applied: Applied, facts: Facts, transaction: Transaction, broken: list[Package]
+    ) -> Outcome:
         staged, failure = applied.staged, applied.failure
         outcome = replace(
             _outcome(staged.plan, ""),
@@ -208,12 +224,19 @@ class _Repair:
             else "imports, and its files suit the GPU; no GPU kernel was launched"
         )
         on_cpu = () if facts.on_gpu else ("--device", "cpu")
+        state = f"torch {staged.plan.build} {'runs on the CPU' if on_cpu else proof}"
+        first, last = f"Repaired: {state}.", f"Next: {facts.commands.ours('preflight', *on_cpu)}"
+        if names := tuple(package.name for package in broken):
+            fix = "; ".join(remedy(facts.interpreter, package) for package in broken)
+            first = f"Not finished: {state}, but it cannot load {', '.join(names)}."
+            last = f"fix: {fix}"
+            outcome = replace(outcome, exit_code=EXIT_BLOCKED, fix=fix, broken=names)
         lines = [
-            f"Repaired: torch {staged.plan.build} {'runs on the CPU' if on_cpu else proof}.",
+            first,
             f"To go back: {facts.commands.ours('fix-torch', '--undo')}",
             f"That keeps {size(transaction.undo_size())}. To free it:"
             f" {quote(['rm', '-r', short_path(transaction.folder)])}",
-            f"Next: {facts.commands.ours('preflight', *on_cpu)}",
+            last,
         ]
         return replace(outcome, text="\n".join(lines))
 

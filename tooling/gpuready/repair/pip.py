@@ -51,12 +51,15 @@ class Pip:
             self._must("download", [*arguments, *requirements], index)
         return sorted(folder.glob("*.whl"))
 
-    def resolve(self, requirements: Sequence[str], also: str | None = None) -> list[str]:
+    def resolve(
+        self, requirements: Sequence[str], also: str | None, *, constrained: bool
+    ) -> list[str]:
         """What else must be fetched, given what is installed, as exact requirements."""
         report = self.work / "resolution.json"
         arguments = ["install", "--dry-run", "--prefer-binary", "--report", str(report)]
         extra = ["--extra-index-url", also] if also else []
-        self._must("find versions that work together", [*arguments, *extra, *requirements])
+        command = [*arguments, *extra, *requirements]
+        self._must("find versions that work together", command, constrained=constrained)
         return [
             f"{item['metadata']['name']}==={item['metadata']['version']}"
             for item in json.loads(report.read_text(encoding="utf-8"))["install"]
@@ -74,9 +77,15 @@ class Pip:
         self._must("unpack the wheels", arguments + ["--user"] * user, show=False)
 
     def _must(
-        self, doing: str, arguments: list[str], index: str | None = None, show: bool = True
+        self,
+        doing: str,
+        arguments: list[str],
+        index: str | None = None,
+        show: bool = True,
+        constrained: bool = False,
     ) -> None:
-        done = self._run(arguments, index, show=show and sys.stderr.isatty())
+        show = show and not constrained and sys.stderr.isatty()  # that try may fail harmlessly
+        done = self._run(arguments, index, show=show, constrained=constrained)
         if done.ok:
             return
         lines = [line for line in done.stderr.splitlines() if not _ROUTINE_WARNING.match(line)]
@@ -102,13 +111,16 @@ class Pip:
         index: str | None,
         *,
         show: bool = False,
+        constrained: bool = False,
         timeout: float = _LONGEST_STEP,
     ) -> process.Finished:
         # /tmp is often small, and pip holds whole wheels there.
         env: dict[str, str | None] = {"TMPDIR": str(self.work), "PIP_NO_INPUT": "1"}
-        # NGC images pin their own torch there, which rules out every other. An empty value would
-        # not override a `constraint` in pip.conf.
-        env["PIP_CONSTRAINT"] = os.devnull
+        if not constrained:  # an empty value would not override a `constraint` in pip.conf
+            env["PIP_CONSTRAINT"] = os.devnull
+        uv_index = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL")
+        if uv_index and not os.environ.get("PIP_INDEX_URL"):
+            env["PIP_INDEX_URL"] = re.sub(r"^[\w.-]+=", "", uv_index)  # uv allows NAME=URL
         if "--isolated" in arguments:
             env["PIP_CONFIG_FILE"] = os.devnull
         if index:  # pip can add sources but not drop them, so the others are pointed here too

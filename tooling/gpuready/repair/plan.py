@@ -20,14 +20,8 @@ from gpuready.repair.choice import Machine, matching, obstacle, rank, why_not
 
 WRONG_BUILD = ("torch.missing", "torch.cpu-build", "torch.driver-too-old", "torch.arch")
 WRONG_PARTS = ("torch.companion", "torch.numpy", "torch.damaged", "torch.mixed-cuda")
-_EXTENSIONS = (
-    "flash-attn",
-    "deepspeed",
-    "apex",
-    "mamba-ssm",
-    "causal-conv1d",
-    "transformer-engine",
-)
+# From this transformers on, its Trainer loads a checkpoint only with this torch or later.
+_STRICT_TRANSFORMERS, _RESUMING_TORCH = Version("4.52"), Version("2.6")
 
 
 @dataclass(frozen=True)
@@ -45,6 +39,7 @@ class Installed:
     intruders: tuple[str, ...] = ()  # those of them that have overwritten torch's
     trainer: str | None = None  # another than ours, whose stack must stay as it is
     trainer_needs: dict[str, Requirement] = field(default_factory=dict)
+    resumer: str | None = None  # a trainer whose runs resume through transformers' Trainer
 
 
 @dataclass(frozen=True)
@@ -167,6 +162,13 @@ def _replace(reason: str, machine: Machine, installed: Installed, preferences: P
     if ranked[0] != first:
         reasons = ", and ".join(_objections(first, installed).values())
         notes.append(f"{reasons}, so {ranked[0]} is chosen in place of {first}.")
+    if not preferences.torch and (able := _able_to_resume(ranked, installed)):
+        if able[0] != ranked[0]:
+            notes.append(
+                f"{installed.resumer} cannot resume a run below torch {_RESUMING_TORCH}, so"
+                f" {able[0]} is chosen in place of {ranked[0]}."
+            )
+        ranked = able
     keepable = [
         build
         for build in rank(same_version, machine, near)
@@ -198,6 +200,13 @@ def _accepted(ranked: list[Build], installed: Installed) -> list[Build]:
     return [build for build in ranked if not _objections(build, installed)] or [
         build for build in ranked if not essential & _objections(build, installed).keys()
     ]
+
+
+def _able_to_resume(ranked: list[Build], installed: Installed) -> list[Build]:
+    is_strict = installed.versions.get("transformers", _STRICT_TRANSFORMERS) >= _STRICT_TRANSFORMERS
+    if not (installed.resumer and is_strict):
+        return ranked
+    return [build for build in ranked if build.version >= _RESUMING_TORCH]
 
 
 def _trainer_forbids(nearest: Build, installed: Installed) -> Plan:
@@ -304,14 +313,11 @@ def _rejects(name: str, build: Build, installed: Installed) -> bool:
 
 def _costs(build: Build, installed: Installed, moved: set[str]) -> list[str]:
     costs = []
-    if build.version.release < (2, 6):
+    if build.version < _RESUMING_TORCH:
         costs.append(
             "Below torch 2.6, transformers refuses pickled (.bin) weights and its own Trainer"
             " checkpoints. safetensors files are not affected."
         )
-    if installed.torch:
-        found = ", ".join(name for name in _EXTENSIONS if name in installed.versions)
-        costs.append(f"Compiled extensions need rebuilding: {found or 'flash-attn and the like'}.")
     for name, demand in installed.demands_on_torch.items():
         if name not in moved and _rejects(name, build, installed):
             costs.append(

@@ -81,7 +81,8 @@ def set_up(
 def _own_environment(project: Project, device: str, preferences: Preferences, force: bool) -> Path:
     """One for each variant, shared by every task and nox session."""
     facts = Facts(project, Options(python=sys.executable, device=device, quick=True))
-    plan = _possible(make_plan(_NO_TORCH, survey_machine(facts), Installed(), preferences))
+    empty = Installed(resumer=facts.trainer.package)
+    plan = _possible(make_plan(_NO_TORCH, survey_machine(facts), empty, preferences))
     assert plan.build is not None
     variant = plan.build.torch.version.local or ("cpu" if device == "cpu" else "default")
     folder = project.root / ".nox" / variant / "train"

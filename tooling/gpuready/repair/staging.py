@@ -51,8 +51,6 @@ class Stager:
 
     def stage(self, plan: Plan, replan: Callable[[Build], Plan]) -> Staged:
         """`replan` gives the plan for a substitute."""
-        if constraints := os.environ.get("PIP_CONSTRAINT"):
-            say(f"Not applying PIP_CONSTRAINT ({constraints}): the plan chooses the versions.")
         index = None
         if plan.fetch_torch:
             plan, wheel, index = self._stage_torch(plan, replan)
@@ -62,12 +60,7 @@ class Stager:
         companions = [self._fetch_companion(plan, *item) for item in plan.companions.items()]
         say("Resolving dependencies...")
         wanted = [anchor, *map(str, companions), *plan.requirements]
-        try:
-            rest, index = self._pip.resolve(wanted), None
-        except PipFailed:
-            if index is None:
-                raise
-            rest = self._pip.resolve(wanted, also=index)
+        rest, index = self._resolve(wanted, index)
         self._unpack(companions + self._download(rest, index))
         # pip calls a package satisfied by its metadata, whatever has become of its files.
         after = self._after()
@@ -78,6 +71,23 @@ class Stager:
         }
         self._unpack(self._download([f"{p.name}==={p.version}" for p in damaged], index))
         return self._result(plan)
+
+    def _resolve(self, wanted: list[str], index: str | None) -> tuple[list[str], str | None]:
+        """Within pip's constraints if possible. NGC images pin their own torch with those."""
+        for constrained in (True, False):
+            for also in dict.fromkeys((None, index)):
+                try:
+                    rest = self._pip.resolve(wanted, also, constrained=constrained)
+                except PipFailed as error:
+                    failure = error
+                    continue
+                if not constrained:
+                    say(
+                        "pip's constraints (PIP_CONSTRAINT or pip.conf) rule out these versions, so"
+                        " they are not applied. Unset them, or a later `pip install` may undo this."
+                    )
+                return rest, also
+        raise failure
 
     def _stage_torch(
         self, plan: Plan, replan: Callable[[Build], Plan]

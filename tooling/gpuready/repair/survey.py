@@ -40,6 +40,7 @@ def survey_environment(facts: Facts) -> Installed:
     # trl is part of our own stack too, so it counts as the user's trainer only by their config.
     trainers = filter(None, (facts.trainer.package, "axolotl", "llamafactory"))
     trainer = next((name for name in trainers if name in packages), None)
+    bare_trl = "trl" if "trl" in packages and not facts.project.recipe_path else None
     spare = spare_libraries(environment)
     overwriters = {
         damage.overwritten_by.name for damage in environment.damage if damage.overwritten_by
@@ -58,6 +59,7 @@ def survey_environment(facts: Facts) -> Installed:
         intruders=tuple(sorted(overwriters & spare.keys())),
         trainer=trainer,
         trainer_needs={d.name: d for d in packages.requirements(trainer)} if trainer else {},
+        resumer=trainer or facts.trainer.package or bare_trl,
     )
 
 

@@ -40,7 +40,11 @@ class Transaction:
         self.site = interpreter.install_site
         self.folder = interpreter.repair_folder
         self._current = self.folder / "current"
-        self._last = self.folder / "last"
+
+    @property
+    def _kept(self) -> list[Path]:
+        """The repairs that can be undone, oldest first: `last`, `last-0001` and so on."""
+        return sorted(self.folder.glob("last*"))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -104,8 +108,8 @@ class Transaction:
         self._enter(Phase.DONE)
         shutil.rmtree(self._current / "work", ignore_errors=True)
         if keep_for_undo:
-            self._discard(self._last)
-            self._current.rename(self._last)
+            number = int(kept[-1].name.partition("-")[2] or 0) + 1 if (kept := self._kept) else 0
+            self._current.rename(self.folder / (f"last-{number:04}" if number else "last"))
         else:
             self._discard(self._current)
 
@@ -130,13 +134,13 @@ class Transaction:
         self._discard(self._current)
 
     def last_repair(self) -> Journal | None:
-        return self._read_journal(self._last) if self._last.exists() else None
+        return self._read_journal(kept[-1]) if (kept := self._kept) else None
 
     def undo_size(self) -> int:
-        return sum(path.lstat().st_size for path in self._last.glob("old/*"))
+        return sum(path.lstat().st_size for path in self.folder.glob("last*/old/*"))
 
     def undo(self) -> None:
-        journal = self._read_journal(self._last)
+        journal = self._read_journal(last := self._kept[-1])
         new = set(journal.new)
         gone = [
             path for path in journal.new if _is_record(path) and not (self.site / path).exists()
@@ -152,7 +156,7 @@ class Transaction:
                 " mix two installations",
                 "install the torch that you want with --torch",
             )
-        self._last.rename(self._current)
+        last.rename(self._current)
         self._enter(Phase.REMOVING)
         self.roll_back()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json as json_module
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,13 +71,9 @@ def _print(text: str) -> None:
         raise
 
 
-def _as_json(fields: Mapping[str, Any], data_fields: Collection[str] = ()) -> str:
-    plain = json_module.loads(json_module.dumps(fields, default=str))
-    return json_module.dumps(redact_all(plain, data_fields), indent=2)
-
-
 def print_json(fields: Mapping[str, Any]) -> None:
-    _print(_as_json(fields, _DATA_FIELDS))
+    plain = json_module.loads(json_module.dumps(fields, default=str))
+    _print(json_module.dumps(redact_all(plain, _DATA_FIELDS), indent=2))
 
 
 def show_result(text: str, fields: Mapping[str, Any], *, json: bool) -> None:
@@ -116,7 +112,7 @@ def as_text(
     colour: bool = False,
 ) -> str:
     if json:
-        return _as_json(report.to_json())
+        return json_module.dumps(report.to_json(), indent=2, default=str)
     if markdown:
         from gpuready.report.markdown import render
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import string
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from gpuready.base import console
 from gpuready.base.errors import UserError
@@ -107,11 +109,7 @@ def generate(
     engine, file = _prepare(project, model, quant, backend)
     tokenizer = find_tokenizer(project, model)
     ids = generator.encode_prompt(tokenizer, prompt, raw=raw, system=system)
-    stream = sys.stderr if json else sys.stdout
-
-    def show(text: str) -> None:
-        print(console.printable(text), end="", file=stream, flush=True)
-
+    show = _redacting_printer(sys.stderr if json else sys.stdout)
     text, run = generator.generate(engine, file, tokenizer, ids, options, show)
     show("\n")
     speed = run.decodes[0].tok_s if run.decodes else None
@@ -205,6 +203,21 @@ def telemetry(file: str, config: str | None = None, json: bool = False) -> int:
     from gpuready.telemetry.summary import summarise
 
     return show_report(summarise(Path(file)), json=json)
+
+
+def _redacting_printer(stream: TextIO) -> Callable[[str], None]:
+    """A key comes in several pieces, so an ASCII word is held back until it has ended."""
+    text, shown = "", 0
+
+    def show(piece: str) -> None:
+        nonlocal text, shown
+        text += piece
+        whole_words = text.rstrip(string.ascii_letters + string.digits + string.punctuation)
+        clean = console.printable(whole_words)  # from the start, which may name the key
+        print(clean[shown:], end="", file=stream, flush=True)
+        shown = len(clean)
+
+    return show
 
 
 def _resources(threads: str | None, expert_mb: str | None) -> dict[str, Option]:

@@ -35,7 +35,7 @@ def setup(
     device="What torch must work on (default: cuda).",
     dry_run="Show the plan, without using the network or changing anything.",
     yes="Do not ask before changing the environment.",
-    undo="Restore the environment as it was before the last repair.",
+    undo="Restore the environment as it was before the last repair. Repeat it to go further.",
     keep_version="Change only the CUDA variant, not torch's version.",
     torch="Install this torch, such as 2.7.1, 2.7.1+cu128 or '>=2.6', if it can run here.",
     verify="kernel (default) launches one on the GPU; static is for a machine without one.",

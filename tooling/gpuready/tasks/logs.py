@@ -50,7 +50,7 @@ def diagnose(
     needs=POSIX,
     config=_CONFIG,
     log="Append the output to this file (default: watch-DATE-TIME.log).",
-    stall_minutes="End a run that prints nothing and does no work for this long.",
+    stall_minutes="End a run that is silent and idle for this long (60 with --on-exit).",
     keep_going="Do not end a run whose loss has been NaN for 20 logged steps.",
     on_exit="A shell command to run at the end, unless Ctrl-C ended it. GPUREADY_CAUSE says why.",
 )

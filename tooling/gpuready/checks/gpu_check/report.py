@@ -7,6 +7,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
 
+from gpuready.base.errors import EXIT_UNPROVEN
 from gpuready.catalog.speeds import sound_card
 from gpuready.checks.framework import run_checks
 from gpuready.checks.gpu_check import host, readings
@@ -22,6 +23,7 @@ from gpuready.project import Project
 _DIAGNOSIS = ("python", "driver", "torch", "gpu.present", "gpu.visible", "gpu.health", "gpu.free")
 _SECONDS = {"cuda": 30, "cpu": 1}
 _THE_CARDS_FAULT = ("gpu.unhealthy", "gpu.slow", "gpu.throttled")
+_MUST_BE_JUDGED = ("gpu.speed", "gpu.peer-copy", "gpu.all-reduce")
 # From inside a container, only the provider can fix these.
 _THE_HOSTS_FAULT = (
     "driver.fabric", "driver.library-mismatch", "driver.not-loaded", "driver.uvm",
@@ -45,6 +47,9 @@ def run_gpu_check(
     if recommendation == "give-back":
         send = facts.commands.ours("gpu-check", "--device", device, "--markdown")
         report = replace(report, next_command=f"give it back, with the report that {send} prints")
+    elif recommendation is None and not report.exit_code:
+        settle = "compare the figures above with the provider's, or with another such machine's"
+        report = replace(report, verdict="unproven", exit_code=EXIT_UNPROVEN, next_command=settle)
     devices = [_figures(device) for device in measured.devices]
     extra = report.extra | {"recommendation": recommendation, "devices": devices}
     return replace(report, summary=f"{report.summary} {advice}", extra=extra)
@@ -61,12 +66,11 @@ def _recommend(
         return None, "Until that is fixed, we cannot tell whether the machine is sound."
     if not facts.on_gpu:
         return "keep", "No GPU was tested. Our advice, for a run on the CPU: keep it."
-    caveats = []
-    if any(not (card := sound_card(gpu)) or not card.tflops for gpu in facts.gpus):
-        caveats.append("with no verdict on its speed")
+    if any(f.status == "skip" and f.applies and f.id.startswith(_MUST_BE_JUDGED) for f in findings):
+        return None, "Without that, we cannot tell whether the machine is sound."
     if any(finding.status == "warn" for finding in findings):
-        caveats.append("if you can live with the warnings")
-    return "keep", f"Our advice{''.join(f', {caveat}' for caveat in caveats)}: keep it."
+        return "keep", "Our advice, if you can live with the warnings: keep it."
+    return "keep", "Our advice: keep it."
 
 
 def _notes(facts: Facts, measured: Measurements) -> list[str]:

@@ -31,8 +31,9 @@ def _patterns() -> Patterns:
 
 def excerpts(file: BinaryIO, first_line: int = 1) -> list[Block]:
     """The tail, and with its neighbours each block in which some pattern matched for the first
-    time, or for the first time since training last went on. So their size has a bound."""
-    progress, start = map(list(Mark).index, (Mark.LOSS, Mark.START))
+    time, or for the first time since training last went on, or that holds the last eval loss.
+    So their size has a bound."""
+    progress, start, evaluated = map(list(Mark).index, (Mark.LOSS, Mark.START, Mark.EVAL_LOSS))
     tail: deque[Block] = deque(maxlen=_TAIL_BLOCKS)
     first: dict[int, list[Block]] = {}
     recent: dict[int, list[Block]] = {}
@@ -46,6 +47,8 @@ def excerpts(file: BinaryIO, first_line: int = 1) -> list[Block]:
             first = {}
         if progress in found or start in found:
             recent = {}
+        if evaluated in found:
+            first[evaluated] = around
         for number in found:
             first.setdefault(number, around)
             recent.setdefault(number, around)

@@ -192,6 +192,8 @@ class _Reader:
             log.bar, log.bar_at = (int(bar[1]), int(bar[2])), position
         if self._ended or Mark.ERROR in marks or line.text.startswith("wandb:"):
             return False
+        if Mark.EVAL_LOSS in marks:
+            log.losses.add_evaluation(line)
         if Mark.FINISHED in marks:
             if line.text.startswith("gpuready watch: ") and self._has_crashed():
                 return True  # a script exits with 0 after `python train.py | tee log` has failed

@@ -7,13 +7,14 @@ import re
 from typing import Literal, NamedTuple
 
 from gpuready.findings.logs.lines import Line
-from gpuready.findings.logs.marks import LOSS
+from gpuready.findings.logs.marks import EVAL_LOSS, LOSS
 
 _NUMBER = r"(-?(?:nan|inf\b|\d{1,30}(?:\.\d{0,30})?(?:e[+-]?\d{1,3})?))"
 _NOT_TRAINING = "".join(f"(?<!{name}[ /-])" for name in ("eval", "val", "valid", "ation", "test"))
 _LOSS = re.compile(
     rf"(?:\b{_NOT_TRAINING}|(?:train|running|avg|step|total|lm)_){LOSS}{_NUMBER}", re.I
 )
+_EVAL_LOSS = re.compile(f"({EVAL_LOSS}){_NUMBER}", re.I)
 _NORM = re.compile(rf"""grad[_ ]?norm['"]? ?[:= ] {{0,9}}['"]?(?:tensor\()?{_NUMBER}""", re.I)
 _BAR_STEP = re.compile(r"\| {0,3}(\d{1,9})/\d")
 _STAYED = 3  # readings in a row. fp16's loss scaling makes single gradients overflow on purpose.
@@ -48,6 +49,15 @@ class Losses:
         self._good: Reading | None = None
         self._bad: list[Reading] = []  # since the last good one
         self._latest: object = None
+        self.nan_evaluations: dict[str, Line] = {}  # of each loss whose latest reading is NaN
+
+    def add_evaluation(self, line: Line) -> None:
+        for label, number in _EVAL_LOSS.findall(line.whole):
+            name = re.sub("[^a-z0-9]", "", label.lower())
+            if math.isnan(float(number)):
+                self.nan_evaluations.setdefault(name, line)
+            else:
+                self.nan_evaluations.pop(name, None)
 
     def add(self, line: Line) -> bool:
         """Whether the line shows a further step of training."""

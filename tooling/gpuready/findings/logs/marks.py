@@ -8,11 +8,13 @@ from enum import Enum
 from gpuready.findings.signatures import Patterns
 
 LOSS = r"""loss(?:_step)?['"]? *[:= ] *['"]?(?:(?:tensor|np\.float\d\d)\()?"""
+EVAL_LOSS = r"\b(?:eval|val|valid|validation)[_/ -](?:[\w-]{1,30}[_/])?" + LOSS
 
 
 class Mark(Enum):
     LOSS = LOSS + r"-?(?:[1-9]|0\.0*[1-9])"
     ODD_LOSS = LOSS + r"-?(?:nan|inf\b|0(?:\.0*)?(?:[^\d.]|$))"
+    EVAL_LOSS = EVAL_LOSS + r"-?(?:nan|\d)"
     FINISHED = (
         r"train_runtime|\* train metrics \*|exits successfully"
         r"|(?:train(?:ing)?|tuning|run|job) (?:is |has |was )?(?:complete|finish|done\b)"
