@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import struct
 from pathlib import Path
 
 from gpuready.base.system import read_at
@@ -11,7 +12,7 @@ from gpuready.machine.packages import Package
 
 # Mangled names in torch's C++ namespaces.
 _OF_TORCH = re.compile(rb"_Z[A-Z]*(3c10|2at|5torch|6caffe2)")
-_SYMBOL_SIZE = 24
+_SYMBOL = struct.Struct("<IBxH16x")  # where its name starts, its binding and type, its section
 
 
 def missing_symbol(package: Package, torch: Path) -> str | None:
@@ -36,8 +37,6 @@ def _section(path: Path, name: bytes) -> bytes:
 def _undefined(path: Path) -> list[bytes]:
     """The symbols that another library must define: global, and in no section."""
     symbols, names = _section(path, b".dynsym"), _section(path, b".dynstr")
-    entries = (symbols[at : at + 8] for at in range(0, len(symbols) - 7, _SYMBOL_SIZE))
-    starts = (
-        int.from_bytes(e[:4], "little") for e in entries if e[4] >> 4 == 1 and e[6:] == b"\0\0"
-    )
+    entries = _SYMBOL.iter_unpack(symbols[: len(symbols) - len(symbols) % _SYMBOL.size])
+    starts = (start for start, kind, section in entries if kind >> 4 == 1 and not section)
     return [names[start : names.find(b"\0", start)] for start in starts]

@@ -65,11 +65,8 @@ class Interpreter:
         in_use = (self.user_site / REPAIR_FOLDER).exists() or (
             self.torch and self.torch.parent == self.user_site
         )
-        return (
-            self.user_site
-            if in_use or not os.access(nearest_existing(self.site), os.W_OK)
-            else self.site
-        )
+        is_writable = os.access(nearest_existing(self.site), os.W_OK)
+        return self.site if is_writable and not in_use else self.user_site
 
     @property
     def repair_folder(self) -> Path:

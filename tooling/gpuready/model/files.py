@@ -125,10 +125,7 @@ def _snapshot_file(project: Project, name: str, revision: str | None) -> Path:
 
 def _known_weights(project: Project, snapshot: Path) -> Weights | None:
     """None unless the snapshot is whole enough to judge: others may have fetched only a part."""
-    if (
-        not (snapshot / "tokenizer.json").exists()
-        or not (snapshot / "tokenizer_config.json").exists()
-    ):
+    if not all((snapshot / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
         return None
     files = weight_files(snapshot) or pickled_files(snapshot)
     if files and all(file.exists() for file in files):

@@ -20,17 +20,17 @@ from gpuready.recipe.library_keys import instead_of, library_of, other_trainers_
 from gpuready.recipe.overrides import apply
 from gpuready.recipe.schema import Env, Recipe
 from gpuready.recipe.synonyms import synonym
-from gpuready.recipe.wording import expectation, section_of, sections_with_key
+from gpuready.recipe.wording import expectation, section_of
 
 OURS = "gpuready"
 _SCRIPTS = {".py": "a Python script", ".ipynb": "a notebook", ".sh": "a shell script"}
 _SECTIONS = ("model", "data", "lora", "training", "env", "engine")
-_ALL_KEYS = {
+_ALL_KEYS = [
     f"{section.name}.{key}"
     for section in msgspec.structs.fields(Recipe)
     if (kind := section_of(section.type))
     for key in kind.__struct_fields__
-}
+]
 _NOT_TYPOS = ("dataset", "datasets")
 
 
@@ -186,7 +186,7 @@ class _Reader:
 
 def _unknown(dotted: str, key: str, value: Any, known: dict[str, Any]) -> tuple[str, str]:
     """The detail and the remedy."""
-    if homes := sections_with_key(key):
+    if homes := [name.partition(".")[0] for name in _ALL_KEYS if name.partition(".")[2] == key]:
         return f"unknown key {dotted}", f"move it under {homes[0]}"
     if other := other_trainers_for(key, value):
         return f"{dotted} is not a key of a recipe: {other[0]}", f"remove it, or {other[1]}"

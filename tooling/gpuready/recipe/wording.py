@@ -5,11 +5,10 @@ from __future__ import annotations
 import typing
 from typing import Any
 
-import msgspec
 from msgspec import inspect
 
 from gpuready.base.suggestions import suggest
-from gpuready.recipe.schema import Recipe, Section
+from gpuready.recipe.schema import Section
 
 
 def section_of(annotation: Any) -> type[Section] | None:
@@ -18,14 +17,6 @@ def section_of(annotation: Any) -> type[Section] | None:
         if type(candidate) is type(Section) and issubclass(candidate, Section):
             return candidate
     return None
-
-
-def sections_with_key(key: str) -> list[str]:
-    return [
-        field.name
-        for field in msgspec.structs.fields(Recipe)
-        if (section := section_of(field.type)) and key in section.__struct_fields__
-    ]
 
 
 def expectation(info: inspect.Type, value: object) -> str:

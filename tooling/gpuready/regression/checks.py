@@ -22,8 +22,12 @@ from gpuready.regression.compare import Comparison
 
 FactsT = TypeVar("FactsT")
 
-FIND_THE_CHANGE = "find the change to the engine or its compiler that brought this, and fix it"
+_FIND_THE_CHANGE = "find the change to the engine or its compiler that brought this, and fix it"
 _PROFILE_SLACK = 0.01
+
+
+def regressed(code: str, detail: str) -> Finding:
+    return failed(code, detail, _FIND_THE_CHANGE)
 
 
 def engine_check(
@@ -39,7 +43,7 @@ def engine_check(
             except NoData as reason:
                 return not_applicable(str(reason))
             except EngineFailed as error:
-                return failed("engine.crashed", error.message, error.fix or FIND_THE_CHANGE)
+                return failed("engine.crashed", error.message, error.fix or _FIND_THE_CHANGE)
 
         return check(check_id, title=title, needs=needs, after=after)(guarded)
 
@@ -57,7 +61,7 @@ def telemetry(adapter: Adapter) -> Finding:
         found["hit rate"] = all(stage.hit_rate is not None for stage in run.decodes)
     problems += [f"it lacks the {name}" for name, present in found.items() if not present]
     if problems:
-        return failed("engine.garbled", "; ".join(problems[:3]), FIND_THE_CHANGE)
+        return regressed("engine.garbled", "; ".join(problems[:3]))
     return passed(f"reports {', '.join(found)}")
 
 
@@ -68,7 +72,7 @@ def oracle(adapter: Adapter) -> Finding:
     except NoData as reason:
         return skipped(str(reason))  # without this check, a run cannot end as passed
     if fault := first_fault(comparisons):
-        return failed("engine.wrong-logits", fault, FIND_THE_CHANGE)
+        return regressed("engine.wrong-logits", fault)
     worst = max(comparisons, key=lambda comparison: comparison.kl)
     runs = f" at worst, in {len(comparisons)} runs" if len(comparisons) > 1 else ""
     return passed(worst.describe() + runs)
@@ -95,10 +99,8 @@ def determinism(adapter: Adapter) -> Finding:
         if not fault and all(rates) and rates[0] != rates[1]:
             fault = f"the hit rates are {rates[0]} and {rates[1]}"
         if fault:
-            return failed(
-                "engine.nondeterministic",
-                f"{label}{model and f' of {model}'}: {fault}",
-                FIND_THE_CHANGE,
+            return regressed(
+                "engine.nondeterministic", f"{label}{model and f' of {model}'}: {fault}"
             )
         labels.append(label)
     return passed(f"the same output from {'; '.join(dict.fromkeys(labels))}")
@@ -134,12 +136,10 @@ def judge_cache(runs: CacheRuns) -> Finding:
     for slots, result in runs.smaller.items():
         if fault := difference(runs.full, result):
             detail = f"with {plural(slots, 'slot')} a layer in place of all, {fault}"
-            return failed("engine.cache-changes-output", detail, FIND_THE_CHANGE)
+            return regressed("engine.cache-changes-output", detail)
     for label, first, second, model in runs.others:
         if fault := difference(first, second):
-            return failed(
-                "engine.cache-changes-output", f"{model} {label}: {fault}", FIND_THE_CHANGE
-            )
+            return regressed("engine.cache-changes-output", f"{model} {label}: {fault}")
     full, *smaller = (
         (result.run.stage and result.run.stage.hit_rate) or 0
         for result in (runs.full, *runs.smaller.values())
@@ -148,7 +148,7 @@ def judge_cache(runs: CacheRuns) -> Finding:
     rates = f"hits are {rates} and {full:.0%} with all"
     never_keeps = len(smaller) > 1 and not smaller[-1]
     if smaller[0] >= full or never_keeps:
-        return failed("engine.cache-ineffective", f"by slots a layer, {rates}", FIND_THE_CHANGE)
+        return regressed("engine.cache-ineffective", f"by slots a layer, {rates}")
     return passed(f"the same output with fewer slots; {rates}")
 
 
@@ -164,7 +164,7 @@ def profile(adapter: Adapter) -> Finding:
         doubled = [stage for stage in stages if _excess(stage) > _slack(stage)]
         faults = [_profile_fault(stage, adapter.activities) for stage in doubled or stages]
         if faults and all(faults):
-            return failed("engine.bad-profile", f"in the {name}, {faults[0]}", FIND_THE_CHANGE)
+            return regressed("engine.bad-profile", f"in the {name}, {faults[0]}")
     return passed(f"{len(adapter.activities)} phases add up to the time taken")
 
 
@@ -214,7 +214,7 @@ def disk_wait(adapter: Adapter) -> Finding:
     limit = adapter.thresholds.max_disk_wait_share
     detail = f"{min(shares):.1%} of the time with every expert cached; the limit is {limit:.0%}"
     if not min(shares) < limit:
-        return failed("engine.disk-bound", detail, FIND_THE_CHANGE)
+        return regressed("engine.disk-bound", detail)
     return passed(detail)
 
 

@@ -25,13 +25,7 @@ from gpuready.machine.gpu import dotted
 from gpuready.project import Project
 from gpuready.regression import baseline
 from gpuready.regression.adapter import TIMEOUT
-from gpuready.regression.checks import (
-    FIND_THE_CHANGE,
-    difference,
-    engine_check,
-    first_fault,
-    judge_cache,
-)
+from gpuready.regression.checks import difference, engine_check, first_fault, judge_cache, regressed
 from gpuready.regression.compare import Comparison, compare
 from gpuready.regression.fixtures import CannotJudge, Fixture, open_fixture, open_suite
 from gpuready.regression.native import cache_runs, decode_again, teacher_force, wrong_operations
@@ -150,7 +144,7 @@ def _fallback(result: Result, backend: str) -> Finding | None:
     if result.run.backend == backend and result.run.device:
         return None
     detail = f"asked for {backend}, the engine ran on {result.run.backend} and exited 0"
-    return failed("cuda.silent-fallback", detail, FIND_THE_CHANGE)
+    return regressed("cuda.silent-fallback", detail)
 
 
 @engine_check("cuda.resident", "The dense weights are in the GPU's memory", needs=["cuda.init"])
@@ -167,7 +161,7 @@ def _judge_residency(result: Result) -> Finding:
     )
     if held and launches and (held, run.resident_bytes) == (run.dense_tensors, run.dense_bytes):
         return passed(detail)
-    return failed("cuda.not-resident", detail, FIND_THE_CHANGE)
+    return regressed("cuda.not-resident", detail)
 
 
 @engine_check(
@@ -206,7 +200,7 @@ def _judge_backend(facts: CudaFacts, built: Build, work: Sequence[Fixture]) -> F
     """Each operation alone, then whole models against the CPU's directly, then the expert cache."""
     device, cpu = (Engine(built.path, backend, TIMEOUT) for backend in (built.backend, "cpu"))
     if wrong := wrong_operations(device):
-        return failed("cuda.wrong-kernel", wrong, FIND_THE_CHANGE)
+        return regressed("cuda.wrong-kernel", wrong)
     comparisons: list[Comparison] = []
     facts.comparisons.clear()
     for fixture in work:
@@ -219,13 +213,13 @@ def _judge_backend(facts: CudaFacts, built: Build, work: Sequence[Fixture]) -> F
             kept += made
             comparisons += made
             if disagreement := first_fault(made):
-                return failed("cuda.disagrees", disagreement, FIND_THE_CHANGE)
+                return regressed("cuda.disagrees", disagreement)
             count = len(fixture.ids)
             span = _DECODED if count >= _DECODED.stop else range(max(count - 8, 1), count)
             repeat = decode_again(device, fixture, quant, ours, span)
             if differs := difference(repeat.first, repeat.second):
                 detail = f"{repeat.label} of {fixture.name}: {differs}"
-                return failed("engine.nondeterministic", detail, FIND_THE_CHANGE)
+                return regressed("engine.nondeterministic", detail)
     if (cache := judge_cache(cache_runs(device, facts.tiny, facts.suite))).blocks():
         return cache
     least = min(comparisons, key=lambda comparison: comparison.agreement)

@@ -58,13 +58,8 @@ def summarise(path: Path) -> Report:
 
 def describe(run: Run) -> Iterator[str]:
     threads = run.threads and plural(run.threads, "thread")
-    facts = (
-        run.engine,
-        run.backend,
-        run.kernels != run.backend and run.kernels,
-        run.device,
-        threads,
-    )
+    kernels = None if run.kernels == run.backend else run.kernels
+    facts = (run.engine, run.backend, kernels, run.device, threads)
     yield "Engine: " + ", ".join(fact for fact in facts if fact)
     for name, stages in (("Prefill", run.prefills), ("Decode", run.decodes)):
         if stage := fastest(stages):
