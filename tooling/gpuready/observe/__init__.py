@@ -1,0 +1,1 @@
+"""Running the user's own command, contained, to see what it does."""
