@@ -134,9 +134,10 @@ def test_paths_that_leave_the_folder_still_read(folder, python):
 
 def test_hidden_paths_are_absent_and_can_be_written(folder, python, any_kernel):
     (folder / "linked").symlink_to(folder.parent / "runs")
+    (folder / "latest").symlink_to("output")
     before = state(folder.parent)
     with sandbox(folder, python, hidden=[Path("output"), Path("linked/first")]) as box:
-        paths = "output linked/first ../runs/first"
+        paths = "latest output linked/first ../runs/first"
         done = shell(box, f"set -e; for p in {paths}; do mkdir $p; echo new > $p/log; done")
         assert done.ok, done.stderr
     assert state(folder.parent) == before
@@ -247,11 +248,11 @@ name = create_repo("tuned", exist_ok=True).repo_id
 upload_folder(repo_id=name, folder_path=".", delete_patterns="*.old")
 ModelCard("---\\nlicense: mit\\n---").push_to_hub(name)
 create_tag(name, tag="v1")
-print(whoami()["name"], repo_exists(name))
+print(whoami()["name"], repo_exists(name), HfFileSystem().glob(f"{name}/data/*"))
 """
     with sandbox(folder, python) as box:
         done = with_hub(box, code)
-    assert done.stdout == "user True\n", done.stderr
+    assert done.stdout == "user True []\n", done.stderr
     assert box.sends == [
         "create user/tuned",
         "push to user/tuned",

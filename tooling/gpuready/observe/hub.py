@@ -24,7 +24,7 @@ _WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack|onnx(_dat
 _API = re.compile(r"/api/(?P<kind>\w+)s/(?P<repo>[^/]+/[^/]+)/?(?P<action>[^/]*).*")
 _FILE = re.compile(r"/(?:(?P<kind>dataset|space)s/)?(?P<repo>.+?)/(?P<action>resolve)/[^/]+/(.+)")
 _PASSED_ON = re.compile(r"content-(type|range|encoding)|etag|link|x-(repo|linked|error)-.*")
-_OPTIONAL_HOST = "datasets-server.huggingface.co"  # `datasets` asks it, and does without
+_OPTIONAL_HOST = "datasets-server."  # `datasets` asks it, and does without
 
 
 class _NoRedirects(urllib.request.HTTPErrorProcessor):
@@ -156,7 +156,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _read_empty_repository(self) -> None:
         if self.action in ("", "revision"):
             self._send(200, {"id": self.repo[1], "sha": _COMMIT, "siblings": []})
-        elif self.action in ("tree", "paths-info", "commits"):
+        elif self.action in ("paths-info", "commits") or re.search("/tree/[^/]+/?$", self.route):
             self._send(200, [])
         elif self.action == "refs":
             self._send(200, {"branches": [], "converts": [], "tags": []})
@@ -202,7 +202,7 @@ class _Handler(BaseHTTPRequestHandler):
         return "user"
 
     def _refuse_host(self, host: str | None) -> None:
-        if host == _OPTIONAL_HOST:
+        if host and host.startswith(_OPTIONAL_HOST):
             self._send(403, {})
         else:
             self.server.note(self.server.sends, f"connect to {host}")

@@ -66,7 +66,10 @@ def can_confine() -> bool:
 def sandbox(
     folder: Path, python: Interpreter, *, hidden: Collection[Path] = ()
 ) -> Iterator[Sandbox]:
-    """A `hidden` path, in `folder` or not, is absent from the shadow and can be written there."""
+    """A `hidden` path, in `folder` or not, is absent from the shadow and can be written there.
+
+    `folder` itself and the folders above it cannot be hidden: name the entries in them instead.
+    """
     with ExitStack() as stack:
         scratch = Path(tempfile.mkdtemp(prefix="gpuready-")).resolve()
         stack.callback(shadow.remove, scratch)

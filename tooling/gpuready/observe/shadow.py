@@ -16,6 +16,7 @@ SMALL_FILE, SMALL_CACHED_FILE = 2**20, 2**16
 MOST_COPIED, MOST_ENTRIES, MOST_IN_FOLDER = 2**28, 10_000, 1_000
 _INSTALLED = {".git", ".cache", "node_modules", "site-packages", "__pycache__"}
 _IN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+_KERNELS = {Path("/dev"), Path("/proc"), Path("/sys")}  # reading a file there can block
 _MOST_LINES = 20
 
 Listing = dict[str, tuple[int, int, int]]
@@ -42,11 +43,9 @@ def shadow_folder(folder: Path, root: Path, hidden: Collection[Path], home: Path
             (copy := under(root, way)).mkdir(parents=True, exist_ok=True)
             for entry in _entries(way):
                 real = Path(os.path.realpath(entry) if entry.is_symlink() else entry)
-                if real in ways or real in left_out or real.is_relative_to(folder):
-                    if entry.is_symlink():
-                        link(under(root, real), copy / entry.name)
-                else:
-                    link(real, copy / entry.name)
+                is_shadowed = real in ways or real.is_relative_to(folder)
+                if real not in left_out and (entry.is_symlink() or not is_shadowed):
+                    link(under(root, real) if is_shadowed else real, copy / entry.name)
     _mirror(folder, under(root, folder), left_out, ways, is_cache=False)
 
 
@@ -67,10 +66,10 @@ def _mirror(top: Path, copy: Path, left_out: set[Path], ways: set[Path], *, is_c
             link(made[folder], target)
             continue
         is_needed = folder == top or folder in ways
-        entries = _entries(folder, None if is_needed else MOST_IN_FOLDER + 1)
-        is_large = len(entries) > min(MOST_IN_FOLDER, MOST_ENTRIES - count)
+        most = max(0, min(MOST_IN_FOLDER, MOST_ENTRIES - count))
+        entries = _entries(folder, None if is_needed else most + 1)
         is_installed = folder.name in _INSTALLED or _IN_ENVIRONMENT & {e.name for e in entries}
-        if not is_needed and (is_large or is_installed):
+        if not is_needed and (len(entries) > most or is_installed or folder in _KERNELS):
             if not is_cache:
                 link(folder, target)
             continue
@@ -79,26 +78,25 @@ def _mirror(top: Path, copy: Path, left_out: set[Path], ways: set[Path], *, is_c
         for entry in entries:
             real = Path(os.path.realpath(entry) if entry.is_symlink() else entry)
             new, count = target / entry.name, count + 1
-            if not entry.is_symlink() and real in left_out:
-                continue
-            if is_cache and entry.name.endswith((".lock", ".incomplete")):
+            if real in left_out or (is_cache and entry.name.endswith((".lock", ".incomplete"))):
                 continue
             if entry.is_symlink() and real.is_relative_to(top) and sys.platform != "win32":
                 link(copy / real.relative_to(top), new)
-            elif real in left_out:
-                continue
             elif os.path.isdir(real):
                 queue.append((real, new))
             else:
-                size = real.stat().st_size if os.path.isfile(real) else None
-                fits = size is not None and size <= min(small, room) and count <= MOST_ENTRIES
-                # Or Path(__file__).resolve() would lead back to the real folder.
-                is_code = size is not None and entry.name.endswith(".py")
-                if (fits or is_code) and os.access(real, os.R_OK):
-                    shutil.copy2(real, new)
-                    room -= size or 0
-                else:
-                    link(real, new)
+                room -= _copy_or_link(real, new, min(small, room) if count <= MOST_ENTRIES else -1)
+
+
+def _copy_or_link(file: Path, new: Path, most: int) -> int:
+    """Returns the bytes copied. Code is copied, or `Path(__file__).resolve()` would lead back."""
+    with contextlib.suppress(PermissionError, FileNotFoundError):
+        if file.is_file() and ((size := file.stat().st_size) <= most or new.suffix == ".py"):
+            shutil.copy2(file, new)
+            return size
+    new.unlink(missing_ok=True)
+    link(file, new)
+    return 0
 
 
 def _entries(folder: Path, most: int | None = None) -> list[os.DirEntry[str]]:
