@@ -6,12 +6,13 @@ import math
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuready.base.commands import short_path
-from gpuready.base.console import size
+from gpuready.base.console import plural, size
 from gpuready.base.files import nearest_existing
 from gpuready.checks.framework import CPU_RUN, check
 from gpuready.checks.stack import ELSEWHERE
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _GIB = 2**30
 _ENOUGH_SHARED_MEMORY = _GIB  # Docker gives 64 MiB unless told otherwise
 _ENOUGH_DISK_FOR_ANY_RUN = 5 * _GIB
+_LARGE_DISK = 500 * _GIB  # more than a rented machine usually has
 _PYTHON_AND_TORCH = _GIB
 _NEAR = 0.9
 
@@ -36,6 +38,21 @@ def output(plan: RunPlan, trainer: Trainer) -> Finding:
     if plan.hardware.is_elsewhere:
         return ELSEWHERE
     return trainer.judge_output(plan) or not_applicable(f"{trainer.title} takes any folder")
+
+
+@check("host.device", title="The trainer takes these settings on a CPU")
+def device(plan: RunPlan, on_gpu: bool) -> Finding:
+    if on_gpu or plan.gpus:
+        return not_applicable("the run is on a GPU")
+    if not plan.needs_gpu:
+        return passed("no setting is known to need a GPU")
+    names = [s.key + (" (on by default)" if s.is_default else "") for s in plan.needs_gpu]
+    return failed(
+        "config.bad-value",
+        f"without a GPU, the trainer stops at once for {' and '.join(names)}",
+        f"set {' and '.join(f'{s.key}: false' for s in plan.needs_gpu)}, or check with --for-gpu",
+        [place for setting in plan.needs_gpu for place in setting.where],
+    )
 
 
 @check("host.shm", title="/dev/shm is large enough")
@@ -74,13 +91,34 @@ def _unknown_quota(folders: Iterable[Path], need: str = "") -> Finding | None:
 
 
 @check("host.disk", title="The disk has room", after=["model.targets"])
-def disk(plan: RunPlan, model: ModelFiles) -> Finding:
+def disk(plan: RunPlan, model: ModelFiles, findings: Sequence[Finding]) -> Finding:
     from gpuready.model.hub import cache_folder
     from gpuready.plan.memory import bytes_written
 
+    shapes, limit = model.weights.shapes, plan.saving.limit
+    counted, present = _checkpoints(plan, findings)
+    written = counted if counted is not None else limit.value + 1 if limit.value else 1
+    for_run = bytes_written(plan, shapes, written, present)
+    kept = min(written, limit.value or written)
+    what = f"{plural(kept, 'checkpoint')} and the result need"
+    is_open = counted is None and not limit.value
+    what += " at least" if is_open else ""
+
+    def keeping_fewer(room: float) -> str:
+        """The start of a remedy, if a lower limit is enough."""
+        for fewer in (2, 1):
+            limited = replace(plan, saving=replace(plan.saving, limit=limit.to(fewer)))
+            if bytes_written(limited, shapes, written, present) <= min(room, for_run - 1):
+                return f"set {limit.key}: {fewer}, or "
+        return ""
+
     if plan.hardware.is_elsewhere:
-        return ELSEWHERE
-    needs = {plan.output_dir.value: bytes_written(plan, model.weights.shapes)}
+        total = for_run + sum(model.weights.file_sizes.values())
+        detail = f"on that machine the model, {what} {size(total)} of disk"
+        if total > _LARGE_DISK and not limit.value and (fewer := keeping_fewer(_LARGE_DISK)):
+            return warned("host.disk", detail, f"{fewer}rent that much disk", limit.where)
+        return passed(detail, gist=detail)
+    needs = {plan.output_dir.value: for_run}
     if model.bytes_to_download:
         needs[cache_folder()] = model.bytes_to_download
     disks: dict[int, Path] = {}
@@ -97,15 +135,35 @@ def disk(plan: RunPlan, model: ModelFiles) -> Finding:
         needed[existing.stat().st_dev] += amount
     device = max(disks, key=lambda device: needed[device] - shutil.disk_usage(disks[device]).free)
     free = shutil.disk_usage(disks[device]).free
-    what = "the download and checkpoints need" if model.bytes_to_download else "checkpoints need"
+    what = f"the download, {what}" if model.bytes_to_download else what
     detail = f"{what} {size(needed[device])}, and {size(free)} is free"
     if needed[device] > _NEAR * free:
-        fix = f"free some space, or move HF_HOME or {plan.output_dir.key} to a larger disk"
+        fewer = ""
+        if nearest_existing(plan.output_dir.value).stat().st_dev == device:
+            fewer = keeping_fewer(_NEAR * free - (needed[device] - for_run))
+        fix = f"{fewer}free some space, or move HF_HOME or {plan.output_dir.key} to a larger disk"
         return (failed if needed[device] > free else warned)(
-            "host.disk", f"{detail} at {disks[device]}", fix
+            "host.disk", f"{detail} at {disks[device]}", fix, limit.where if fewer else ()
         )
+    if is_open:
+        return skipped(f"the number of checkpoints is unknown; {detail}", f"set {limit.key}: 2")
     fits = passed(detail, gist=f"needs {size(needed[device])} of disk, and {size(free)} is free")
     return _unknown_quota(disks.values(), f"{what} {size(needed.total())}; ") or fits
+
+
+def _checkpoints(plan: RunPlan, findings: Sequence[Finding]) -> tuple[int | None, int]:
+    """How many the run will still write, if that is known, and how many it has."""
+    from gpuready.checks.steps import counted_steps
+    from gpuready.plan.checkpoints import checkpoints_in
+
+    steps = counted_steps(plan, findings)
+    epochs = None if plan.schedule.max_steps.value else plan.schedule.epochs.value
+    epochs = next((f.figures["epochs"] for f in findings if "epochs" in f.figures), epochs)
+    written = plan.saving.written(steps, epochs)
+    left = next((f.figures["steps_left"] for f in findings if "steps_left" in f.figures), None)
+    if left is None or not (written and steps) or plan.hardware.is_elsewhere:
+        return written, 0
+    return math.ceil(written * left / steps), len(checkpoints_in(plan.output_dir.value))
 
 
 @check("host.ram", title="There is enough RAM to load the model")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gpuready.base.console import plural
@@ -9,7 +10,7 @@ from gpuready.checks.framework import check
 from gpuready.data.scan import DataScan
 from gpuready.findings import Finding, failed, passed, skipped, warned
 from gpuready.plan.edits import more_steps
-from gpuready.plan.run_plan import RunPlan
+from gpuready.plan.run_plan import RunPlan, Setting
 
 
 @check(
@@ -30,6 +31,12 @@ def enough(plan: RunPlan, data: DataScan) -> Finding:
         )
         return failed("run.too-few-steps", detail, "add rows, or use a smaller batch", batch.where)
     return _judge(plan, sequences)
+
+
+def counted_steps(plan: RunPlan, findings: Sequence[Finding]) -> int | None:
+    """For a check that comes later in the list. None if they are unknown."""
+    counted = (finding.figures["steps"] for finding in findings if "steps" in finding.figures)
+    return next(counted, plan.schedule.max_steps.value)
 
 
 def _judge(plan: RunPlan, rows: int) -> Finding:
@@ -54,4 +61,9 @@ def _judge(plan: RunPlan, rows: int) -> Finding:
             failed if warmup == steps and plan.schedule.scheduler.value == "polynomial" else warned
         )
         finding = report("run.too-few-steps", detail, fix, setting.where)
-    return replace(finding, figures={"steps": steps})
+    one_epoch = replace(
+        plan.schedule, epochs=plan.schedule.epochs.to(1), max_steps=Setting(None, "")
+    )
+    each_epoch = replace(plan, schedule=one_epoch).steps(rows)
+    epochs = {"epochs": steps / each_epoch} if each_epoch else {}
+    return replace(finding, figures={"steps": steps, **epochs})

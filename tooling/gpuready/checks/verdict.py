@@ -78,8 +78,9 @@ def conclude(
     plan = None if options.every_gpu else facts.reading.plan
     target, plan = facts.target_if_chosen, plan and plan.settled_by(findings)
     figures = {name: value for finding in findings for name, value in finding.figures.items()}
-    steps = figures.pop("steps", None)
+    steps, steps_left = figures.pop("steps", None), figures.pop("steps_left", None)
     figures.pop("gradient_checkpointing", None)  # which the plan now shows
+    figures.pop("epochs", None)  # which is only for later checks
     python = [target.describe()] if target else []
     has_own_row = any(f.id == "python.version" and f.status == "pass" for f in findings)
     return Report(
@@ -105,7 +106,7 @@ def conclude(
             "device": options.device,
             "quick": options.quick,
             "strict": options.strict,
-            "plan": plan.to_json(steps) if plan else None,
+            "plan": plan.to_json(steps, steps_left) if plan else None,
             **({"estimate": None} if title == "preflight" else {}),
             **figures,
         },

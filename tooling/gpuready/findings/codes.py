@@ -166,9 +166,13 @@ CODES = {
         "Install gcc and Python's development headers, or set `TORCH_DISABLE_NATIVE_JIT=1`.",
     ),
     "host.disk": Code(
-        "There is too little disk space for the model's download and the checkpoints, or the"
-        " output folder cannot be written.",
-        "Free space, or move `HF_HOME` or `training.output_dir` to a larger disk.",
+        "There is too little disk space for the model's download and every checkpoint that is kept,"
+        " or the output folder cannot be written.",
+        "Lower `save_total_limit`, free space, or move `HF_HOME` or `output_dir` to a larger disk.",
+    ),
+    "host.no-token": Code(
+        "The run pushes to the Hugging Face Hub, and the machine has no token.",
+        "Run `hf auth login` or set `HF_TOKEN`, with a token that can write.",
     ),
     "host.shm": Code(
         "`/dev/shm` is small. Data-loader workers and NCCL share memory through it.",
@@ -249,6 +253,11 @@ CODES = {
     "data.missing": Code(
         "A data file, dataset or split is absent or has no rows.",
         "Run `prepare`, or in another trainer's config correct the name.",
+    ),
+    "data.stale-cache": Code(
+        "The trainer loads prepared rows from its cache, and the data has changed since. It fails"
+        " when the cache is incomplete.",
+        "Delete the folder that the finding names.",
     ),
     "data.stale": Code(
         "The sources, the settings or the prepared files have changed since `prepare` ran.",
@@ -334,6 +343,24 @@ CODES = {
     "run.too-few-steps": Code(
         "The run would change no weight. It warns when the warm-up lasts as long as the run.",
         "Shorten the warm-up, or train for more steps.",
+    ),
+    "run.nothing-learnt": Code(
+        "In the rehearsal, the weights that should train do not move, or the loss is zero.",
+        "Check which tokens are trained, which layers are adapted, and the learning rate.",
+    ),
+    "run.bad-save": Code(
+        "What the run saves does not load on the base model, lacks the trained weights, or prompts"
+        " differently from training. It warns when the weights can still be merged from shards.",
+        "Change the setting that the finding names.",
+    ),
+    "run.cannot-resume": Code(
+        "The checkpoint that the run resumes from is missing, is torn or has no steps left. It"
+        " warns when the checkpoint has no optimizer state, or the trainer ignores it.",
+        "Resume from the whole checkpoint that the finding names, or use another output folder.",
+    ),
+    "run.starts-again": Code(
+        "The output folder has checkpoints of an unfinished run, and this run writes over them.",
+        "Set `resume_from_checkpoint`, or use another output folder.",
     ),
     "run.diverged": Code(
         "The loss or the gradients became NaN or infinite.",

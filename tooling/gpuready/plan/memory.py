@@ -94,14 +94,21 @@ def offloaded_bytes(plan: RunPlan, shapes: Shapes) -> int:
     return (16 * trained_parameters(plan, shapes) + weights) // plan.hardware.nodes
 
 
-def bytes_written(plan: RunPlan, shapes: Shapes) -> int:
-    """The checkpoints kept, one more since it is written before the oldest goes, and the result."""
-    trained = trained_parameters(plan, shapes)
-    if plan.lora:
-        return trained * 12 * (plan.checkpoints_kept + 2)  # the weight and two moments, in float32
-    weight = 4 if plan.trains_in_float32 or plan.weights_dtype == "float32" else 2
+def bytes_written(plan: RunPlan, shapes: Shapes, written: int, present: int = 0) -> int:
+    """The most that the run adds to the disk, if it writes that many checkpoints."""
+    weight = 4 if plan.lora or plan.trains_in_float32 or plan.weights_dtype == "float32" else 2
     moments = 2 if "8bit" in plan.optimizer.value else 2 * weight
-    return trained * (weight + (weight + moments) * plan.checkpoints_kept)
+    checkpoint = weight + moments
+    if plan.saving.only_model and plan.saving.only_model.value:
+        checkpoint = weight
+    elif plan.sharding and "8bit" not in plan.optimizer.value:
+        checkpoint = 14 if plan.sharding.library.value == "deepspeed" else 12  # all in float32
+    limit = plan.saving.limit.value
+    kept = min(written, max(limit - present, 0)) if limit else written
+    # A checkpoint is written before the oldest goes, and the result after that.
+    return trained_parameters(plan, shapes) * (
+        kept * checkpoint + (checkpoint if written > kept else weight)
+    )
 
 
 # What `Edits.lora` asks for.

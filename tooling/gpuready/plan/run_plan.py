@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from gpuready.base.commands import short_path
 from gpuready.findings import Finding, Place
 from gpuready.machine.gpu import Gpu, Pair
 from gpuready.plan.hardware import Hardware
@@ -75,11 +76,46 @@ class Schedule:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Saving:
+    # Steps between checkpoints, or below 1 a share of the run. None saves no checkpoint.
+    every: Setting[float | Literal["epoch", "best"] | None]
+    limit: Setting[int | None]  # None keeps them all
+    only_model: Setting[bool] | None = None  # None if the trainer has no such key
+    loads_best: bool = False
+
+    def written(self, steps: int | None, epochs: float | None) -> int | None:
+        """How many checkpoints the run writes, with one at its last step. None is unknown."""
+        every = self.every.value
+        if every is None:
+            return 0
+        if isinstance(every, str):
+            return math.ceil(epochs) if epochs and every == "epoch" else None
+        if steps is None:
+            return math.ceil(1 / every) if every < 1 else None
+        return math.ceil(steps / max(math.ceil(every * steps) if every < 1 else every, 1))
+
+
+@dataclass(frozen=True)
+class Resuming:
+    checkpoint: Setting[Path | None]  # the one that the trainer picks, whole or not
+    refusal: str | None = None  # why it would resume from none
+    key: str = "resume_from_checkpoint"
+
+
+class Remedy(NamedTuple):
+    text: str
+    where: tuple[Place, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sharding:
     library: Setting[Literal["deepspeed", "fsdp"]]
     stage: int  # ZeRO's: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too
     offloads_optimizer: bool = False
     offloads_weights: bool = False
+    saves_parts: Remedy | None = None  # each rank saves its own, unless this is done
+    gathers_at_end: Literal["never", "from a checkpoint", "always"] = "never"  # even so
+    reads_own_save: bool = False  # after each save, the trainer opens the whole weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,7 +168,7 @@ class RunPlan:
     gradient_accumulation_steps: Setting[int]
     schedule: Schedule
     output_dir: Setting[Path]
-    checkpoints_kept: int
+    saving: Saving
     hardware: Hardware  # what the run will use, which may be less than the machine has
     edits: Edits
     other_adapter: Setting[str] | None = None  # such as OFT, or some layers only
@@ -146,6 +182,12 @@ class RunPlan:
     has_reference: bool = False  # the loss compares with the model as it was
     sharding: Sharding | None = None
     extends_context: bool = False  # the config scales RoPE, or changes the model's config
+    resuming: Resuming | None = None  # None if the config has no say in it
+    # Prepared rows that the trainer loads in place of the data. A value of None is for a folder of
+    # caches, of which we cannot tell whether it loads one.
+    data_cache: Setting[Path | None] | None = None
+    pushes: tuple[Setting[object], ...] = ()  # to the Hub, with the machine's token
+    needs_gpu: tuple[Setting[object], ...] = ()  # switches at which a run on the CPU stops
     needs: tuple[Need, ...] = ()
     unmodelled: tuple[Setting[object], ...] = ()  # they change memory, and we cannot say how
     unchecked_keys: tuple[str, ...] = ()
@@ -225,7 +267,9 @@ class RunPlan:
         is_needless = any(f.figures.get("gradient_checkpointing") is False for f in findings)
         return self.without_checkpointing() if is_needless else self
 
-    def to_json(self, steps: int | None = None) -> dict[str, Any]:
+    def to_json(self, steps: int | None = None, steps_left: int | None = None) -> dict[str, Any]:
+        steps = steps or self.schedule.max_steps.value
+        checkpoint = self.resuming.checkpoint.value if self.resuming else None
         return {
             "trainer": self.trainer,
             "base_model": self.base_model.value or None,
@@ -237,6 +281,8 @@ class RunPlan:
             "gradient_accumulation_steps": self.gradient_accumulation_steps.value,
             "gradient_checkpointing": self.gradient_checkpointing.value,
             "gpus": len(self.gpus) * self.hardware.nodes,
-            "steps": steps or self.schedule.max_steps.value,
+            "steps": steps,
+            "resume_from": checkpoint and short_path(checkpoint),
+            "steps_left": steps_left if checkpoint else steps,
             "unchecked_keys": list(self.unchecked_keys),
         }

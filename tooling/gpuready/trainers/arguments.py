@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuready.findings import Finding
-from gpuready.plan.run_plan import RunPlan, Schedule, Setting, Sharding
+from gpuready.plan.checkpoints import checkpoints_in
+from gpuready.plan.run_plan import Resuming, RunPlan, Saving, Schedule, Setting, Sharding
 from gpuready.trainers import side_files
 from gpuready.trainers.config_file import Amount, ConfigFile, Count
 from gpuready.workers.messages.training import Dtype
@@ -59,11 +60,47 @@ def output_dir(file: ConfigFile) -> Setting[Path]:
     return setting.to(file.resolve(Path(setting.value).expanduser()))
 
 
-def checkpoints_kept(file: ConfigFile) -> int:
-    """The least, where there is no limit."""
-    if file["save_strategy"] in ("no", False):
-        return 0
-    return max(file.get("save_total_limit", int, 1).value, 1)
+def saving(file: ConfigFile, every: Setting[Any] | None = None, limit: int = 0) -> Saving:
+    """`every` and `limit` are for a trainer whose defaults differ from transformers'."""
+    strategy, steps = file["save_strategy"], file.get("save_steps", Amount, 500.0)
+    if strategy in ("no", False, "epoch", "best"):
+        every = file.setting("save_strategy", strategy if strategy in ("epoch", "best") else None)
+    kept = file.get("save_total_limit", int, limit)
+    return Saving(
+        every=every or steps.to(steps.value or None),
+        limit=kept.to(max(kept.value, 0) or limit or None),
+        only_model=file.flag("save_only_model"),
+        loads_best=bool(file.values.get("load_best_model_at_end")),
+    )
+
+
+def resuming(
+    file: ConfigFile, output: Path, by: Setting[bool] | None = None, refusal: str | None = None
+) -> Resuming:
+    """`by` makes the trainer take the newest checkpoint, if there is one and none is named."""
+    named = file.get("resume_from_checkpoint", str | bool, None)
+    newest = next(iter(checkpoints_in(output)), None)
+    if refusal or named.value is False:
+        return Resuming(named.to(None), refusal)
+    if named.value is True:
+        return Resuming(named.to(newest or output / "checkpoint-*"))
+    if named.value:
+        return Resuming(named.to(file.resolve(named.value)))
+    return Resuming(Setting(newest, by.key, by.where) if by and by.value else named.to(None))
+
+
+def pushes(file: ConfigFile) -> tuple[Setting[object], ...]:
+    has_token = file.values.get("hub_token") or ("env" in file.values and file["env.HF_TOKEN"])
+    push = file.flag("push_to_hub")
+    return (push,) if push.value and not has_token else ()
+
+
+def needs_gpu(file: ConfigFile, *, bf16: bool) -> tuple[Setting[object], ...]:
+    """`bf16` is that key's default."""
+    switches = [file.flag("tf32")]
+    if not file.flag("use_cpu").value:
+        switches += [file.flag("bf16", bf16 and not file["fp16"]), file.flag("bf16_full_eval")]
+    return tuple(switch for switch in switches if switch.value)
 
 
 def batch_size(file: ConfigFile) -> Setting[int]:

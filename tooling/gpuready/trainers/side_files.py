@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +13,16 @@ from gpuready.base import textfile
 from gpuready.base.commands import short_path
 from gpuready.findings import Finding, Place, failed
 from gpuready.plan.hardware import Hardware
-from gpuready.plan.run_plan import RunPlan, Setting, Sharding
+from gpuready.plan.run_plan import Remedy, RunPlan, Setting, Sharding
 from gpuready.recipe import document
 from gpuready.trainers.config_file import ConfigFile, Count
 
 # By name in FSDP1, by number in old accelerate files, and as FSDP2's reshard_after_forward.
 _FSDP_STAGES = {"shard_grad_op": 2, "2": 2, "false": 2, "no_shard": 0, "3": 0}
+_GATHERS = (
+    "stage3_gather_16bit_weights_on_model_save", "gather_16bit_weights_on_model_save",
+    "stage3_gather_fp16_weights_on_model_save",
+)  # fmt: skip
 
 
 def read_mapping(file: ConfigFile, key: str) -> dict[str, Any]:
@@ -59,11 +64,14 @@ def deepspeed(file: ConfigFile, key: str) -> Sharding | None:
         return None
     zero = read_mapping(file, key).get("zero_optimization")
     stage = _at(zero, "stage")
+    gathers = stage != 3 or any(_at(zero, name) is True for name in _GATHERS)  # "auto" is false
+    gather = f'set "{_GATHERS[0]}": true in the DeepSpeed config\'s zero_optimization'
     return Sharding(
         library=file.setting(key, "deepspeed"),
         stage=stage if stage in (1, 2, 3) else 0,
         offloads_optimizer=_offloads(_at(zero, "offload_optimizer", "device")),
         offloads_weights=stage == 3 and _offloads(_at(zero, "offload_param", "device")),
+        saves_parts=None if gathers else Remedy(gather, file.place(key)),
     )
 
 
@@ -113,6 +121,16 @@ def fsdp(setting: Setting[object], options: Mapping[str, Any], words: Any = ()) 
     )
 
 
+def with_state_dict(
+    sharding: Sharding, file: ConfigFile, kind: object, prefix: str = ""
+) -> Sharding:
+    """For FSDP, whose state dict is whole or in parts."""
+    key = f"{prefix}state_dict_type"
+    key = next((k for k in (key, f"fsdp_{key}") if file[f"fsdp_config.{k}"]), key)
+    remedy = Remedy(f"set {key}: FULL_STATE_DICT in fsdp_config", file.place(f"fsdp_config.{key}"))
+    return replace(sharding, saves_parts=remedy if kind == "SHARDED_STATE_DICT" else None)
+
+
 class Launcher(NamedTuple):
     """What an accelerate config says."""
 
@@ -141,10 +159,14 @@ class Launcher(NamedTuple):
 NO_LAUNCHER = Launcher(Setting(None, "num_processes"))
 
 
+def hub_home() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    return Path(os.environ.get("HF_HOME", cache)).expanduser()
+
+
 def default_launcher(file: ConfigFile, offered: Hardware) -> Launcher:
     """The one that `accelerate config` saved. It is this machine's, and no other's."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    path = Path(os.environ.get("HF_HOME", cache), "accelerate/default_config.yaml").expanduser()
+    path = hub_home() / "accelerate/default_config.yaml"
     return read_launcher(file, path) if offered.driver and path.is_file() else NO_LAUNCHER
 
 
@@ -163,11 +185,17 @@ def read_launcher(file: ConfigFile, path: Path) -> Launcher:
     named = Setting(None, short_path(path), side.place("distributed_type"), is_default=False)
     sharding = None
     if kind == "FSDP":
-        sharding = fsdp(named, options)
+        usual = "SHARDED_STATE_DICT" if str(options.get("version")) == "2" else None
+        state_dict = options.get("state_dict_type", usual)
+        sharding = with_state_dict(fsdp(named, options), side, state_dict, "fsdp_")
     elif kind == "DEEPSPEED":
+        stage = side.get("deepspeed_config.zero_stage", int, 2).value
+        gathers = side.flag("deepspeed_config.zero3_save_16bit_model")
+        gather = Remedy("set zero3_save_16bit_model: true in deepspeed_config", gathers.where)
         sharding = deepspeed(side, "deepspeed_config.deepspeed_config_file") or Sharding(
             library=named.to("deepspeed"),
-            stage=side.get("deepspeed_config.zero_stage", int, 2).value,
+            stage=stage,
+            saves_parts=gather if stage == 3 and not gathers.value else None,
             offloads_optimizer=_offloads(side["deepspeed_config.offload_optimizer_device"]),
             offloads_weights=_offloads(side["deepspeed_config.offload_param_device"]),
         )

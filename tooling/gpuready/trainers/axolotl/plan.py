@@ -18,7 +18,8 @@ from gpuready.plan.run_plan import (
     Setting,
     Sharding,
 )
-from gpuready.trainers import needs, side_files
+from gpuready.trainers import arguments, needs, side_files
+from gpuready.trainers.axolotl.cache import prepared_rows
 from gpuready.trainers.config_file import Amount, ConfigFile, Count
 from gpuready.workers.messages.training import Dtype
 
@@ -68,7 +69,9 @@ def plugins(file: ConfigFile) -> dict[str, Setting[str]]:
     }
 
 
-def read(file: ConfigFile, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
+def read(
+    file: ConfigFile, hardware: Hardware, launcher: side_files.Launcher, is_known_release: bool
+) -> RunPlan:
     kind, adapter = method(file), file.get("adapter", str, None)
     precision, attention = _precision(file, hardware), _attention(file)
     fsdp = side_files.fsdp_options(file["fsdp_config"])
@@ -99,7 +102,13 @@ def read(file: ConfigFile, hardware: Hardware, launcher: side_files.Launcher) ->
         ),
         schedule=_schedule(file),
         output_dir=output.to(file.resolve(output.value)),
-        checkpoints_kept=0 if file["save_strategy"] == "no" else 1,
+        saving=arguments.saving(file, _saves_every(file), limit=4),
+        resuming=arguments.resuming(
+            file, file.resolve(output.value), file.flag("auto_resume_from_checkpoints")
+        ),
+        data_cache=prepared_rows(file, is_known_release),
+        pushes=_switched_on(file, "hub_model_id", "push_dataset_to_hub"),
+        needs_gpu=tuple(s for s in _switched_on(file, "bf16", "bfloat16") if s.value is True),
         hardware=hardware,
         edits=_edits(file, attention),
         chunked_loss=kind in ("sft", "pretrain") and _chunks_loss(file),
@@ -170,6 +179,18 @@ def _schedule(file: ConfigFile) -> Schedule:
     )
 
 
+def _saves_every(file: ConfigFile) -> Setting[object] | None:
+    """None where it is as in transformers."""
+    each_epoch = file.get("saves_per_epoch", Amount, 0.0)
+    if (saves := each_epoch.value * file.get("num_epochs", Amount, 1.0).value) > 1:
+        return each_epoch.to(1 / saves)
+    return None if file["save_steps"] or file["save_strategy"] else each_epoch.to("epoch")
+
+
+def _switched_on(file: ConfigFile, *keys: str) -> tuple[Setting[object], ...]:
+    return tuple(file.setting(key, file[key]) for key in keys if file[key])
+
+
 def _chunks_loss(file: ConfigFile) -> bool:
     used = plugins(file)
     return bool(
@@ -183,7 +204,14 @@ def _sharding(file: ConfigFile) -> Sharding | None:
     if file[key]:
         options = side_files.fsdp_options(file["fsdp_config"])
         options.pop("sharding_strategy", None)  # its schema drops this one
-        return side_files.fsdp(file.setting(key, None), options, file["fsdp"])
+        sharding = side_files.fsdp(file.setting(key, None), options, file["fsdp"])
+        kind, final = options.get("state_dict_type"), options.get("final_state_dict_type")
+        is_fsdp2 = str(file["fsdp_version"] or options.get("version")) == "2"
+        gathers = final == "FULL_STATE_DICT" or (is_fsdp2 and file["adapter"])
+        return replace(
+            side_files.with_state_dict(sharding, file, kind),
+            gathers_at_end="always" if gathers else "from a checkpoint",
+        )
     return side_files.deepspeed(file, "deepspeed")
 
 

@@ -33,6 +33,7 @@ _EXCLUSIVE = (
 _DEPENDS = (
     ("load_in_4bit", "adapter", "qlora"), ("load_in_8bit", "adapter", "lora"),
     ("pretraining_dataset", "max_steps", "1000"), ("streaming", "max_steps", "1000"),
+    ("push_dataset_to_hub", "hf_use_auth_token", "true"),
     ("activation_offloading", "gradient_checkpointing", "true"),
     ("early_stopping_patience", "save_steps", "100"),
     ("early_stopping_patience", "eval_steps", "100"),

@@ -75,7 +75,8 @@ class Axolotl(ConfigTrainer):
         return side_files.default_launcher(self.file, offered)
 
     def plan(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
-        return planning.read(self.file, hardware, launcher)
+        is_known = not self.source or str(self.source.version) == self.known.version
+        return planning.read(self.file, hardware, launcher, is_known)
 
     def faults(self, plan: RunPlan) -> Iterator[Finding]:
         return rules.faults(self.file, plan)

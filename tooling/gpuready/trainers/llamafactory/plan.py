@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from gpuready.model.layers import ALL_LINEAR
 from gpuready.plan.hardware import Hardware
@@ -14,7 +15,9 @@ from gpuready.plan.run_plan import (
     Method,
     Need,
     Quantization,
+    Resuming,
     RunPlan,
+    Saving,
     Setting,
     Sharding,
 )
@@ -65,13 +68,9 @@ def read(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
     packs = (
         file["packing"] or file["neat_packing"] or (kind == "pretrain" and file["packing"] is None)
     )
-    file.acknowledge(
-        "do_train",
-        "gradient_checkpointing",
-        "upcast_layernorm",
-        "overwrite_output_dir",
-        "resume_from_checkpoint",
-    )
+    file.acknowledge("do_train", "gradient_checkpointing", "upcast_layernorm")
+    has_value_head = file["stage"] in ("rm", "ppo")
+    sharding = arguments.sharding(file)
     plan = RunPlan(
         trainer="llamafactory",
         config=file.path,
@@ -97,7 +96,11 @@ def read(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
         gradient_accumulation_steps=file.get("gradient_accumulation_steps", Count, 1),
         schedule=arguments.schedule(file),
         output_dir=arguments.output_dir(file),
-        checkpoints_kept=arguments.checkpoints_kept(file),
+        saving=arguments.saving(file),
+        resuming=_resuming(file, can_resume=not has_value_head or tuning.value == "lora"),
+        data_cache=_tokenized(file),
+        pushes=arguments.pushes(file),
+        needs_gpu=(*arguments.needs_gpu(file, bf16=False), *([pure] if pure.value else [])),
         hardware=hardware,
         edits=_edits(file),
         weights_dtype="auto",
@@ -105,11 +108,24 @@ def read(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
         chunked_loss=file.flag("enable_liger_kernel").value and kind in ("sft", "pretrain"),
         fills_rows=bool(packs),
         has_reference=kind in ("dpo", "kto"),
-        sharding=arguments.sharding(file),
+        sharding=sharding and replace(sharding, reads_own_save=has_value_head),
         extends_context=bool(file["rope_scaling"]),
         unmodelled=() if is_bnb or not bits.value else (file.setting("quantization_method", True),),
     )
     return replace(plan, needs=tuple(_needs(file, plan)))
+
+
+def _resuming(file: ConfigFile, can_resume: bool) -> Resuming:
+    output = arguments.output_dir(file)
+    refusal = None if can_resume else "at this stage LLaMA-Factory resumes only LoRA"
+    by = output.to(not file["overwrite_output_dir"])
+    return arguments.resuming(file, output.value, by, refusal)
+
+
+def _tokenized(file: ConfigFile) -> Setting[Path] | None:
+    path = file.get("tokenized_path", str, "")
+    folder = file.resolve(path.value)
+    return path.to(folder) if path.value and any(folder.glob("*")) else None
 
 
 def _lora(file: ConfigFile) -> Lora:
@@ -185,7 +201,10 @@ def read_v1(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
         gradient_accumulation_steps=whole.to(math.ceil(whole.value / each_step)),
         schedule=arguments.schedule(file),
         output_dir=arguments.output_dir(file),
-        checkpoints_kept=1,
+        saving=Saving(
+            every=file.get("save_steps", Count, None),
+            limit=file.get("save_total_limit", Count, None),
+        ),
         hardware=hardware,
         edits=Edits(
             checkpointing="enable_activation_checkpointing: true",

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpuready.base.commands import short_path
 from gpuready.base.process import Command
-from gpuready.findings import Finding, passed, warned
+from gpuready.findings import Finding, failed, passed, warned
 from gpuready.plan.run_plan import RunPlan
 from gpuready.trainers import arguments
 from gpuready.trainers.config_file import ConfigFile
@@ -57,6 +57,9 @@ def faults(file: ConfigFile, plan: RunPlan) -> Iterator[Finding]:
         yield file.fault("streaming", "a stream has no length", "add max_steps")
     if stage == "ppo" and not written("reward_model"):
         yield file.fault("stage", "PPO needs a reward model", "add reward_model")
+    if stage == "ppo" and plan.resuming and (named := plan.resuming.checkpoint).value:
+        fix = "name another output_dir, and no resume_from_checkpoint"
+        yield failed("run.cannot-resume", "LLaMA-Factory cannot resume PPO", fix, named.where)
     yield from arguments.faults(file, plan)
     if not plan.hardware.is_elsewhere:
         yield from _launch_faults(file, plan)
@@ -77,7 +80,9 @@ def judge_output(file: ConfigFile, plan: RunPlan) -> Finding | None:
     folder = plan.output_dir.value
     if file["overwrite_output_dir"] or file["resume_from_checkpoint"]:
         return None
-    if any(folder.glob("checkpoint-[0-9]*")):
+    if plan.resuming and plan.resuming.refusal:
+        return None
+    if plan.resuming and plan.resuming.checkpoint.value:
         detail = f"{short_path(folder)} has a checkpoint, from which the run will resume"
         fix = "for a new run, name another output_dir"
         return warned("config.bad-value", detail, fix, plan.output_dir.where)

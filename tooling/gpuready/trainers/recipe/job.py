@@ -34,7 +34,7 @@ def training_job(trainer: Trainer, plan: RunPlan) -> TrainingJob:
             "report_to": training.report_to,
         },
         "warmup_ratio": training.warmup_ratio,
-        "checkpoints_kept": plan.checkpoints_kept,
+        "checkpoints_kept": training.save_total_limit,
         "tokenizer_file": str(model.folder / "tokenizer.json"),
         "special_tokens": {"pad_token": pad, "eos_token": tokenizer.special.get("eos_token", pad)},
         "pad_id": pad_id,

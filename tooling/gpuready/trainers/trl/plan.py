@@ -9,7 +9,16 @@ from typing import Literal
 
 from gpuready.model.layers import ALL_LINEAR
 from gpuready.plan.hardware import Hardware
-from gpuready.plan.run_plan import Edits, Lora, Method, Need, Quantization, RunPlan, Setting
+from gpuready.plan.run_plan import (
+    Edits,
+    Lora,
+    Method,
+    Need,
+    Quantization,
+    RunPlan,
+    Setting,
+    Sharding,
+)
 from gpuready.trainers import arguments, needs, side_files
 from gpuready.trainers.config_file import Amount, ConfigFile, Count
 from gpuready.workers.messages.training import Dtype
@@ -44,9 +53,15 @@ def guess_method(file: ConfigFile) -> Method:
 
 
 def read(
-    file: ConfigFile, hardware: Hardware, launcher: side_files.Launcher, method: Method, fused: bool
+    file: ConfigFile,
+    hardware: Hardware,
+    launcher: side_files.Launcher,
+    method: Method,
+    fused: bool,
+    resumes: bool,
 ) -> RunPlan:
-    """`fused` says that this release computes the loss without holding the logits."""
+    """The flags say whether this release computes the loss without the logits, and resumes."""
+    refusal = None if resumes else "the command of this release of TRL never resumes"
     weights = _weights(file)
     precision = arguments.precision(file, bf16=True)
     checkpointing = file.flag(
@@ -80,16 +95,26 @@ def read(
         gradient_accumulation_steps=file.get("gradient_accumulation_steps", Count, 1),
         schedule=arguments.schedule(file),
         output_dir=arguments.output_dir(file),
-        checkpoints_kept=arguments.checkpoints_kept(file),
+        saving=arguments.saving(file),
+        resuming=arguments.resuming(file, arguments.output_dir(file).value, refusal=refusal),
+        pushes=arguments.pushes(file),
+        needs_gpu=arguments.needs_gpu(file, bf16=True),
         hardware=hardware,
         edits=replace(_EDITS, four_bit=_EDITS.four_bit + eight),
         weights_dtype=weights.value,
         chunked_loss=(fused or liger) and not file["label_smoothing_factor"],
         fills_rows=file.flag("packing").value,
         has_reference=method in ("dpo", "kto") and not file["precompute_ref_log_probs"],
-        sharding=arguments.sharding(file) or launcher.sharding,
+        sharding=_sharding(file) or launcher.sharding,
     )
     return replace(plan, needs=tuple(_needs(file, plan)))
+
+
+def _sharding(file: ConfigFile) -> Sharding | None:
+    if (sharding := arguments.sharding(file)) and file["fsdp"]:
+        kind = arguments.fsdp_options(file).get("state_dict_type")
+        return side_files.with_state_dict(sharding, file, kind)
+    return sharding
 
 
 def _weights(file: ConfigFile) -> Setting[Dtype | Literal["auto"]]:

@@ -83,7 +83,9 @@ class Trl(ConfigTrainer):
         return launcher._replace(processes=count) if count.value else launcher
 
     def plan(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
-        return planning.read(self.file, hardware, launcher, self.method, self._fuses_loss)
+        script = self.source and self.source.file(f"trl/scripts/{self.method}.py")
+        resumes = not script or b"resume_from_checkpoint" in script.read_bytes()
+        return planning.read(self.file, hardware, launcher, self.method, self._fuses_loss, resumes)
 
     @property
     def _fuses_loss(self) -> bool:
@@ -104,6 +106,11 @@ class Trl(ConfigTrainer):
         if in_fp16 and not plan.lora and not plan.sharding:
             detail = "fp16 training cannot unscale the gradients of float16 weights"
             yield file.fault(file.first("dtype", "torch_dtype"), detail, "set it to float32")
+        if plan.method == "reward" and plan.lora and file["lora_task_type"] != "SEQ_CLS":
+            detail = (
+                "a reward model's adapter needs lora_task_type SEQ_CLS, to train its score head"
+            )
+            yield file.fault("lora_task_type", detail, "set lora_task_type: SEQ_CLS")
         if plan.method == "grpo":
             known = plan.hardware.world_size if plan.gpus and plan.hardware.is_counted else None
             yield from group_faults(file, plan, "", known or (None if plan.gpus else 1))
