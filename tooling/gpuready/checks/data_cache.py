@@ -55,7 +55,7 @@ def cache(plan: RunPlan, trainer: Trainer) -> Finding:
     if change := _other_counts(plan, data.totals, tables):
         return warned(_CODE, f"{loads}, and {change}", fix, setting.where)
     if not _can_compare_text(plan, data, tables):
-        return passed(f"{loads}, and no size differs; the text was not compared")
+        return skipped(f"{loads}; no size differs, and the text was not compared", fix)
     if absent := list(_absent_rows(plan, data, _phrases_in(tables, trainer))):
         change = f"it lacks the present text of {plural(len(absent), 'row')}"
         return warned(_CODE, f"{loads}, and {change}", fix, [*setting.where, *absent[:5]])

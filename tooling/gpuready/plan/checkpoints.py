@@ -68,7 +68,7 @@ def _deepspeed_files(folder: Path, ranks: int) -> list[Path]:
     if not any(folder.glob("global_step*")):
         raise Damaged(f"{short_path(folder)} has no global_step folder, which DeepSpeed needs")
     _require(folder / "latest")
-    states = folder / (folder / "latest").read_text(errors="replace").strip()
+    states = folder / (folder / "latest").read_text(encoding="utf-8", errors="replace").strip()
     models, optimizers = (list(states.glob(f"*{kind}_states.pt")) for kind in ("model", "optim"))
     # With ZeRO each rank writes its part of the optimizer, and with ZeRO-3 of the model too.
     in_parts = [path for path in models if path.name.startswith("zero_pp_rank")]
