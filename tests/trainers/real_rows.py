@@ -1,4 +1,4 @@
-"""Run by a real trainer's Python: prepares the data of each project named, and counts it."""
+"""Run by a real trainer's Python: prepares each project's data, and counts its tokens."""
 
 import copy
 import json
@@ -11,18 +11,11 @@ import yaml
 CONFIG = "run.yaml"
 
 
-def counted(rows, evaluation, names=("input_ids",), labels=("labels",), **others):
+def counted(rows, names=("input_ids",)):
+    """The tokens, where the prepared rows hold them."""
     rows = list(rows)
-    counts = {"sequences": len(rows), "eval_rows": len(evaluation or ())}
-    if rows and names[0] in rows[0]:
-        counts["tokens"] = sum(len(row[name]) for row in rows for name in names)
-    if rows and labels[0] in rows[0]:
-        counts["trained_tokens"] = sum(int(n != -100) for r in rows for k in labels for n in r[k])
-    return counts | others
-
-
-def without(counts, *names):
-    return {name: value for name, value in counts.items() if name not in names}
+    has_tokens = rows and names[0] in rows[0]
+    return sum(len(row[name]) for row in rows for name in names) if has_tokens else None
 
 
 def axolotl():
@@ -31,16 +24,9 @@ def axolotl():
     from axolotl.utils.data import prepare_datasets, prepare_preference_datasets
 
     cfg = load_cfg(CONFIG, dataset_num_proc=1, bf16=False, dataset_prepared_path="prepared")
-    if cfg.rl:  # it leaves text, for TRL to tokenize
-        return counted(*prepare_preference_datasets(cfg, load_tokenizer(cfg)))
-    train, evaluation, _, _ = prepare_datasets(cfg, load_tokenizer(cfg))
-    if cfg.reward_model:
-        return counted(train, evaluation, ("chosen_ids", "rejected_ids"))
-    counts = counted(train, evaluation)
-    if cfg.sample_packing and cfg.pretraining_dataset:  # packed already, and padded
-        return without(counts, "sequences", "tokens")
-    counts["rows"] = counts.pop("sequences")  # it packs later, in its sampler
-    return counts
+    prepare = prepare_preference_datasets if cfg.rl else prepare_datasets
+    tokens = counted(prepare(cfg, load_tokenizer(cfg))[0])
+    return None if cfg.sample_packing and cfg.pretraining_dataset else tokens  # padded
 
 
 def llamafactory():
@@ -57,14 +43,8 @@ def llamafactory():
         found = get_dataset(template, model, data, training, stage, **module)
     finally:
         TEMPLATES.update(untouched)
-    train, evaluation = found["train_dataset"], found.get("eval_dataset")
-    if stage == "rm":
-        sides = ("chosen", "rejected")
-        return counted(
-            train, evaluation, [f"{s}_input_ids" for s in sides], [f"{s}_labels" for s in sides]
-        )
-    counts = counted(train, evaluation)
-    return without(counts, "tokens") if data.packing and stage == "sft" else counts  # padded
+    names = ("chosen_input_ids", "rejected_input_ids") if stage == "rm" else ("input_ids",)
+    return None if data.packing else counted(found["train_dataset"], names)  # padded
 
 
 class Prepared(BaseException):
@@ -87,20 +67,15 @@ def trl():
         script.main(*script.make_parser().parse_args_and_config(flags))
     except Prepared as prepared:
         (trainer,) = prepared.args
-    train, evaluation = trainer.train_dataset, trainer.eval_dataset
-    if method == "dpo":  # its collator cuts
-        batch = trainer.data_collator(list(train))
-        tokens, trained = (int(batch[key].sum()) for key in ("attention_mask", "completion_mask"))
-        return counted(train, evaluation, tokens=tokens, trained_tokens=trained)
     names = ("chosen_ids", "rejected_ids") if method == "reward" else ("input_ids",)
-    return counted(train, evaluation, names)
+    return counted(trainer.train_dataset, names)
 
 
 if __name__ == "__main__":
     for folder in sys.argv[2:]:
         os.chdir(folder)
         try:
-            result = globals()[sys.argv[1]]()
+            result = {"tokens": globals()[sys.argv[1]]()}
         except Exception as error:
             result = {"error": f"{type(error).__name__}: {error} ({error.__cause__})"[:400]}
         Path("counts.json").write_text(json.dumps(result))

@@ -1,14 +1,12 @@
-"""Another trainer's rows, judged by its rules, where that trainer is not installed."""
+"""Another trainer's rows, as the scan judges them without running that trainer."""
 
 import json
 
 import pytest
 
 from gpuready.data.rows import reader
-from gpuready.trainers.sample import write_sample
-from gpuready.trainers.trl import rows_template
-from standins.project import CHATML, read_lines, turns, write_lines
-from standins.row_cases import CASES, CHAT, LONG, MARKED, ONLY, TEXT, Case, put, rows_of, typed
+from standins.project import CHATML, turns, write_lines
+from standins.row_cases import CASES, CHAT, LONG, TEXT, put, typed
 from standins.trainers import ABSENT, CHATS
 from standins.wheels import wheel
 
@@ -49,14 +47,40 @@ def test_dropped_rows_are_counted_and_the_length_offered_keeps_them(config):
     assert run.preflight(DATA).raised == {}
 
 
-@pytest.mark.parametrize(
-    ("trainer", "name"),
-    [("axolotl", "other end token"), ("axolotl", "small packed eval, no step")],
-)
-def test_a_remedy_works_when_followed(config, trainer, name):
-    run = written(config, trainer, name)
-    run.apply(run.preflight(DATA).check(*CASES[trainer][name].raised)["fix"])
-    assert run.preflight(DATA).raised == {}
+@pytest.mark.parametrize("trainer", CASES)
+def test_counts_are_approximate_and_labels_are_left_to_the_rehearsal(config, trainer):
+    result = config(trainer).preflight(DATA, quick=False)
+    assert not result.json["data"]["exact"]
+    assert "approximate" in result.check("data.length")["detail"]
+    assert "the rehearsal judges" in result.check("data.tokens")["detail"]
+    assert result.json["verdict"] == "ready"
+
+
+@pytest.mark.parametrize(("answer", "status"), [("elm " * 30, "warn"), (LONG, "fail")])
+def test_a_stand_in_fails_only_rows_that_are_far_too_long(config, answer, status):
+    run = config("axolotl", chat_template="llama3", sequence_len=20)
+    write_lines(run.project.train, ({"messages": turns(f"{n}", answer)} for n in range(8)))
+    assert run.preflight(DATA).raised == {"data.truncated": status}
+
+
+@pytest.mark.parametrize(("size", "held"), [(0.25, 6), (5, 5)])
+def test_rows_are_held_out_by_share_or_number(config, size, held):
+    run = written(config, "axolotl", "chat")
+    run.set(val_set_size=size)
+    totals = run.preflight(DATA).json["data"]
+    assert (totals["rows"], totals["eval_rows"]) == (24 - held, held)
+
+
+def test_packed_sequences_are_nearly_full(config):
+    totals = written(config, "trl", "packed, split").preflight(DATA).json["data"]
+    assert 0 <= totals["sequences"] - totals["tokens"] / 128 < 2
+
+
+def test_no_steps_are_counted_from_rows_that_the_trainer_resamples(config):
+    result = config("axolotl", **typed("chat_template", shards=4)).preflight(DATA)
+    assert "datasets[0].shards" in result.check("data.split")["detail"]
+    assert result.json["plan"]["steps"] is None
+    assert result.json["verdict"] == "ready"
 
 
 def test_a_wrong_column_names_the_key_and_its_line(config):
@@ -160,48 +184,20 @@ def test_faults_before_the_limit_on_rows_are_reported(config, monkeypatch):
     assert "only its first 8 rows" in result.check("data.rows")["detail"]
 
 
-FACTORY_SOURCE = """
-register_template(name="short", format_user=StringFormatter(slots=["Q {{content}}", {"eos_token"}]))
-register_template(name="coded", format_user=a_formatter())
-"""
+def test_llamafactorys_template_names_are_the_installed_ones(config, environment):
+    source = {"llamafactory/data/template.py": 'register_template(name="short")'}
+    install(environment, "llamafactory", "0.9.5", source)
+    assert config("llamafactory", template="short").preflight(DATA).raised == {}
+    assert config("llamafactory").preflight(DATA).raised == {"config.bad-value": "fail"}
 
 
-def test_llamafactorys_templates_are_read_from_its_source(config, environment):
-    run = config("llamafactory", template="short")
-    assert not run.preflight(DATA).json["data"]["exact"]
-    install(environment, "llamafactory", "0.9.5", {"llamafactory/data/template.py": FACTORY_SOURCE})
-    assert run.preflight(DATA).json["data"]["exact"]
-    assert inspected(run, 1).json["parts"][0]["text"].startswith("Q Reverse 0")
-    run.set(template="coded")
-    result = run.preflight(DATA)
-    assert "approximate" in result.check("data.length")["detail"]
-    assert result.check("data.tokens")["status"] == "skip"
-    run.set(template="chatml")
-    assert run.preflight(DATA).raised == {"config.bad-value": "fail"}
-
-
-TRL_SOURCE = {
-    "trl/trainer/sft_trainer.py": "get_training_chat_template(tokenizer)",
-    "trl/chat_templates/a.jinja": CHATML + "\n",
-    "trl/chat_template_utils.py": f"""
-a = (FOLDER / "a.jinja").read_text()
-a_training = {MARKED!r}
-def get_training_chat_template(tokenizer):
-    if tokenizer.chat_template == a:
-        return a_training
-""",
-}
-
-
-def test_trl_has_marked_forms_of_templates_that_it_knows(config, environment, monkeypatch):
-    monkeypatch.setattr(rows_template, "REPLACED", [rows_template.digest(CHATML)])
-    run = config("trl", **ONLY)
-    guessed = run.preflight(DATA)
-    install(environment, "trl", "1.20.0", TRL_SOURCE)
-    exact = run.preflight(DATA)
-    assert guessed.raised == exact.raised == {}
-    assert guessed.json["data"]["exact"] < exact.json["data"]["exact"]
-    assert 0 < exact.json["data"]["trained_tokens"] == guessed.json["data"]["trained_tokens"]
+def test_axolotls_named_template_is_used_once_it_is_installed(config, environment):
+    run = config("axolotl", chat_template="chatml")
+    assert run.preflight(DATA).check("data.template")["left_out"]
+    files = {"axolotl/utils/chat_templates/templates/chatml.jinja": "Own " + CHATML}
+    install(environment, "axolotl", "0.19.0", files)
+    assert run.preflight(DATA).check("data.template")["status"] == "pass"
+    assert inspected(run, 1).json["parts"][0]["text"].startswith("Own ")
 
 
 def inspected(run, row, *flags):
@@ -217,7 +213,7 @@ def test_inspect_marks_what_is_trained_and_says_what_is_dropped(config):
     assert trained == [f"{answer}<|im_end|>" for answer in answers]
     dropped = inspected(run, 7).json
     assert (dropped["dropped"], dropped["input_ids"]) == (True, [])
-    assert dropped["notes"] == ["axolotl drops this row: it is longer than sequence_len 128."]
+    assert dropped["notes"][0] == "axolotl drops this row: it is longer than sequence_len 128."
     assert inspected(run, 99).code == inspected(run, 1, "--eval").code != 0
 
 
@@ -242,34 +238,3 @@ def test_inspect_takes_a_row_from_the_file_named(config):
     for name in "ab":
         write_lines(run.root / f"{name}.jsonl", [{"text": f"oak {name}"}])
     assert inspected(run, 1, "--file", "b.jsonl").json["parts"][0]["text"] == "oak b<|im_end|>"
-
-
-def sample_of(run, folder, sequences, longest):
-    data = rows_of(run)
-    return write_sample(data, data.rules, folder, sequences, longest)
-
-
-def test_a_sample_has_the_longest_kept_row_and_no_dropped_one(config, tmp_path):
-    longest = {"messages": turns("elm " * 90, "red")}
-    Case(put(put(CHAT, 2, turns(LONG, "red")), 20, longest), settings={"val_set_size": 2}).write(
-        run := config("axolotl")
-    )
-    overrides = sample_of(run, tmp_path / "sample", 4, longest=512)
-    (entry,) = overrides["datasets"]
-    rows = read_lines(tmp_path / entry["path"])
-    assert (len(rows), rows[0], overrides["val_set_size"]) == (4, longest, 0)
-    assert all(row in CHAT for row in rows[1:])
-
-
-def test_a_sample_lowers_the_length_limit(config, tmp_path):
-    run = written(config, "trl", "no limit")
-    overrides = sample_of(run, tmp_path, 30, longest=100)
-    rows = read_lines(tmp_path / overrides["datasets"][0]["data_files"])
-    assert (overrides["max_length"], len(rows)) == (100, 30)
-    assert all(row in CHAT for row in rows)
-
-
-def test_a_sample_is_written_for_a_type_that_we_do_not_know(config, tmp_path):
-    overrides = sample_of(config("axolotl", **typed("my_module.load")), tmp_path, 3, 512)
-    assert overrides["datasets"][0]["type"] == "my_module.load"
-    assert len(read_lines(tmp_path / overrides["datasets"][0]["path"])) == 3

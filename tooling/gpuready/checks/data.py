@@ -34,6 +34,7 @@ from gpuready.model.files import ModelFiles
 from gpuready.plan.run_plan import RunPlan
 from gpuready.trainers.trainer import Trainer
 
+_STAND_IN_ERROR = 64  # tokens by which a row may be longer than in the trainer's own template
 _TOKENIZER = ("model.tokenizer",)
 _PREPARED = ("model.template", "data.files")
 
@@ -45,10 +46,8 @@ def settings(trainer: Trainer) -> Iterable[Finding]:
 
 
 @check("model.template", title="There is a chat template", needs=_TOKENIZER)
-def template(data: DataScan, model: ModelFiles) -> Iterable[Finding]:
-    if mismatch := data.rules.model_fault(model):
-        return [mismatch]
-    faults = [s.template_fault or (s.format and s.format.template_warning) for s in data.opened]
+def template(data: DataScan) -> Iterable[Finding]:
+    faults = [scan.template_fault for scan in data.opened]
     if findings := list(dict.fromkeys(finding_of(fault) for fault in faults if fault)):
         return findings
     if scan := next((scan for scan in data.opened if not scan.is_encoded), None):
@@ -88,22 +87,15 @@ def rows(data: DataScan) -> Iterable[Finding]:
 @check(
     "data.template", title="The chat template renders every row", needs=_TOKENIZER, after=_PREPARED
 )
-def rendering(data: DataScan, options: Options) -> Iterable[Finding]:
+def rendering(data: DataScan) -> Iterable[Finding]:
     codes = ("model.no-template", "model.damaged", "data.template-error", "data.reasoning-dropped")
     findings = list(tallied(data, *codes))
     if not findings and all(scan.is_encoded and not scan.template for scan in data.scans):
         return [not_applicable("the data needs no chat template")]
-    if not findings and (skip := _for_want_of_template(data, options)):
-        return [skip]
+    if not findings and any(scan.stands_in for scan in data.scans):
+        return [left_out(f"{data.approximate}; the rehearsal judges this")]
     fine = f"the template renders {plural(sum(s.rows for s in data.scans if s.template), 'row')}"
     return pass_if_fully_read(data, findings, fine, tokens=True)
-
-
-def _for_want_of_template(data: DataScan, options: Options) -> Finding | None:
-    """`--quick` asks for no installed trainer, and so for none of its templates."""
-    if not any(scan.stands_in for scan in data.scans):
-        return None
-    return (left_out if options.quick else skipped)(str(data.approximate))
 
 
 def length_histogram(data: DataScan) -> str:
@@ -114,7 +106,7 @@ def length_histogram(data: DataScan) -> str:
 @check("data.length", title="Rows fit in the sequence length", needs=_TOKENIZER, after=_PREPARED)
 def length(data: DataScan, model: ModelFiles) -> Iterable[Finding]:
     limit = data.length
-    about = f"; lengths are approximate: {data.approximate}" if data.approximate else ""
+    about = "; lengths are approximate" if data.approximate else ""
     long = [(s, t) for s in data.scans for t in s.summary.tallies if t.code == "data.truncated"]
     findings = [_too_long(data, long, about, _longer(data, model))] if long else []
     fits = f"every row fits in {limit.key} {limit.value:,}" if limit.value else "no row is cut"
@@ -142,7 +134,8 @@ def _too_long(
         f"{sum(counts.values()):,} of {plural(total, 'row')} cannot fit in {data.length.key}"
         f" {data.length.value:,}: {data.rules.title} {does}{about}"
     )
-    sure = [tally for tally in tallies if not (about and tally.effect is Effect.STOPS)]
+    is_near = data.lengths.percentile(0.5) <= data.limit + _STAND_IN_ERROR
+    sure = [] if is_near and any(scan.stands_in for scan, _ in long) else tallies
     places = [place for scan, tally in long for place in scan.places(tally.rows)]
     report = failed if never_stops or is_serious(sure, total) else warned
     return report("data.truncated", detail, fix, places)
@@ -181,27 +174,24 @@ def tokens(data: DataScan, plan: RunPlan, model: ModelFiles, options: Options) -
     ]
     if (totals := data.totals) is None:
         return pass_if_fully_read(data, findings, "", tokens=True)
-    if not findings and (skip := _for_want_of_template(data, options)):
-        return [skip]
-    about = "" if totals.exact else "about "
-    fine = f"{about}{plural(totals.rows, 'row')} kept, with {totals.tokens:,} tokens"
-    if all(scan.format and scan.format.has_labels for scan in data.scans):
-        fine += f", of which {totals.trained_tokens:,} are trained"
+    fine = f"{plural(totals.rows, 'row')} kept, with {totals.tokens:,} tokens"
+    fine += f", of which {totals.trained_tokens:,} are trained" if totals.exact else ""
     fine += f"; {plural(totals.dropped, 'row')} dropped" if totals.dropped else ""
-    return pass_if_fully_read(data, findings, fine, tokens=True)
+    found = pass_if_fully_read(data, findings, fine, tokens=True)
+    if found[0].status == "pass" and not totals.exact:
+        return [left_out(f"the rehearsal judges which tokens {data.rules.title} trains")]
+    return found
 
 
 def _beyond_embedding(data: DataScan, model: ModelFiles) -> list[Finding]:
     if data.rules.grows_embedding or not (tokenizer := data.tokenizer):
         return []
     largest, rows = max(s.summary.largest_id for s in data.scans), model.config.get("vocab_size")
+    if not rows or largest < rows or largest <= max(tokenizer.model.trained_ids, default=0):
+        return []
     token = tokenizer.decode([largest])
-    fix = data.rules.new_token_fix if token in tokenizer.new_tokens else None
-    if rows and largest >= rows and largest > max(tokenizer.model.trained_ids, default=0):
-        detail = f"the rows use token {largest} ({token}), and the embedding has {rows:,} rows"
-        return [failed("model.vocab-mismatch", detail, fix or "remove that token from the rows")]
-    detail = f"the template adds the token {token}, which this model has never seen"
-    return [warned("model.vocab-mismatch", detail, fix)] if fix else []
+    detail = f"the rows use token {largest} ({token}), and the embedding has {rows:,} rows"
+    return [failed("model.vocab-mismatch", detail, "remove that token from the rows")]
 
 
 @check(
@@ -210,17 +200,19 @@ def _beyond_embedding(data: DataScan, model: ModelFiles) -> list[Finding]:
     needs=_TOKENIZER,
     after=["model.template", "data.rows", "data.template", "data.length"],
 )
-def split(data: DataScan, plan: RunPlan) -> Finding:
+def split(data: DataScan) -> Finding:
     if scan := next((scan for scan in data.scans if scan.unchecked), None):
         return unread(scan)
+    if key := data.rules.resampled:
+        return left_out(f"{key} changes which rows are trained on; the rehearsal judges this")
     if not ((totals := data.totals) and totals.complete):
         return skipped("not every row was read")
     if not totals.sequences:
         detail = f"no sequence is left to train on; {plural(totals.eval_rows, 'row')} held out"
-        fix = f"add rows, hold fewer out, or with packing lower {data.length.key}"
+        fix = "add rows, or hold fewer out"
         return failed("data.missing", detail, fix, data.rules.sources[0].name.where)
     detail = f"{plural(totals.sequences, 'sequence')} to train on, {totals.eval_rows:,} for eval"
-    return data.rules.eval_fault(data.divided[1], plan) or passed(detail)
+    return passed(detail if totals.exact else f"about {detail}")
 
 
 @check("data.duplicates", title="No row is repeated", after=["data.files"])

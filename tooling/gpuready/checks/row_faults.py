@@ -26,7 +26,7 @@ def is_serious(tallies: Iterable[Tally], rows: int) -> bool:
 def finding_of(fault: Fault | Tally) -> Finding:
     """For a fault of a whole dataset."""
     report = failed if fault.effect is Effect.STOPS else warned
-    return report(str(fault.code), fault.reason, fault.fix, fault.where)
+    return report(fault.code, fault.reason, fault.fix, fault.where)
 
 
 def stopped(data: DataScan, *codes: str) -> list[Finding]:
@@ -41,11 +41,12 @@ def tallied(data: DataScan, *codes: str) -> Iterator[Finding]:
     does = {Effect.STOPS: f"{title} stops at ", Effect.DROPS: f"{title} silently drops "}
     for scan in data.scans:
         for tally in (tally for tally in scan.summary.tallies if tally.code in codes):
-            if tally.code == "data.template-error" and scan.stands_in:
-                continue  # an error of the fallback template, which the trainer does not use
+            # A trainer that takes only some of the rows may never meet these.
+            may_miss = data.rules.resampled and tally.code != "data.syntax"
+            is_met = not may_miss or tally.count == scan.rows
             rows = f"{tally.count:,} of {plural(scan.rows, 'row')} of {scan.name}"
             first = ": " if tally.count == 1 else "; in the first, "
-            yield (failed if is_serious([tally], scan.rows) else warned)(
+            yield (failed if is_met and is_serious([tally], scan.rows) else warned)(
                 tally.code,
                 does.get(tally.effect, "") + rows + first + tally.reason,
                 tally.fix,

@@ -1,4 +1,4 @@
-"""A recipe's rows as tokens, with those that are trained marked."""
+"""Rows as tokens, with those that are trained marked."""
 
 from __future__ import annotations
 
@@ -62,6 +62,11 @@ class Encoder:
             is_text = is_document(rows[index])
             results[index] = self._document(ids) if is_text else self._chat(item, ids, ranges)
         return [results[index] for index in range(len(rows))]
+
+    def encode_rendered(self, items: Sequence[Rendered]) -> list[EncodedRow]:
+        spans = [[*item.answers, *item.excluded] for item in items]
+        found = self._words.encode([item.text for item in items], spans)
+        return [self._chat(item, *one) for item, one in zip(items, found, strict=True)]
 
     def _chat(self, item: Rendered, ids: array[int], ranges: list[tuple[int, int]]) -> EncodedRow:
         answers, excluded = ranges[: len(item.answers)], ranges[len(item.answers) :]

@@ -118,7 +118,7 @@ def _describe(data: DataScan, form: Format, judged: Judged, where: str) -> Inspe
         for fault in faults
         if (dropped if fault.effect is Effect.DROPS else fault.reason)
     ]
-    notes += [f"Approximate: {form.approximate}."] if form.approximate else []
+    notes += [f"Its tokens are approximate: {form.approximate}."] if form.approximate else []
     sequences = [
         _sequence(where + name, form.tokenizer, tokens, example.is_kept)
         for number, example in enumerate(examples, 1)
@@ -130,7 +130,7 @@ def _describe(data: DataScan, form: Format, judged: Judged, where: str) -> Inspe
 def _why(data: DataScan, fault: Fault) -> str:
     if fault.code == "data.truncated":
         return f"it is longer than {data.length.key} {data.length.value:,}"
-    return fault.reason or "it is empty or too short"
+    return fault.reason
 
 
 def _named(example: Example, name: str) -> list[tuple[str, Tokens]]:

@@ -25,7 +25,7 @@ from gpuready.workers.token_store import TokenWriter
 MOST_PLACES = 50  # named for each fault; all are counted
 # For each row. A digest of 0 is for a row that is not trained on, or that has no prompt.
 ROWS = np.dtype([("file", "u4"), ("line", "u4"), ("digest", "u8"), ("prompt", "u8")])
-_ROW, _COUNT = struct.Struct("=IIQQ"), struct.Struct("=??iiii")
+_ROW, _COUNT = struct.Struct("=IIQQ"), struct.Struct("=?iiii")
 _LAST_TOKENS = 3  # among which an answer's end token is looked for
 
 
@@ -42,7 +42,7 @@ class Tally(msgspec.Struct):
 
     @classmethod
     def of(cls, fault: Fault) -> Tally:
-        return cls(str(fault.code), fault.effect, fault.reason, fault.fix, fault.where)
+        return cls(fault.code, fault.effect, fault.reason, fault.fix, fault.where)
 
 
 class Summary(msgspec.Struct, kw_only=True):
@@ -53,7 +53,6 @@ class Summary(msgspec.Struct, kw_only=True):
     largest_id: int = 0
     end_tokens: set[int] = set()  # that end a row, and are trained
     learns_to_stop: bool = False  # some answer keeps its end token, or a row is plain text
-    approximate: str | None = None  # why the tokens may differ from the trainer's
     stopped: Tally | None = None  # where the trainer could not read on
     unchecked: tuple[str, str | None] | None = None  # why we could not, and the remedy
 
@@ -106,7 +105,6 @@ class _Pass:
     def result(self) -> Measured:
         summary = self.summary
         summary.files, summary.tallies = list(self._files), list(self._tallies.values())
-        summary.approximate = self._form.approximate
         rows, examples = np.frombuffer(self._rows, ROWS), np.frombuffer(self._examples, COUNTS)
         return Measured(summary, rows, examples)
 
@@ -114,19 +112,16 @@ class _Pass:
         row, content, examples = judged
         faults = {(f.code, f.effect): f for example in examples for f in example.faults}
         for (code, effect), fault in faults.items():
-            if code:
-                tally = self._tallies.setdefault((code, effect), Tally.of(fault))
-                tally.count += 1
-                tally.rows += [self._number] if tally.count <= MOST_PLACES else []
+            tally = self._tallies.setdefault((code, effect), Tally.of(fault))
+            tally.count += 1
+            tally.rows += [self._number] if tally.count <= MOST_PLACES else []
         any_kept = False
         for example in examples:
             any_kept |= (is_kept := example.is_kept)
             sizes = [tokens.kept for tokens in example.sequences]
             trained = sum(tokens.trained for tokens in example.sequences)
             longest = max(sizes, default=0)
-            self._examples += _COUNT.pack(
-                bool(sizes), is_kept, sum(sizes), trained, longest, self._number
-            )
+            self._examples += _COUNT.pack(is_kept, sum(sizes), trained, longest, self._number)
             if sizes:
                 self.summary.lengths[example.length] += 1
             if sizes and is_kept and content:

@@ -26,11 +26,31 @@ _SPACE = re.compile(r"\s*")
 _SPLIT_IT = "put one record on each line, and leave out any that is that large"
 
 
-def read_json(path: Path) -> Iterator[Record]:
+def read_json(path: Path, *, strict: bool = False) -> Iterator[Record]:
+    """Strictly, it refuses what `datasets` does: a comma before `]`, and some joined files."""
     with textfile.open_text(path) as file:
         by_line = _has_a_record_a_line(file)
+    if not by_line:
+        return (yield from _stream(path, strict))
+    is_stream = None
     with textfile.open_text(path) as file:
-        yield from _lines(path, file) if by_line else _Stream(path, file).records()
+        for record in _lines(path, file, strict):
+            if strict and record.error and is_stream is None and (is_stream := _is_stream(path)):
+                return (yield from (r for r in _stream(path, strict) if r.line >= record.line))
+            yield record
+
+
+def _stream(path: Path, strict: bool) -> Iterator[Record]:
+    with textfile.open_text(path) as file:
+        yield from _Stream(path, file, strict).records()
+
+
+def _is_stream(path: Path) -> bool:
+    """`datasets` also takes two records on a line, or one over several."""
+    try:
+        return not any(record.error for record in _stream(path, strict=True))
+    except BadFile:
+        return False
 
 
 def _has_a_record_a_line(file: TextIO) -> bool:
@@ -51,10 +71,12 @@ def _has_a_record_a_line(file: TextIO) -> bool:
     return len(head) == 1 or bool(whole) or head[0].rstrip().endswith("}")
 
 
-def _lines(path: Path, file: TextIO) -> Iterator[Record]:
+def _lines(path: Path, file: TextIO, strict: bool) -> Iterator[Record]:
     for number, line in enumerate(bounded_lines(path, file, _SPLIT_IT), 1):
         # Joining files leaves a byte-order mark in the middle.
-        if text := line.strip().lstrip("\ufeff"):
+        if strict and line.startswith("\ufeff"):
+            yield Record(number, line, "begins with a byte-order mark, as where files were joined")
+        elif text := line.strip().lstrip("\ufeff"):
             yield _record(number, text)
 
 
@@ -68,8 +90,8 @@ def _record(line: int, text: str) -> Record:
 class _Stream:
     """Holds one record at a time, and knows its line, which streaming parsers do not tell."""
 
-    def __init__(self, path: Path, file: TextIO):
-        self._path, self._file = path, file
+    def __init__(self, path: Path, file: TextIO, strict: bool):
+        self._path, self._file, self._strict = path, file, strict
         self._text, self._at, self._line = "", 0, 1
 
     def records(self) -> Iterator[Record]:
@@ -82,12 +104,16 @@ class _Stream:
                 yield self._value()
                 if self._peek() == ",":
                     self._advance(self._at + 1)
+                    if self._strict and self._peek() == "]":
+                        raise self._broken(self._line, "a comma comes before ]")
                 elif self._peek() != "]":
                     problem = (
                         "expected a comma or ]" if self._peek() else "the array is never closed"
                     )
                     raise self._broken(self._line, problem)
             self._advance(self._at + 1)
+            if self._strict and self._peek():
+                raise self._broken(self._line, "more follows the end of the array")
 
     def _advance(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)

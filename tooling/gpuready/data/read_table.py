@@ -16,6 +16,7 @@ from gpuready.data.record import (
     MAX_RECORD_CHARACTERS,
     BadFile,
     Record,
+    Row,
     UnknownColumns,
     bounded_lines,
 )
@@ -52,14 +53,31 @@ def read_table(path: Path, columns: Columns) -> Iterator[Record]:
 
 def read_raw_table(path: Path, delimiter: str) -> Iterator[Record]:
     """As pandas reads it: the first line is the header, and an empty cell is null."""
-    rows = (row for row in _rows(path, _Header(0, [], delimiter), quoted=True) if row.cells)
-    if first := next(rows, None):
-        header = _Header(first.line, first.cells, delimiter)
-        for line, cells, _ in rows:
-            record = _record(line, cells, header)
-            if not record.error:
-                record = Record(line, {n: record.value.get(n) or None for n in header.names})
-            yield record
+    every = _rows(path, _Header(0, [], delimiter), quoted=True, strict=False)
+    rows = (row for row in every if delimiter in row.lines[0] or row.lines[0].strip())
+    head = list(itertools.islice(rows, 2))
+    if len(head) < 2:
+        return
+    names = [name or f"Unnamed: {number}" for number, name in enumerate(head[0].cells)]
+    # pandas takes what the first row has too many of as an index, which R writes as numbers.
+    line, cells, _ = head[1]
+    if (index := max(len(cells) - len(names), 0)) and not (cells[0].isdigit() and cells[-1]):
+        reason = f"the first row {_too_wide(cells, names)}, so `datasets` shifts every column left"
+        fix = f"take the last {delimiter!r} off each row, or quote each cell that holds one"
+        raise BadFile(path, line, reason, fix)
+    for line, cells, _ in itertools.chain(head[1:], rows):
+        if len(cells) > index + len(names):
+            reason = f"{_too_wide(cells, names)}: remove a {delimiter!r}, or put its cell in quotes"
+            yield Record(line, delimiter.join(cells), reason)
+            continue
+        row: Row = {}
+        for name, cell in itertools.zip_longest(names, cells[index:]):
+            row[f"{name}.1" if name in row else name] = cell or None
+        yield Record(line, row)
+
+
+def _too_wide(cells: list[str], names: list[str]) -> str:
+    return f"has {len(cells)} cells, and the header {len(names)}"
 
 
 def has_header(path: Path, columns: Columns) -> bool:
@@ -75,7 +93,7 @@ def has_header(path: Path, columns: Columns) -> bool:
 def _record(line: int, cells: list[str], header: _Header) -> Record:
     text = header.delimiter.join(cells)
     if any(cell.strip() for cell in cells[len(header.names) :]):
-        counts = f"has {len(cells)} cells, and the header {len(header.names)}"
+        counts = _too_wide(cells, header.names)
         return Record(line, text, f"{counts}: a cell that holds {header.delimiter!r} needs quotes")
     return Record(
         line, {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
@@ -148,7 +166,8 @@ def _is_quoted(path: Path, header: _Header) -> bool:
     return merged <= wrapped
 
 
-def _rows(path: Path, header: _Header, quoted: bool) -> Iterator[_Cells]:
+def _rows(path: Path, header: _Header, quoted: bool, *, strict: bool = True) -> Iterator[_Cells]:
+    """Unless it is strict, text may follow a closing quote."""
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     # After `a, b`, one space is padding and any more are the cell's own indentation.
     indented = re.compile(rf'(?<={re.escape(header.delimiter)} ) (?! *")')
@@ -160,13 +179,15 @@ def _rows(path: Path, header: _Header, quoted: bool) -> Iterator[_Cells]:
             for text in itertools.islice(every, header.line, None):
                 taken.append(text)
                 yield indented.sub(_KEPT_SPACE, text) if header.padding == 1 else text
+        if taken:  # an unclosed quote has swallowed the rows after it
+            raise csv.Error("unexpected end of data")
 
     reader = csv.reader(
         lines(),
         delimiter=header.delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         skipinitialspace=bool(header.padding),
-        strict=True,  # or an unclosed quote would swallow the rows after it
+        strict=strict,
     )
     line = header.line + 1
     try:

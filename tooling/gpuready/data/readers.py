@@ -53,7 +53,7 @@ def read_raw_records(path: Path) -> Iterator[Record]:
         elif suffix_of(path) in TEXT_SUFFIXES:
             yield from read_lines(path)
         elif _is_json(path):
-            yield from _told_apart(read_json(path))
+            yield from _told_apart(read_json(path, strict=True))
         else:
             yield from read_raw_table(path, "\t" if suffix_of(path) == ".tsv" else ",")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,10 +16,10 @@ from gpuready.base.errors import UserError
 from gpuready.data.cache import cached
 from gpuready.data.lengths import Lengths
 from gpuready.data.measure import MOST_PLACES, Measured, Summary, Tally, measure, nothing_measured
-from gpuready.data.record import Row
-from gpuready.data.rows.counts import Counts, joined
-from gpuready.data.rows.faults import QUIETLY_DROPPED, Effect, Fault, Unchecked
-from gpuready.data.rows.format import Content, Example, Format
+from gpuready.data.rows.common import CommonFormat, Long, token_ids
+from gpuready.data.rows.counts import Counts, hold_out, joined, packed
+from gpuready.data.rows.faults import Effect, Fault, Unchecked
+from gpuready.data.rows.format import Format
 from gpuready.data.rows.judge import Judge
 from gpuready.data.rows.rules import RowRules
 from gpuready.data.rows.sources import DataSource, Reader
@@ -92,7 +92,7 @@ class Totals:
     sequences: int  # that batches are made of, after packing
     longest: int
     eval_rows: int
-    complete: bool  # if not, only a part was read and these are lower bounds
+    complete: bool  # if not, only a part was read, or the trainer resamples what was
     exact: bool
 
 
@@ -147,10 +147,9 @@ class DataScan:
     @cached_property
     def scans(self) -> list[SourceScan]:
         """Every row is read."""
-        most = self._mixture()
         for number, scan in enumerate(self.opened):
             if scan.reader and not scan.stopped and (scan.format or not scan.reader.first_row):
-                self._read(number, scan, scan.reader, most.get(scan.source))
+                self._read(number, scan, scan.reader)
         training = [scan for scan in self.opened if not scan.source.is_eval]
         held = [scan for scan in self.opened if scan.source.is_eval]
         for peers in (training, held):
@@ -163,19 +162,19 @@ class DataScan:
     def training(self) -> list[SourceScan]:
         return [scan for scan in self.scans if not scan.source.is_eval]
 
-    def _read(self, number: int, scan: SourceScan, reader: Reader, most: int | None) -> None:
-        form = scan.format or _Unknown()
+    def _read(self, number: int, scan: SourceScan, reader: Reader) -> None:
+        form = scan.format or CommonFormat(token_ids, Long.KEEP)  # with no format, no row parses
 
         def run(store: Path | None) -> Measured:
-            rows = Judge(form, encodes=scan.is_encoded).rows(reader.rows(most))
+            rows = Judge(form, encodes=scan.is_encoded).rows(reader.rows())
             return measure(scan.name, form, rows, store if self.rules.stores_tokens else None)
 
         if (rules := self.rules.fingerprint()) is None or (files := reader.fingerprint()) is None:
             scan.measured = run(None)
         else:
-            template = getattr(form.template, "source", form.template)
-            tokens = scan.is_encoded and (form.tokenizer.fingerprint, repr(template), self.limit)
-            depends_on = (rules, number, scan.source.entry, files, most, tokens)
+            template = form.template and (form.template.source, form.stands_in)
+            tokens = scan.is_encoded and (form.tokenizer.fingerprint, template, self.limit)
+            depends_on = (rules, number, scan.source.entry, files, tokens)
             kind = "tokens" if self.rules.stores_tokens else "scans"
             parent = self._project.state(kind)
             scan.folder = cached(parent, depends_on, lambda to: run(to).save(to), _KEPT[kind])
@@ -184,33 +183,21 @@ class DataScan:
         if scan.summary.unchecked:
             scan.unchecked = Unchecked(*scan.summary.unchecked)
 
-    def _mixture(self) -> dict[DataSource, int]:
-        """How many rows each source gives, where they are mixed in fixed shares."""
-        shares = {s: share for s in self.rules.sources if (share := s.share) is not None}
-        if not any(shares.values()):
-            return {}
-        try:
-            rounds = min(
-                sum(1 for _ in scan.reader.rows()) / share
-                for scan in self.opened
-                if (share := shares.get(scan.source)) and scan.reader
-            )
-        except (Fault, Unchecked, ValueError):
-            return {}  # the pass itself meets the same and reports it
-        return {source: round(share * rounds) for source, share in shares.items()}
-
     @cached_property
     def divided(self) -> tuple[Counts, Counts]:
-        """The kept and the dropped examples, for training and for evaluation."""
-        train, held = self.rules.divide([scan.measured.examples for scan in self.training])
-        apart = (scan.measured.examples for scan in self.scans if scan.source.is_eval)
-        return train, joined([held, *apart])
+        """The kept examples, for training and for evaluation."""
+        train, apart = (
+            joined(scan.measured.examples for scan in self.scans if scan.source.is_eval == is_eval)
+            for is_eval in (False, True)
+        )
+        train, held = hold_out(train[train["kept"]], self.rules.held_out)
+        return train, joined([held, apart[apart["kept"]]])
 
     @property
     def approximate(self) -> str | None:
         """Why the tokens may differ from the trainer's."""
-        formats = (scan.format.approximate for scan in self.scans if scan.format)
-        return next(filter(None, (*(s.summary.approximate for s in self.scans), *formats)), None)
+        formats = [scan.format for scan in self.opened if scan.format and scan.is_encoded]
+        return max(formats, key=lambda form: form.stands_in).approximate if formats else None
 
     @cached_property
     def lengths(self) -> Lengths:
@@ -220,9 +207,8 @@ class DataScan:
     @cached_property
     def sequences(self) -> Counter[int]:
         """How many training sequences there are of each length, after cutting and packing."""
-        train, _ = self.divided
-        packed = self.rules.packed(train, self.limit)
-        return Counter(train["longest"][train["kept"]].tolist() if packed is None else packed)
+        lengths = self.divided[0]["longest"].tolist()
+        return Counter(packed(lengths, self.limit) if self.rules.packs else lengths)
 
     @cached_property
     def totals(self) -> Totals | None:
@@ -230,33 +216,18 @@ class DataScan:
         if not any(scan.summary.lengths for scan in self.training):
             return None
         train, evaluation = self.divided
-        kept = train["kept"]
-        tokens, trained, unpacked = (
-            int(train[name][kept].sum(dtype=int)) for name in ("tokens", "trained", "longest")
-        )
-        # Packing plain text loses its remainders.
-        lost = unpacked - sum(length * count for length, count in self.sequences.items())
+        is_read = all(s.is_encoded and not (s.unchecked or s.stopped) for s in self.training)
         return Totals(
-            rows=int(kept.sum()),
+            rows=len(train),
             dropped=sum(scan.summary.dropped for scan in self.scans),
-            tokens=tokens - lost,
-            trained_tokens=trained - lost,
+            tokens=int(train["tokens"].sum(dtype=int)),
+            trained_tokens=int(train["trained"].sum(dtype=int)),
             sequences=self.sequences.total(),
             longest=max(self.sequences, default=0),
-            eval_rows=int(evaluation["kept"].sum()),
-            complete=all(s.is_encoded and not (s.unchecked or s.stopped) for s in self.training),
-            exact=not (self.approximate or self.rules.estimated),
+            eval_rows=len(evaluation),
+            complete=is_read and not self.rules.resampled,
+            exact=self.rules.stores_tokens,
         )
-
-
-class _Unknown(Format):
-    """For a dataset of which no row can be read, so that none shows its format."""
-
-    def read(self, row: Row) -> Content:
-        raise QUIETLY_DROPPED
-
-    def encode_batch(self, contents: Sequence[Content]) -> list[list[Example]]:
-        return []
 
 
 def _note_repeats(peers: list[SourceScan], *, drop: bool) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from gpuready.base.commands import short_path
+from gpuready.data.record import Row
 from gpuready.data.rows.faults import Fault, Unchecked
+from gpuready.data.rows.format import Format
 from gpuready.data.rows.reader import DatasetReader, Location, Selection
 from gpuready.data.rows.rules import RowRules
 from gpuready.data.rows.sources import DataSource, Reader
@@ -25,7 +27,7 @@ _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt)(\.gz)?$")
 
 
 class ConfigRows(RowRules):
-    release: ClassVar[str]  # the one whose rules these are
+    release: ClassVar[str]  # the one whose names of templates and types we list
 
     def __init__(
         self,
@@ -42,39 +44,34 @@ class ConfigRows(RowRules):
         self.file, self.method, self.installed = file, method, installed
         self.guessed = guessed  # the method, since the config does not say
         self._project, self._offline = project, offline
-        series = installed and ".".join(map(str, installed.version.release[:2]))
-        if installed and series != self.release.rpartition(".")[0]:
-            self.estimated = f"{self.title} {installed.version}"
         self.read_keys()
 
     @abstractmethod
     def read_keys(self) -> None: ...
 
-    @abstractmethod
-    def overrides(self, samples: Mapping[DataSource, Path], folder: Path) -> dict[str, Any]:
-        """The keys that make the trainer read only these files. None removes a key."""
-
     def fingerprint(self) -> object:
-        installed = self.installed
-        if installed and installed.is_editable:  # an edit to its source changes no version
-            return None
-        release = installed and (installed.version, installed.package.metadata.stat().st_mtime_ns)
         # The findings that are kept name the file's lines.
         config = (self.file.path, repr(self.file.document), Path.cwd())
-        return self.title, release, self.method, self.guessed, config
+        return self.title, self.method, self.guessed, config
 
-    def opener(
-        self, name: Setting[str], locate: Callable[[], Location], take: Selection
-    ) -> Callable[[], Reader]:
-        return lambda: DatasetReader(self._project, name, locate(), take, offline=self._offline)
+    def add(
+        self,
+        name: Setting[str],
+        locate: Callable[[], Location],
+        take: Selection,
+        choose_format: Callable[[Row | None], Format],
+        **more: Any,
+    ) -> None:
+        def read() -> Reader:
+            return DatasetReader(self._project, name, locate(), take, offline=self._offline)
+
+        self.sources.append(DataSource(name=name, open=read, choose_format=choose_format, **more))
 
     def add_unread(self, name: Setting[str], why: Fault | Unchecked, is_eval: bool = False) -> None:
         def fail(*_: Any) -> NoReturn:
             raise why
 
-        self.sources.append(
-            DataSource(name=name, open=fail, choose_format=fail, is_eval=is_eval, entry={})
-        )
+        self.sources.append(DataSource(name=name, open=fail, choose_format=fail, is_eval=is_eval))
 
     def refuse(self, key: str, detail: str, fix: str) -> None:
         self.faults.append(self.file.fault(key, detail, fix))
@@ -86,7 +83,8 @@ class ConfigRows(RowRules):
         report = failed if self.installed else warned
         self.faults.append(report("config.bad-value", detail, fix, name.where))
 
-    def require_eval_size(self, size: Setting[float]) -> None:
+    def hold_out(self, size: Setting[float]) -> None:
+        self.held_out = size.value
         if size.value == 1:
             fix = "use a share below 1, such as 0.05, or a number of rows from 2"
             self.refuse(size.key, f"{size.key} is 1, which is taken as all of the rows", fix)

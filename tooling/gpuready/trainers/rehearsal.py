@@ -7,27 +7,22 @@ import math
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from gpuready.base import process
 from gpuready.base.commands import short_path
-from gpuready.base.console import say
-from gpuready.base.files import atomic_write, hash_file
+from gpuready.base.files import atomic_write
 from gpuready.data.scan import DataScan
 from gpuready.findings import Finding, failed, passed, skipped
-from gpuready.machine.proofs import WORKER_TIMEOUT, Proofs, circumstances
+from gpuready.machine.proofs import WORKER_TIMEOUT, Proofs
 from gpuready.model.files import ModelFiles
 from gpuready.plan.jobs import model_job
 from gpuready.plan.precision import loaded_dtype
 from gpuready.plan.run_plan import RunPlan
 from gpuready.trainers.config_rows import ConfigRows
-from gpuready.trainers.sample import write_sample
 from gpuready.workers import client
 from gpuready.workers.messages.training import SMALL_COPY, CopyRequest
 
@@ -70,31 +65,7 @@ class Rehearsal:
 
 
 def rehearse(run: Rehearsal, data: DataScan) -> Finding | client.Reply[Any]:
-    hardware, installed = run.plan.hardware, run.rules.installed
-    with tempfile.TemporaryDirectory(prefix="gpuready-") as scratch:
-        folder, longest = Path(scratch), _LONGEST_ROW[hardware.local_device]
-        (sample := folder / "sample").mkdir()
-        if (datasets := write_sample(data, run.rules, sample, _SEQUENCES, longest)) is None:
-            return skipped("no row could be read to rehearse on")
-        values, left_out = _config(run, datasets, folder)
-        for source in run.companions:
-            _copy_companions(source, folder / _MODEL)
-        proof = run.proofs.file(
-            repr(values).replace(scratch, ""),
-            [hash_file(file) for file in sorted(folder.rglob("*")) if file.is_file()],
-            [run.model.config, run.model.weights.shapes],
-            circumstances(hardware.driver, hardware.gpus),
-        )
-        # An edit to a trainer's checkout or to the user's own plugin changes no version.
-        is_fixed = installed and not installed.is_editable and not run.rules.file["plugins"]
-        if is_fixed and proof.exists():
-            return passed(proof.read_text(encoding="utf-8"))
-        say(f"Rehearsing with {run.plan.title} on a small copy of the model...")
-        (folder / CONFIG).write_text(yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
-        outcome = _train(run, folder, left_out)
-    if isinstance(outcome, Finding) and outcome.status == "pass":
-        atomic_write(proof, outcome.detail)
-    return outcome
+    return skipped(f"{run.plan.title} is not rehearsed")
 
 
 def _config(

@@ -22,8 +22,9 @@ from gpuready.project import Project
 from gpuready.recipe import document
 from gpuready.recipe.library_keys import TITLES
 from gpuready.trainers import recognise
-from gpuready.trainers.llamafactory import rows_template
+from gpuready.trainers.llamafactory.rows import registered_templates
 from gpuready.trainers.source import Source
+from gpuready.training.llamafactory_templates import Slots, from_arguments
 from gpuready.training.prompt_format import CONTENT, Layout, PromptFormat
 
 # In the model card, or in the class name of the pickled arguments. The first two build on TRL.
@@ -188,17 +189,17 @@ class OtherRun:
         if not (name := values.get("template")) or values.get("stage") == "pt":
             return self.saved
         source, thinks = self._installed("llamafactory"), values.get("enable_thinking", True)
-        if not (arguments := rows_template.registered(source).get(name) if source else None):
+        if not (arguments := registered_templates(source).get(name) if source else None):
             if self._is_llamafactorys and thinks:
                 return self.saved
             raise self._not_installed("llamafactory", name)
-        template = rows_template.from_arguments(arguments)
+        template = from_arguments(arguments)
         if template is None or "{{idx}}" in str(template.user):
             raise UnknownFormat(f"gpuready cannot read LLaMA-Factory's template {name}")
         eos = template.stop_words[0] if template.replace_eos else self.saved.eos_token or ""
         special = self.base.special | {"eos_token": eos}
 
-        def text(slots: rows_template.Slots) -> str:
+        def text(slots: Slots) -> str:
             return "".join(
                 slot if isinstance(slot, str)
                 else slot["token"] if isinstance(slot, dict)

@@ -23,7 +23,7 @@ class Effect(Enum):
 
 @dataclass(eq=False)
 class Fault(Exception):
-    code: str | None  # None for what needs no finding, such as a blank line that is dropped
+    code: str
     reason: str = ""
     fix: str = "correct those rows"
     where: tuple[Place, ...] = ()  # the setting to change, if any
@@ -38,5 +38,4 @@ class Offline(Unchecked):
     """Only because `--quick` uses no network."""
 
 
-QUIETLY_DROPPED = Fault(None, effect=Effect.DROPS)
 TOO_LONG = {effect: Fault("data.truncated", effect=effect) for effect in Effect}

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuready.base.suggestions import closest
 from gpuready.data.record import Row
-from gpuready.data.rows.faults import Fault, Unchecked
+from gpuready.data.rows.faults import Fault
 from gpuready.plan.run_plan import Setting
 
 _KINDS = {type(None): "missing or null", str: "text", bool: "true or false", int: "a number",
@@ -38,7 +38,7 @@ def _field(values: Row, name: Setting[str] | str, lack: str, otherwise: str) -> 
 
 
 def listed(names: Any) -> str:
-    names = list(map(str, names))
+    names = list(dict.fromkeys(map(str, names)))
     return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED) or "nothing"
 
 
@@ -78,11 +78,3 @@ def decoded(value: Any, what: str) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         raise Fault("data.bad-field", f"{what} is text that is not valid JSON") from None
-
-
-def require_text_only(messages: list[Row]) -> None:
-    for message in messages:
-        if isinstance(content := message.get("content"), list):
-            kinds = {str(item.get("type") or "text") for item in content if isinstance(item, dict)}
-            if media := sorted(kinds - {"text"}):
-                raise Unchecked(f"its messages hold {listed(media)} parts, and only text is read")

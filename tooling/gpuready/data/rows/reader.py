@@ -17,9 +17,8 @@ from gpuready.data import datasets
 from gpuready.data.read_table import read_raw_table
 from gpuready.data.readers import read_raw_records, read_records, require_utf8, suffix_of
 from gpuready.data.record import BadFile, Record, Row
-from gpuready.data.rows.csv_types import typed
 from gpuready.data.rows.faults import Fault, Offline, Unchecked
-from gpuready.data.rows.fields import column, kind_of, listed, wrong_kind
+from gpuready.data.rows.fields import column, listed, wrong_kind
 from gpuready.data.rows.format import to_json
 from gpuready.data.rows.sources import RawRow, Reader
 from gpuready.findings import Place
@@ -58,7 +57,6 @@ class Selection:
     skip: int = 0
     most_rows: int | None = None
     columns: Setting[list[str]] | None = None  # the only ones that are kept
-    strict_types: bool = False  # its `datasets` takes one type of value in a column
 
 
 class DatasetReader(Reader):
@@ -96,19 +94,16 @@ class DatasetReader(Reader):
                 return None  # most of it is past the limits, and would be read only for this
             return [(self.dataset.label(file), hash_file(file)) for file in files]
 
-    def rows(self, most: int | None = None) -> Iterator[RawRow]:
-        take, text, shapes = self._take, 0, dict[str, str]()
+    def rows(self) -> Iterator[RawRow]:
+        take, text = self._take, 0
         limit = MOST_STREAMED_ROWS if take.is_streamed else MOST_ROWS
-        most = take.most_rows if most is None else most
         records = itertools.islice(self._records(), take.skip, None)
-        for count, (path, label, record) in enumerate(itertools.islice(records, most)):
+        for count, (_, label, record) in enumerate(itertools.islice(records, take.most_rows)):
             if count == limit or text > MOST_TEXT:
                 raise Unchecked(f"only its first {count:,} rows were read, which is the limit")
             text += (length := len(to_json(record.value)))
             try:
                 row = self._row(record)
-                if take.strict_types and _is_json(path):
-                    _merge_shape(shapes, row, "")
             except Fault as fault:
                 yield RawRow(label, record.line, {}, fault=fault)
             else:
@@ -156,13 +151,8 @@ class DatasetReader(Reader):
         self._reading = path
         require_utf8(path)
         builder, named = self._location.builder, _BUILDERS.get(suffix_of(path))
-        if named == "csv" and builder in (None, named):
-            # The csv builder splits at commas whatever the file is called.
-            return typed(
-                read_raw_table(path, ",")
-                if builder and path.suffix == ".tsv"
-                else read_raw_records(path)
-            )
+        if builder == "csv" and path.suffix == ".tsv":  # which is then split at commas
+            return read_raw_table(path, ",")
         if builder in (None, named):
             return read_raw_records(path)
         if builder == "json" and named in (None, "text"):
@@ -200,21 +190,6 @@ class DatasetReader(Reader):
         except OSError as error:
             reason = f"{error.filename} cannot be read: {error.strerror}"
             raise Fault("data.missing", reason, "make it readable", where) from None
-
-
-def _merge_shape(shapes: dict[str, str], value: Any, name: str) -> None:
-    """Arrow gives each column, and each field within one, a single type."""
-    if value is None:
-        return
-    if (first := shapes.setdefault(name, kind_of(value))) != kind_of(value):
-        reason = f"{name} is {kind_of(value)}, and in an earlier row {first}"
-        raise Fault("data.bad-field", reason, f"give {name} the same type of value in every row")
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            _merge_shape(shapes, inner, f"{name}.{key}" if name else key)
-    elif isinstance(value, list):
-        for inner in value:
-            _merge_shape(shapes, inner, f"{name}[]")
 
 
 @functools.lru_cache(maxsize=16)

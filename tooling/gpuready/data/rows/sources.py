@@ -30,7 +30,7 @@ class Reader(ABC):
     bytes_to_download = 0
 
     @abstractmethod
-    def rows(self, most: int | None = None) -> Iterator[RawRow]: ...
+    def rows(self) -> Iterator[RawRow]: ...
 
     @abstractmethod
     def fingerprint(self) -> object:
@@ -56,5 +56,4 @@ class DataSource:
     open: Callable[[], Reader]
     choose_format: Callable[[Row | None], Format]  # from the first row, if there is one to see
     is_eval: bool = False
-    share: float | None = None  # of a mixture that ends when one of its datasets does
-    entry: Any = None  # as the config has it
+    entry: Any = None  # what another file than the config says of it

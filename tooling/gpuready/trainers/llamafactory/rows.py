@@ -1,11 +1,11 @@
-"""LLaMA-Factory's datasets: how they are named, and how they are mixed, split and packed."""
+"""LLaMA-Factory's datasets: how they are named, and what becomes of a long row."""
 
 from __future__ import annotations
 
+import ast
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,55 +14,57 @@ from gpuready.base import textfile
 from gpuready.base.commands import short_path
 from gpuready.base.suggestions import suggest
 from gpuready.data.record import Row
-from gpuready.data.rows import counts
-from gpuready.data.rows.counts import Counts, held_out
+from gpuready.data.rows.common import CommonFormat, Long, Template
 from gpuready.data.rows.faults import Fault, Unchecked
-from gpuready.data.rows.format import Format
 from gpuready.data.rows.reader import Location, Selection
-from gpuready.data.rows.sources import DataSource
 from gpuready.data.rows.tokenizer import RowTokenizer
-from gpuready.findings import Finding, Place, failed, warned
+from gpuready.findings import Place, failed
 from gpuready.plan.run_plan import Setting
 from gpuready.trainers.config_file import Amount, Count
 from gpuready.trainers.config_rows import ConfigRows, missing
-from gpuready.trainers.llamafactory import rows_stages as stages
-from gpuready.trainers.llamafactory import rows_template
 from gpuready.trainers.llamafactory.plan import is_v1
-from gpuready.trainers.llamafactory.rows_entry import FORMATTINGS, Entry
-from gpuready.trainers.llamafactory.rows_settings import Settings
-from gpuready.trainers.llamafactory.rows_template import FOR_TEXT, WITH_MEDIA, takes_media
+from gpuready.trainers.llamafactory.rows_shapes import FORMATTINGS, Entry
 
 if TYPE_CHECKING:
-    from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
+    from gpuready.trainers.source import Source
 
+# As in `release`. An installed LLaMA-Factory is asked instead.
+TEMPLATES = """
+    aeva alpaca bailing bailing_v2 breeze chatglm3 chatml chatml_de cohere cpm4 dbrx deepseek
+    deepseek3 deepseekcoder deepseekr1 default dots_ocr empty ernie ernie_nothink ernie_vl exaone
+    falcon falcon_h1 fewshot gemma gemma2 gemma3 gemma3n gemma4 gemma4n glm4 glm4_5v glm4_7 glm4_moe
+    glm4v glm_ocr glmz1 gpt_oss granite3 granite3_vision granite4 hunyuan hunyuan_small hy3 index
+    intern2 intern_s1 intern_vl keye_vl kimi_vl lfm2 lfm2_vl llama2 llama2_zh llama3 llama4 llava
+    llava_next llava_next_llama3 llava_next_mistral llava_next_qwen llava_next_video
+    llava_next_video_mistral llava_next_video_yi llava_next_yi mimo mimo_v2 mimo_vl minicpm_o
+    minicpm_v minicpm_v_4_6 minimax1 minimax2 ministral ministral3 mistral mistral_small mllama
+    moonlight olmo openchat openchat-3.6 opencoder paligemma paligemma_chat phi phi4 phi4_mini
+    phi_small pixtral qwen qwen2_audio qwen2_omni qwen2_vl qwen3 qwen3_5 qwen3_5_nothink qwen3_6
+    qwen3_nothink qwen3_omni qwen3_omni_nothink qwen3_vl qwen3_vl_nothink sailor seed_coder seed_oss
+    smollm smollm2 solar starchat telechat2 vicuna video_llava xuanyuan yi yi_vl youtu youtu_vl yuan
+    zephyr
+""".split()  # noqa: SIM905
 INFO = "dataset_info.json"
 _BUILDERS = {".arrow": "arrow", ".csv": "csv", ".json": "json", ".jsonl": "json",
              ".parquet": "parquet", ".txt": "text"}  # fmt: skip
-_MEDIA = re.compile("vision|visual|image|video|audio|thinker")  # in the keys of config.json
-_MAPPING = ("formatting", "ranking", "columns", "tags")
-_NOT_IN_A_SAMPLE = (
-    "eval_dataset", "val_size", "max_samples", "tokenized_path", "streaming", "mix_strategy",
-    "interleave_probs", "preprocessing_num_workers", "preprocessing_batch_size",
-)  # fmt: skip
 
 
 class FactoryRows(ConfigRows):
     title, release = "LLaMA-Factory", "0.9.5"
-    new_token_fix = (
-        "set template to this model's own, or to train the new token set resize_vocab: true"
-    )
 
     def read_keys(self) -> None:
         file = self.file
         if is_v1(file):
-            why = Unchecked(
-                "train_dataset is of LLaMA-Factory's v1 layout, whose rows are not read"
-            )
+            why = Unchecked("train_dataset is of the v1 layout, whose rows are not read")
             self.add_unread(file.setting("train_dataset", str(file["train_dataset"])), why)
         self._stage = file.get("stage", str, "sft")
-        self._settings = Settings(file, self._stage.value, self.installed)
-        self.reserved = int(self._settings.asked_to_pack)
+        self._template_name = file.get("template", str, "")
+        self._trains_prompt = file.flag("train_on_prompt").value
+        self._masks_history = file.flag("mask_history").value
+        self.reserved = int(file.flag("neat_packing").value or file.flag("packing").value)
+        packs = bool(self.reserved) or file.flag("packing", self._stage.value == "pt").value
+        self.packs = packs and self._stage.value in ("sft", "pt")
         self._added = [*self._names("add_tokens"), *self._names("add_special_tokens")]
         self.grows_embedding = file.flag("resize_vocab").value or bool(self._added)
         # It saves the embedding with the adapter once it has resized it, unless told what to save.
@@ -70,19 +72,13 @@ class FactoryRows(ConfigRows):
             (self.grows_embedding and not file["additional_target"])
             or file.values.get("adapter_name_or_path")
         )
-        self._val_size = file.get("val_size", Amount, 0.0)
-        self._seed = abs(file.get("seed", int, 42).value)
-        self._batch = file.get("preprocessing_batch_size", Count, 1000).value
-        self._workers = file.get("preprocessing_num_workers", int, 1).value or 1
+        file.acknowledge("preprocessing_batch_size", "preprocessing_num_workers")
         self._most_rows = file.get("max_samples", Count, None).value
         self._streams = file.flag("streaming").value
         self._folder = file.get("dataset_dir", str, "data")
-        self._mix = file.get("mix_strategy", str, "concat").value
-        self._shares = self._names("interleave_probs")
         self._tokenized = file.get("tokenized_path", str, "")
-        if self._mix != "concat":
-            self.estimated = "mix_strategy"
-        self._places: list[Place] = []  # of the entries, which findings name
+        self._mixes = file.get("mix_strategy", str, "concat").value != "concat"
+        self.resampled = "mix_strategy" if self._mixes and self._names("dataset")[1:] else None
         if not self.sources:
             for key in ("dataset", "eval_dataset"):
                 for name in self._names(key):
@@ -95,74 +91,51 @@ class FactoryRows(ConfigRows):
         return [str(name).strip() for name in names]
 
     def _judge_settings(self) -> None:
-        file, name = self.file, self._settings.template_name
+        file, name, size = self.file, self._template_name, self.file.get("val_size", Amount, 0.0)
         if not file["dataset"]:
             self.refuse("dataset", "no dataset is named", f"set dataset to a name in {INFO}")
-        names = list(self._settings.registered) if self.installed else rows_template.NAMES
+        names = [*registered_templates(self.installed)] if self.installed else TEMPLATES
         if name.value and names and name.value not in names:
             self.refuse_name(name, "template", suggest(name.value, names))
-        conflicts = [
-            ("val_size", "eval_dataset", self._val_size.value and file["eval_dataset"]),
-            (
-                "mask_history",
-                "train_on_prompt",
-                self._settings.masks_history and self._settings.trains_prompt,
-            ),
+        for key, other, clash in (
+            ("val_size", "eval_dataset", size.value and file["eval_dataset"]),
+            ("mask_history", "train_on_prompt", self._masks_history and self._trains_prompt),
             ("max_samples", "streaming", self._most_rows and self._streams),
-        ]
-        for key, other, clash in conflicts:
+        ):
             if clash:
                 self.refuse(key, f"{key} and {other} are both set", "take one of them out")
-        if (
-            self._settings.trains_prompt
-            and self._settings.template
-            and self._settings.template.efficient_eos
-        ):
-            detail = f"the {name.value} template does not allow train_on_prompt"
-            self.refuse("train_on_prompt", detail, "take it out")
-        if self._streams and 0 < self._val_size.value < 1:
-            self.refuse(
-                "val_size", "with streaming, val_size cannot be a share", "give a number of rows"
-            )
-        elif not self._streams:
-            self.require_eval_size(self._val_size)
-        if self._shares and (
-            self._mix == "concat" or len(self._shares) != len(self._names("dataset"))
-        ):
+        if not self._streams:
+            self.hold_out(size)
+        elif 0 < size.value < 1:
+            detail = "with streaming, val_size cannot be a share"
+            self.refuse("val_size", detail, "give a number of rows")
+        shares = self._names("interleave_probs")
+        if shares and not (self._mixes and len(shares) == len(self._names("dataset"))):
             detail = "interleave_probs needs an interleaving mix_strategy, and one share a dataset"
             self.refuse("interleave_probs", detail, "set them so, or take it out")
-        asking = ["do_eval"] * file.flag("do_eval").value
-        asking += ["eval_strategy"] * (file["eval_strategy"] not in (None, False, "no"))
-        if asking and not (self._val_size.value or file["eval_dataset"]):
-            fix = f"set val_size or eval_dataset, or take {asking[0]} out"
-            self.refuse(
-                asking[0], f"{asking[0]} asks for evaluation, and there is no eval data", fix
-            )
+        by_strategy = file["eval_strategy"] not in (None, False, "no")
+        key = "do_eval" if file.flag("do_eval").value else "eval_strategy" if by_strategy else ""
+        if key and not (size.value or file["eval_dataset"]):
+            fix = f"set val_size or eval_dataset, or take {key} out"
+            self.refuse(key, f"{key} asks for evaluation, and there is no eval data", fix)
 
     def _add(self, name: Setting[str]) -> None:
+        is_eval = name.key == "eval_dataset"
         try:
             entry = self._entry(name)
         except (Fault, Unchecked) as problem:
-            return self.add_unread(name, problem, name.key == "eval_dataset")
+            return self.add_unread(name, problem, is_eval)
         self._judge_entry(entry)
-        self._places += entry.where
-        if sampled := entry.values.get("num_samples"):
-            self.estimated = f"{entry.name}.num_samples"
+        if entry.values.get("num_samples"):
+            self.resampled = f"{entry.name}.num_samples"
         take = Selection(
             split=entry.setting("split", str(entry.values.get("split", "train"))),
             keys={"config": f"{entry.name}.subset"},
             is_streamed=self._streams,
-            most_rows=None if sampled else self._most_rows,
-            strict_types=True,
+            most_rows=self._most_rows,
         )
-        source = DataSource(
-            name=name,
-            open=self.opener(name, partial(self._locate, entry), take),
-            choose_format=partial(self._format, entry),
-            is_eval=name.key == "eval_dataset",
-            entry=entry.values,
-        )
-        return self.sources.append(source)
+        at, form = partial(self._locate, entry), partial(self._format, entry)
+        return self.add(name, at, take, form, is_eval=is_eval, entry=(entry.values, entry.where))
 
     def _entry(self, name: Setting[str]) -> Entry:
         folder, tokenized = self._folder, self.file.resolve(self._tokenized.value)
@@ -184,14 +157,10 @@ class FactoryRows(ConfigRows):
         except (ValueError, RecursionError) as error:
             place = Place.of(path, getattr(error, "lineno", None))
             reason = f"{INFO} is not valid JSON: {getattr(error, 'msg', error)}"
-            raise Fault(
-                "data.syntax", reason, "correct it, and save it as plain UTF-8", (place,)
-            ) from None
-        entries = (
-            {k: v for k, v in entries.items() if isinstance(v, dict)}
-            if isinstance(entries, dict)
-            else {}
-        )
+            fix = "correct it, and save it as plain UTF-8"
+            raise Fault("data.syntax", reason, fix, (place,)) from None
+        listed = entries.items() if isinstance(entries, dict) else ()
+        entries = {key: values for key, values in listed if isinstance(values, dict)}
         if name.value not in entries:
             reason = f"{short_path(path)} has no entry {name.value}"
             raise Fault("data.missing", reason, self._instead(name, entries), name.where)
@@ -199,12 +168,8 @@ class FactoryRows(ConfigRows):
         where = (Place.of(path, found and text.count("\n", 0, found.start()) + 1),)
         values = entries[name.value]
         if not all(isinstance(values.get(key, {}), dict) for key in ("columns", "tags")):
-            raise Fault(
-                "data.bad-field",
-                f"{name.value}'s columns or tags is not a map",
-                "correct it",
-                where,
-            )
+            reason = f"{name.value}'s columns or tags is not a map"
+            raise Fault("data.bad-field", reason, "correct it", where)
         return Entry(name.value, values, where)
 
     def _instead(self, name: Setting[str], entries: dict[str, Any]) -> str:
@@ -230,35 +195,22 @@ class FactoryRows(ConfigRows):
             else:
                 detail = f"stage {stage.value} needs preference pairs, and {name} has no `ranking`"
                 fix = f'give {name} "ranking": true and its two columns, or use stage: sft'
-            self.faults.append(
-                failed("config.bad-value", detail, fix, [*stage.where, *entry.where])
-            )
+            where = [*stage.where, *entry.where]
+            self.faults.append(failed("config.bad-value", detail, fix, where))
 
     def _locate(self, entry: Entry) -> Location:
         values = entry.values
-        other_hub = any(
-            os.environ.get(f"USE_{hub}_HUB", "0").lower() in ("1", "true", "y")
-            for hub in ("MODELSCOPE", "OPENMIND")
-        )
-        if "hf_hub_url" in values and not other_hub:
+        switches = (os.environ.get(f"USE_{hub}_HUB", "") for hub in ("MODELSCOPE", "OPENMIND"))
+        if "hf_hub_url" in values and not {"1", "true", "y"} & {*map(str.lower, switches)}:
             name, local = str(values["hf_hub_url"]), self.file.resolve(str(values["hf_hub_url"]))
-            return Location(
-                path=local if local.is_dir() else name,
-                config=values.get("subset"),
-                data_dir=values.get("folder"),
-            )
+            config, folder = values.get("subset"), values.get("folder")
+            return Location(path=local if local.is_dir() else name, config=config, data_dir=folder)
         for key in ("ms_hub_url", "om_hub_url", "hf_hub_url", "script_url", "cloud_file_name"):
             if key in values:
-                raise Unchecked(
-                    f"{entry.name}.{key} is loaded from a place that gpuready does not read"
-                )
+                raise Unchecked(f"{entry.name}.{key} names a place that gpuready does not read")
         if not (name := str(values.get("file_name") or "")):
-            raise Fault(
-                "data.missing",
-                f"{entry.name} has no file_name or hf_hub_url",
-                "add one",
-                entry.where,
-            )
+            reason = f"{entry.name} has no file_name or hf_hub_url"
+            raise Fault("data.missing", reason, "add one", entry.where)
         if not (path := self.file.resolve(self._folder.value) / name).exists():
             fix = f"correct {entry.name}.file_name, which starts at dataset_dir"
             raise Fault("data.missing", f"there is no {short_path(path)}", fix, entry.where)
@@ -266,109 +218,39 @@ class FactoryRows(ConfigRows):
         kinds = {_BUILDERS.get(file.suffix) for file in files}
         if len(kinds) != 1 or None in kinds:
             reason = f"{short_path(path)} is not one kind of file out of {', '.join(_BUILDERS)}"
-            raise Fault(
-                "data.missing",
-                reason,
-                "rename or unpack it, and keep no other file in a folder",
-                entry.where,
-            )
-        return Location(
-            path=path, data_files=[file.name for file in files] if path.is_dir() else None
-        )
+            fix = "rename or unpack it, and keep no other file in a folder"
+            raise Fault("data.missing", reason, fix, entry.where)
+        return Location(path=path, data_files=[f.name for f in files] if path.is_dir() else None)
 
-    def _format(self, entry: Entry, _: Row | None) -> Format:
+    def _format(self, entry: Entry, _: Row | None) -> CommonFormat:
         for media in ("images", "videos", "audios"):
             if entry.columns.get(media):
                 raise Unchecked(f"{entry.name}.columns.{media} is set, and only text is read")
         if self.file["split_special_tokens"]:
             raise Unchecked("split_special_tokens changes the tokenizer")
-        stage = self._stage.value
-        if stage in ("dpo", "rm", "kto"):
-            return stages.LastAnswer(self._settings, entry)
-        if stage not in ("sft", "pt"):
+        if (stage := self._stage.value) == "pt":
+            return CommonFormat(entry.text, Long.SPLIT if self.packs else Long.CUT)
+        if stage not in ("sft", "dpo", "rm", "kto"):
             raise Unchecked(f"rows for stage: {stage} are not checked")
-        return (
-            stages.Supervised(self._settings, entry)
-            if stage == "sft"
-            else stages.Pretraining(self._settings, entry)
-        )
+        shape = entry.labelled if stage == "kto" else entry.chat
+        long = Long.CUT_START if self._masks_history or self._trains_prompt else Long.CUT_BOTH
+        return CommonFormat(shape, long, self._template, trains_prompt=self._trains_prompt)
 
-    def fingerprint(self) -> object:
-        return (config := super().fingerprint()) and (config, self._places)
-
-    def model_fault(self, model: ModelFiles) -> Finding | None:
-        name, arguments = (
-            self._settings.template_name,
-            self._settings.registered.get(self._settings.template_name.value, {}),
-        )
-        with_media = takes_media(arguments) if self.installed else name.value in WITH_MEDIA
-        has_processor = any(model.folder.glob("*processor_config.json"))
-        if (
-            not with_media
-            or self._stage.value == "pt"
-            or has_processor
-            or any(map(_MEDIA.search, model.config))
-        ):
-            return None
-        detail = (
-            f"the {name.value} template needs a multimodal model's processor, and this has none"
-        )
-        for_text = [other for other in FOR_TEXT if other[:4] == name.value[:4]] or ["default"]
-        fix = f"set template to one for text, such as {' or '.join(for_text[-3:])}"
-        return (failed if self.installed else warned)("config.bad-value", detail, fix, name.where)
+    def _template(self, tokenizer: RowTokenizer) -> Template:
+        """Its own templates are Python. With none named, it makes one from the tokenizer's."""
+        if not (name := self._template_name.value) and (own := tokenizer.own_template()):
+            return Template("a template made from the tokenizer's", own, is_applied=False)
+        return Template(f"LLaMA-Factory's {name or 'empty'} template")
 
     def tokenizer(self, model: Tokenizer) -> RowTokenizer:
-        words = list(self._settings.template.stop_words) if self._settings.template else []
-        special = {} if "eos_token" in model.special else {"eos_token": "<|endoftext|>"}
-        if words and self._settings.template and self._settings.template.replace_eos:
-            special["eos_token"] = words.pop(0)
-        return RowTokenizer(model, special, [*self._added, *words])
+        return RowTokenizer(model, added=self._added)
 
-    def divide(self, datasets: Sequence[Counts]) -> tuple[Counts, Counts]:
-        """It holds out rows before it drops any."""
-        parts = []
-        for source, part in zip((s for s in self.sources if not s.is_eval), datasets, strict=True):
-            if isinstance(sampled := source.entry.get("num_samples"), int) and not self._streams:
-                part = counts.repeated(part, min(sampled, self._most_rows or sampled))
-            parts.append(part)
-        if self._mix in ("interleave_under", "interleave_over") and len(parts) > 1:
-            parts = self._interleaved(parts)
-        examples = counts.joined(parts)
-        if held := held_out(self._val_size.value, len(examples)):
-            examples = counts.shuffled(examples, self._seed)
-        return examples[held:], examples[:held]
 
-    def _interleaved(self, parts: list[Counts]) -> list[Counts]:
-        shares = [float(s) if re.fullmatch(r"\d*\.?\d+", s) else 0 for s in self._shares] or [
-            1
-        ] * len(parts)
-        rounds = [len(part) / share for part, share in zip(parts, shares, strict=True) if share]
-        count = (min if self._mix == "interleave_under" else max)(rounds or [0])
-        return [counts.repeated(p, round(count * s)) for p, s in zip(parts, shares, strict=True)]
-
-    def packed(self, examples: Counts, limit: int) -> list[int] | None:
-        if not self._settings.packs:
-            return None
-        batches = [
-            b
-            for shard in counts.shards(examples, self._workers)
-            for b in counts.in_batches(shard, self._batch)
-        ]
-        if self._stage.value == "pt":  # what is left over in each batch is lost
-            return [limit] * sum(sum(batch) // limit for batch in batches)
-        return [length for batch in batches for length in counts.best_fit(batch, limit)]
-
-    def overrides(self, samples: Mapping[DataSource, Path], folder: Path) -> dict[str, Any]:
-        entries = {
-            path.parent.name: {key: source.entry[key] for key in _MAPPING if key in source.entry}
-            | {"file_name": str(path)}
-            for source, path in samples.items()
-        }
-        (folder / INFO).write_text(json.dumps(entries), encoding="utf-8")
-        media = self.file.resolve(self.file.get("media_dir", str, self._folder.value).value)
-        return {
-            "dataset": ",".join(entries),
-            "dataset_dir": str(folder),
-            "media_dir": str(media),
-            **dict.fromkeys(_NOT_IN_A_SAMPLE),
-        }
+def registered_templates(installed: Source) -> dict[str, dict[str, ast.expr]]:
+    """The arguments of each, by its name."""
+    calls = (
+        {str(argument.arg): argument.value for argument in node.keywords}
+        for node in ast.walk(installed.tree("llamafactory.data.template"))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("register_template")
+    )
+    return {str(n.value): call for call in calls if isinstance(n := call.get("name"), ast.Constant)}

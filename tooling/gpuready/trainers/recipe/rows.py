@@ -18,7 +18,7 @@ from gpuready.data.outputs import Outputs
 from gpuready.data.readers import read_records
 from gpuready.data.record import BadFile, BadRow, Row
 from gpuready.data.rows.faults import Effect, Fault
-from gpuready.data.rows.format import Content, Example, Format, Tokens, to_json
+from gpuready.data.rows.format import CUT, Content, Example, Format, Tokens, to_json
 from gpuready.data.rows.rules import RowRules
 from gpuready.data.rows.sources import DataSource, RawRow, Reader
 from gpuready.findings import Place
@@ -100,7 +100,7 @@ class PreparedFile(Reader):
                 fix = f"correct {name.key}, or run `{fix} --source FILE`"
             raise Fault("data.missing", f"there is no file {name.value}", fix, name.where)
 
-    def rows(self, most: int | None = None) -> Iterator[RawRow]:
+    def rows(self) -> Iterator[RawRow]:
         name = self.path.name
         try:
             for line, value, error in read_records(self.path):
@@ -214,7 +214,7 @@ class RecipeFormat(Format):
             reason = f"the chat template leaves out the reasoning of message {row.dropped}"
             example.faults.append(_remark("data.reasoning-dropped", reason))
         if len(row.ids) > self.limit and tokens.trained:
-            example.cut(self.limit)
+            tokens.mark(slice(self.limit, None), CUT)
             example.too_long(Effect.CUTS if tokens.trained else Effect.DROPS)
         return example
 
