@@ -77,10 +77,10 @@ def test_a_failure_comes_before_what_is_unproven(gpuready, small_project, python
 
 
 def test_a_warning_that_hides_the_data_is_unproven(gpuready, small_project, environment):
-    changes = {"assistant_only_loss": True}
-    run = TrainerProject(small_project, gpuready, environment.python, "trl", changes)
-    result = run.preflight("model,data")
-    assert (result.code, result.raised) == (3, {"model.no-template": "warn"})
+    changes = {"datasets": [{"path": "train.jsonl", "type": "chat_templat"}]}
+    run = TrainerProject(small_project, gpuready, environment.python, "axolotl", changes)
+    result = run.preflight("config.data,model,data")
+    assert (result.code, result.raised) == (3, {"config.bad-value": "warn"})
 
 
 def test_what_the_user_leaves_out_is_not_unproven(gpuready, small_project, environment):

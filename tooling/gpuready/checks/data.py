@@ -93,9 +93,14 @@ def rendering(data: DataScan) -> Iterable[Finding]:
     if not findings and all(scan.is_encoded and not scan.template for scan in data.scans):
         return [not_applicable("the data needs no chat template")]
     if not findings and any(scan.stands_in for scan in data.scans):
-        return [left_out(f"{data.approximate}; the rehearsal judges this")]
+        return [_for_rehearsal(data.approximate)]
     fine = f"the template renders {plural(sum(s.rows for s in data.scans if s.template), 'row')}"
     return pass_if_fully_read(data, findings, fine, tokens=True)
+
+
+def _for_rehearsal(reason: str | None) -> Finding:
+    """The scan cannot tell. The rehearsal can, so this alone leaves no run unproven."""
+    return left_out(f"{reason}; the rehearsal judges this")
 
 
 def length_histogram(data: DataScan) -> str:
@@ -204,9 +209,11 @@ def split(data: DataScan) -> Finding:
     if scan := next((scan for scan in data.scans if scan.unchecked), None):
         return unread(scan)
     if key := data.rules.resampled:
-        return left_out(f"{key} changes which rows are trained on; the rehearsal judges this")
+        return _for_rehearsal(f"{key} changes which rows are trained on")
     if not ((totals := data.totals) and totals.complete):
         return skipped("not every row was read")
+    if not totals.sequences and any(s.stands_in and s.summary.dropped for s in data.training):
+        return _for_rehearsal(data.approximate)
     if not totals.sequences:
         detail = f"no sequence is left to train on; {plural(totals.eval_rows, 'row')} held out"
         fix = "add rows, or hold fewer out"
