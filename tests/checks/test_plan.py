@@ -21,7 +21,8 @@ def test_the_report_has_the_plan(preflight, small_project):
         "trainer": "gpuready", "base_model": "model", "method": "sft", "adapter": "qlora",
         "precision": "bfloat16", "max_seq_length": 128, "batch_size": 4,
         "gradient_checkpointing": True,
-        "gradient_accumulation_steps": 3, "gpus": 1, "steps": 12, "unchecked_keys": [],
+        "gradient_accumulation_steps": 3, "gpus": 1, "steps": 12, "steps_left": 12,
+        "resume_from": None, "unchecked_keys": [],
     }  # fmt: skip
 
 
