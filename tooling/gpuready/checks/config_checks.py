@@ -10,6 +10,7 @@ from gpuready.checks import (
     host,
     memory,
     model,
+    observed,
     prepared,
     rehearsal,
     safety,
@@ -50,6 +51,8 @@ CONFIG_CHECKS: tuple[Check[Facts], ...] = (
     corpus.threshold,
     corpus.agreement,
     rehearsal.runs,
+    observed.batches,
+    observed.result,
     memory.fits,
     duration.estimate,
 )

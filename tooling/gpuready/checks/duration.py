@@ -13,6 +13,7 @@ from gpuready.base.errors import UserError
 from gpuready.catalog.cards import CARDS
 from gpuready.checks.framework import check
 from gpuready.checks.memory import NEAR, unmodelled
+from gpuready.checks.observed import measured
 from gpuready.checks.proof import QUICK
 from gpuready.facts import Facts, Options
 from gpuready.findings import Finding, not_applicable, passed, skipped
@@ -56,7 +57,7 @@ def estimate(
     if options.quick and not card:
         return QUICK
     try:
-        work = _work(plan.settled_by(findings), model, data)
+        work = _work(plan, model, data, findings)
         pace = published_pace(work, card) if card else _timed_pace(work, model, target_or_error)
         time = pace.estimate(work)
     except Unknown as reason:
@@ -70,14 +71,15 @@ def estimate(
     return replace(finding, figures={"estimate": time.to_json(price)})
 
 
-def _work(plan: RunPlan, model: ModelFiles, data: DataScan) -> Work:
+def _work(plan: RunPlan, model: ModelFiles, data: DataScan, findings: Sequence[Finding]) -> Work:
+    plan, (totals, lengths) = plan.settled_by(findings), measured(data, findings)
     if unknown := unmodelled(plan, model):
         raise Unknown(f"time is not modelled for {', '.join(unknown)}")
     if (sharding := plan.sharding) and (sharding.offloads_optimizer or sharding.offloads_weights):
         raise Unknown("time is not modelled for offloading to the CPU")
-    if not ((totals := data.totals) and totals.complete and totals.tokens):
+    if not (totals and totals.complete and totals.tokens):
         raise Unknown("the number of rows is unknown")
-    sequences = Sequences(data.sequences, totals.tokens, totals.trained_tokens)
+    sequences = Sequences(lengths, totals.tokens, totals.trained_tokens)
     work = Work(plan, Size.of(model.config, model.weights.shapes), sequences)
     if not work.steps:
         raise Unknown("the run has no steps")
@@ -119,7 +121,7 @@ def cards_that_fit(facts: Facts, findings: Sequence[Finding]) -> Cards | None:
     fitting = [card for card in common if needed <= NEAR * (card.total or 0)]
     work = None
     with contextlib.suppress(Unknown, UserError):
-        work = _work(plan, facts.model, facts.data)
+        work = _work(plan, facts.model, facts.data, findings)
     for card in sorted(fitting, key=lambda card: card.total or 0):
         time = None
         with contextlib.suppress(Unknown):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from gpuready.data.scan import DataScan
 from gpuready.findings import Finding, failed, left_out, skipped
@@ -15,16 +15,15 @@ from gpuready.plan.run_plan import Lora, RunPlan
 
 
 def untrained_end_tokens(
-    data: DataScan, plan: RunPlan, model: ModelFiles, *, offline: bool
+    ends: Mapping[int, str], data: DataScan, plan: RunPlan, model: ModelFiles, *, offline: bool
 ) -> Iterator[Finding]:
     lora = plan.lora
     if not (lora and lora.modules_to_save and data.tokenizer) or data.rules.trains_embedding:
         return
     tokenizer, key = data.tokenizer.model, lora.modules_to_save.key
     trained = _trained_layers(lora, model.weights.shapes)
-    ends = {token for scan in data.training for token in scan.summary.end_tokens}
-    for token in sorted(ends - {*tokenizer.trained_ids}):
-        text, is_own = data.tokenizer.decode([token]), tokenizer.ends_turns_with(token)
+    for token in sorted(ends.keys() - {*tokenizer.trained_ids}):
+        text, is_own = ends[token], tokenizer.ends_turns_with(token)
         if model.weights.pickled or (offline and model.bytes_to_download):
             if not is_own:
                 yield _unread(text, offline=not model.weights.pickled)

@@ -30,6 +30,8 @@ INPUTS = {
     "model": "model.files",
     "tokenizer": "model.tokenizer",
     "data": "config.data",
+    "rehearsal": "model.files",
+    "observation": "run.rehearsal",
     "findings": None,  # of the checks before it
 }
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpuready.base.console import size
 from gpuready.checks.framework import check
+from gpuready.checks.observed import measured
 from gpuready.checks.proof import QUICK
 from gpuready.findings import Finding, failed, passed, skipped, skipped_for, warned
 from gpuready.machine.host import Host
@@ -49,14 +50,14 @@ def weights_fit(plan: RunPlan, model: ModelFiles, host: Host) -> Finding:
     after=["config.gpu"],
     unless_failed=["model.targets"],
 )
-def fits(plan: RunPlan, trainer: Trainer, host: Host, proofs: Proofs) -> Finding:
+def fits(plan: RunPlan, trainer: Trainer, host: Host, proofs: Proofs, findings: Sequence[Finding]) -> Finding:
     try:
         model = _described_model(trainer, plan)
     except ModelError as error:
         return skipped_for(error.code)
     if not (free := _free_memory(plan, host)):
         return skipped("the free memory is unknown")
-    length = _longest_row(plan, trainer.scan(plan))
+    length = _longest_row(plan, trainer.scan(plan), findings)
     if obstacle := _beyond_a_trace(plan, model, length):
         return _lower_bound(plan, model, free, obstacle)
     may_do_without = plan.chooses_checkpointing and _least(plan, model) <= _AMPLE * free
@@ -175,10 +176,10 @@ def _described_model(trainer: Trainer, plan: RunPlan) -> ModelFiles:
     return model
 
 
-def _longest_row(plan: RunPlan, data: DataScan) -> int:
+def _longest_row(plan: RunPlan, data: DataScan, findings: Sequence[Finding]) -> int:
     """Before there is data, the longest that there could be: 0 if there is no limit."""
     limit = plan.max_seq_length.value or 0
-    totals = None if plan.fills_rows and limit else data.totals
+    totals = None if plan.fills_rows and limit else measured(data, findings)[0]
     if not (totals and totals.complete and totals.longest):
         return limit
     _, evaluation = data.divided

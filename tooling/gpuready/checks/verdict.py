@@ -79,7 +79,8 @@ def conclude(
     target, plan = facts.target_if_chosen, plan and plan.settled_by(findings)
     figures = {name: value for finding in findings for name, value in finding.figures.items()}
     steps = figures.pop("steps", None)
-    figures.pop("gradient_checkpointing", None)  # which the plan now shows
+    for passed_on in ("gradient_checkpointing", "lengths"):  # from one check to another
+        figures.pop(passed_on, None)
     python = [target.describe()] if target else []
     has_own_row = any(f.id == "python.version" and f.status == "pass" for f in findings)
     return Report(

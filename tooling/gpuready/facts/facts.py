@@ -30,6 +30,8 @@ from gpuready.trainers.trainer import Reading, Trainer
 # The rest is imported on first use, which is after the driver has been asked.
 if TYPE_CHECKING:
     from gpuready.data.scan import DataScan
+    from gpuready.facts.rehearsal import Rehearsal
+    from gpuready.observe.run import Observation
     from gpuready.machine.environment import Environment
     from gpuready.machine.torch_build import TorchBuild
     from gpuready.model.files import ModelFiles
@@ -116,7 +118,9 @@ class Facts:
 
     @cached_property
     def environment(self) -> Environment:
-        from gpuready.machine.environment import Environment
+        from gpuready.facts.rehearsal import Rehearsal
+    from gpuready.observe.run import Observation
+    from gpuready.machine.environment import Environment
 
         return Environment(self.interpreter)
 
@@ -192,3 +196,14 @@ class Facts:
     @property
     def data(self) -> DataScan:
         return self.trainer.scan(self.plan)
+
+    @cached_property
+    def rehearsal(self) -> Rehearsal:
+        from gpuready.facts.rehearsal import Rehearsal
+
+        return Rehearsal(self.trainer, self.plan, self.proofs)
+
+    @property
+    def observation(self) -> Observation:
+        assert self.rehearsal.observation, "run.rehearsal comes first"
+        return self.rehearsal.observation

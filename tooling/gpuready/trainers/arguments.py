@@ -20,21 +20,6 @@ _ENUMS = (
     "optim", "lr_scheduler_type", "eval_strategy", "save_strategy", "logging_strategy",
     "hub_strategy",
 )  # fmt: skip
-# What a rehearsal sets. It has no evaluation, saves one checkpoint, and tells nobody.
-_REHEARSAL: dict[str, Any] = {
-    "output_dir": "output", "max_steps": 2, "gradient_accumulation_steps": 1, "logging_steps": 1,
-    "report_to": "none", "push_to_hub": False, "eval_strategy": "no", "save_strategy": "steps",
-    "save_steps": 2,
-    **dict.fromkeys((
-        "hub_model_id", "hub_token", "resume_from_checkpoint", "logging_dir", "do_eval",
-        "do_predict", "eval_on_start", "load_best_model_at_end", "metric_for_best_model",
-        "trackio_space_id", "dataloader_num_workers", "dataloader_prefetch_factor",
-        "dataloader_persistent_workers", "warmup_steps", "warmup_ratio", "model_revision",
-        "evaluation_strategy", "eval_steps",
-    )),
-}  # fmt: skip
-_ON_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
-SEVERAL_PROCESSES = ("deepspeed", "fsdp", "fsdp_config", "parallelism_config", "ddp_backend")
 
 
 def schedule(file: ConfigFile) -> Schedule:
@@ -106,8 +91,3 @@ def faults(file: ConfigFile, plan: RunPlan) -> Iterator[Finding]:
         elif saves == "steps" and type(every) is type(after) is int and every % after:
             detail = "load_best_model_at_end needs save_steps to be a multiple of eval_steps"
             yield file.fault("save_steps", detail, f"set save_steps: {after}")
-
-
-def rehearsal_changes(plan: RunPlan, on_gpu: bool) -> dict[str, Any]:
-    batch = {"per_device_train_batch_size": min(plan.batch_size.value, 2)}
-    return _REHEARSAL | batch | ({} if on_gpu else _ON_CPU)

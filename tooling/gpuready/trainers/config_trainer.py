@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from gpuready.base import textfile
 from gpuready.base.commands import short_path
@@ -25,15 +25,12 @@ from gpuready.trainers import side_files
 from gpuready.trainers.config_file import ConfigFile
 from gpuready.trainers.config_rows import ConfigRows
 from gpuready.trainers.keys import Misfit, misfits
-from gpuready.trainers.rehearsal import Rehearsal, Script, rehearse
+from gpuready.observe.run import OUTPUTS, Program
+import yaml
+from pathlib import Path
 from gpuready.trainers.schema import Keys, Schema, known_schema
 from gpuready.trainers.source import Source
 from gpuready.trainers.trainer import Reading, Trainer
-
-if TYPE_CHECKING:
-    from gpuready.data.scan import DataScan
-    from gpuready.machine.proofs import Proofs
-    from gpuready.workers.client import Reply
 
 # Words in the name of a key that bears on memory. They catch keys newer than this code too.
 _BEARS_ON_MEMORY = re.compile(
@@ -50,6 +47,8 @@ class ConfigTrainer(Trainer):
     signs: ClassVar[tuple[str, ...]]  # keys, of which each of its files has one
     row_rules: ClassVar[type[ConfigRows]]
     revision_keys: ClassVar[tuple[str, ...]] = ("model_revision",)
+    template_keys: ClassVar[tuple[str, ...]]
+    token_keys: ClassVar[tuple[str, ...]] = ()  # that add tokens
     model_key = "model_name_or_path"
     drops_unknown_keys = rejects_repeated_keys = checks_types = False
 
@@ -266,20 +265,34 @@ class ConfigTrainer(Trainer):
     # Its rehearsal
 
     @abstractmethod
-    def script(self, plan: RunPlan, on_gpu: bool) -> Script | None:
-        """How to rehearse the run. None if it has no command that can be."""
+    def arguments(self, config: str, flags: Mapping[str, Any]) -> list[str] | None:
+        """For Python, to do in one process what its command does. The flags override the file."""
 
-    def needs_sdpa(self, plan: RunPlan, on_gpu: bool) -> bool:
-        """A rehearsal is offline, so it cannot fetch a kernel from the Hub."""
-        kind = plan.attention.value or "sdpa"
-        packages = self.source.environment.packages if self.source else ()
-        is_local = "flash" not in kind or (kind == "flash_attention_2" and "flash-attn" in packages)
-        return kind not in ("sdpa", "eager") and not (on_gpu and is_local and "/" not in kind)
+    def turned_off(self, plan: RunPlan) -> dict[str, Any]:
+        """What a small copy in one process cannot do, and the observer does not see to itself."""
+        return {}
 
-    def rehearse(self, plan: RunPlan, data: DataScan, proofs: Proofs) -> Finding | Reply[Any]:
-        if plan.method in ("grpo", "other"):
-            return skipped("methods that generate, and those we do not know, are not rehearsed")
-        if (script := self.script(plan, plan.hardware.local_device == "cuda")) is None:
-            return skipped(f"{self.title} has no command for this run that we can rehearse")
-        folders = [self.model.folder, *([self.tokenizer.folder] if self.tokenizer_name else [])]
-        return rehearse(Rehearsal(script, self.rows, plan, self.model, folders, proofs), data)
+    def redirected(self, plan: RunPlan) -> dict[str, Any]:
+        """Every key that says where to write, whether or not the file has it."""
+        return {plan.output_dir.key: f"{OUTPUTS}/{plan.output_dir.value.name}"}
+
+    def rehearsal(self, plan: RunPlan, python: Path) -> Program | None:
+        config, files, written = short_path(plan.config), {}, self.file.values
+        if self.project.overrides:  # the file is then not the whole config
+            config = f"{OUTPUTS}/config.yaml"
+            files[config] = yaml.safe_dump(written, sort_keys=False)
+        off = self.turned_off(plan)
+        without = [key for key, value in off.items() if written.get(key) not in (None, False, value)]
+        flags = {key: value for key, value in off.items() if value is not None or key in without}
+        if (arguments := self.arguments(config, flags | self.redirected(plan))) is None:
+            return None
+        return Program([str(python), *arguments], files=files, without=without)
+
+    def setting_for(self, role: Literal["template", "new tokens"]) -> Setting[object] | None:
+        keys = self.template_keys if role == "template" else (*self.token_keys, *self.template_keys)
+        key = next((key for key in keys if self.file.values.get(key)), keys[0])
+        return Setting(self.file.values.get(key), key, self.file.place(key))
+
+    def places_of(self, text: str) -> dict[str, tuple[Place, ...]]:
+        named = (word for word in re.findall(r"\w+_\w+", text) if word in self.file.values)
+        return {key: self.file.place(key) for key in named}

@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from gpuready.base.errors import UserError
-from gpuready.findings import Finding
+from gpuready.findings import Finding, Place
 from gpuready.plan.hardware import Hardware
 from gpuready.project import Project
 
@@ -20,12 +21,11 @@ if TYPE_CHECKING:
     from gpuready.data.scan import DataScan
     from gpuready.machine.environment import Environment
     from gpuready.machine.packages import Packages
-    from gpuready.machine.proofs import Proofs
+    from gpuready.observe.run import Program
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
-    from gpuready.plan.run_plan import RunPlan
+    from gpuready.plan.run_plan import RunPlan, Setting
     from gpuready.trainers.source import Source
-    from gpuready.workers.client import Reply
 
 NAME_ANOTHER = "name the training config with --config"
 
@@ -148,5 +148,13 @@ class Trainer(ABC):
         return None
 
     @abstractmethod
-    def rehearse(self, plan: RunPlan, data: DataScan, proofs: Proofs) -> Finding | Reply[Any]:
-        """Train a small copy of the model. A worker's reply is that of one which failed."""
+    def rehearsal(self, plan: RunPlan, python: Path) -> Program | None:
+        """The run itself, with its outputs sent to `observe.run.OUTPUTS`. None if there is none."""
+
+    def setting_for(self, role: Literal["template", "new tokens"]) -> Setting[object] | None:
+        """What the user wrote that could make the saved model differ from its base in that way."""
+        return None
+
+    def places_of(self, text: str) -> dict[str, tuple[Place, ...]]:
+        """The config's keys that a message of the trainer's names."""
+        return {}

@@ -30,7 +30,7 @@ ALONE: Variables = dict.fromkeys(
 )  # fmt: skip
 # We fetch all that a worker needs, so it has no business on the network.
 _OFFLINE = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
-_LAUNCH = Path(__file__).with_name("launch.py")
+LAUNCH = Path(__file__).with_name("launch.py")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def call(
     env: Variables | None = None,
 ) -> Reply[Answer]:
     finished = process.run(
-        [python, _LAUNCH, worker.module],
+        [python, LAUNCH, worker.module],
         stdin=json.dumps(request, default=os.fspath),
         timeout=timeout,
         env={**_OFFLINE, **ALONE, **(env or {})},
@@ -93,7 +93,7 @@ def call_ranks(
     with tempfile.TemporaryDirectory(prefix="gpuready-") as mailbox:
         Path(mailbox, "request").write_text(json.dumps(request), encoding="utf-8")
         finished = process.run(
-            [*launcher, _LAUNCH, worker.module, mailbox],
+            [*launcher, LAUNCH, worker.module, mailbox],
             timeout=timeout,
             env={**_OFFLINE, **ALONE, **(env or {})},
             show=bool(relay),

@@ -75,7 +75,7 @@ def serve(module: str, mailbox: str | None) -> None:
             for item in importlib.import_module(f"gpuready.workers.{module}").handle(request):
                 send(stage=item.name) if isinstance(item, Stage) else send(answer=item)
         except Exception as error:
-            send(error=_describe(error))
+            send(error=describe(error))
             if not isinstance(error, KnownFault):
                 sys.excepthook(type(error), error, error.__traceback__)
             sys.stderr.flush()
@@ -111,7 +111,7 @@ def _causes(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def _describe(error: Exception) -> Error:
+def describe(error: BaseException) -> Error:
     import traceback
 
     chain = _causes(error)

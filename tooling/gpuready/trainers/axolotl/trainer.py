@@ -14,7 +14,8 @@ from gpuready.trainers.axolotl import plan as planning
 from gpuready.trainers.axolotl import rules
 from gpuready.trainers.axolotl.rows import AxolotlRows
 from gpuready.trainers.config_trainer import ConfigTrainer
-from gpuready.trainers.rehearsal import CONFIG, Script
+from gpuready.observe.run import OUTPUTS
+from collections.abc import Mapping
 from gpuready.trainers.schema import Key, Keys, keys_of, members
 from gpuready.trainers.source import Source
 from gpuready.trainers.trainer import Launch
@@ -22,18 +23,9 @@ from gpuready.trainers.trainer import Launch
 _CORE = "config"
 _SCHEMAS = ("axolotl.utils.schemas.config", "axolotl.utils.config.models.input.v0_4_1")
 _OWN_SCHEDULERS = ["one_cycle", "rex", "log_sweep"]
-_TRACKER_KEYS = (
-    "wandb_", "mlflow_", "hf_mlflow_", "comet_", "trackio_", "swanlab_", "otel_", "hub_",
-    "lm_eval_", "use_wandb", "use_mlflow", "use_comet", "use_trackio", "use_swanlab", "use_otel",
-    "use_tensorboard", "push_dataset_to_hub",
-)  # fmt: skip
-_NOT_REHEARSED = (
-    "resume_from_checkpoint", "auto_resume_from_checkpoints", "base_model_config", "batch_size",
-    "revision_of_model", "model_revision", "eval_steps", "evals_per_epoch", "eval_strategy",
-    "evaluation_strategy", "do_bench_eval", "do_causal_lm_eval", "early_stopping_patience",
-    "load_best_model_at_end", "metric_for_best_model", "saves_per_epoch",
-    "warmup_ratio", "dataset_processes", "generate_samples", "profiler_steps", "tokenizer_config",
-    "loss_watchdog_threshold", "dynamic_checkpoint",
+_TRACKERS = (
+    "wandb_", "mlflow_", "hf_mlflow_", "comet_", "trackio_", "swanlab_", "otel_", "lm_eval_",
+    "use_wandb", "use_mlflow", "use_comet", "use_trackio", "use_swanlab", "use_otel",
 )  # fmt: skip
 _SEVERAL_PROCESSES = (
     "deepspeed", "deepcompile", "fsdp", "fsdp_config", "fsdp_version", "dp_shard_size",
@@ -43,8 +35,7 @@ _SEVERAL_PROCESSES = (
 )  # fmt: skip
 _REAL_WEIGHTS = (
     "lora_model_dir", "gptq", "model_quantization_config", "model_quantization_config_kwargs",
-    "peft_layers_to_transform", "peft_layers_pattern", "peft_layer_replication",
-    "unfrozen_parameters", "lisa_n_layers", "lisa_step_interval", "use_kernels",
+    "use_kernels", "loss_watchdog_threshold", "early_stopping_patience", "do_bench_eval",
 )  # fmt: skip
 _ONLY_ON_GPU = (
     "tf32", "fp8", "fp8_config", "bfloat16", "float16", "torch_compile", "sdpa_varlen",
@@ -58,6 +49,8 @@ _ONLY_ON_GPU = (
 class Axolotl(ConfigTrainer):
     name = title = package = program = "axolotl"
     signs = ("base_model", "sequence_len")
+    template_keys = ("chat_template", "chat_template_jinja", "datasets")
+    token_keys = ("tokens", "special_tokens")
     row_rules = AxolotlRows
     drops_unknown_keys = checks_types = True
     model_key = "base_model"
@@ -121,33 +114,24 @@ class Axolotl(ConfigTrainer):
     def launch(self, config: str, hardware: Hardware) -> Launch:
         return Launch(["axolotl", "train", config])
 
-    def script(self, plan: RunPlan, on_gpu: bool) -> Script:
-        written = self.file.values
-        changes: dict[str, Any] = {
-            **dict.fromkeys(key for key in written if key.startswith(_TRACKER_KEYS)),
-            **dict.fromkeys(_NOT_REHEARSED),
-            "output_dir": "output",
-            "dataset_prepared_path": "prepared",
-            "dataset_num_proc": 1,
-            "max_steps": 2,
-            "warmup_steps": 0,
-            "logging_steps": 1,
-            "save_strategy": "steps",
-            "save_steps": 2,
-            "gradient_accumulation_steps": 1,
-            "micro_batch_size": min(plan.batch_size.value, 2),
-        }
-        plugins = planning.plugins(self.file)
-        if on_gpu:
-            quiet = [s.value for name, s in plugins.items() if name not in ("swanlab", "lm_eval")]
-            changes["plugins"] = quiet or None
-        else:
-            changes |= {"bf16": False, "fp16": False} | dict.fromkeys(planning.LORA_KERNELS, False)
-        if self.needs_sdpa(plan, on_gpu):
-            changes |= dict.fromkeys(planning.ATTENTION_FLAGS) | {"attn_implementation": "sdpa"}
-        without = (*_SEVERAL_PROCESSES, *_REAL_WEIGHTS, *(() if on_gpu else _ONLY_ON_GPU))
-        # What `axolotl train` has accelerate start.
-        return Script(["-m", "axolotl.cli.train", CONFIG], changes, without)
+    def arguments(self, config: str, flags: Mapping[str, Any]) -> list[str]:
+        """What `axolotl train` has accelerate start."""
+        return ["-m", "axolotl.cli.train", config, *(f"--{k}={v!r}" for k, v in flags.items())]
+
+    def turned_off(self, plan: RunPlan) -> dict[str, Any]:
+        trackers = (key for key in self.file.values if key.startswith(_TRACKERS))
+        off: dict[str, Any] = dict.fromkeys((*_SEVERAL_PROCESSES, *_REAL_WEIGHTS, *trackers))
+        if plan.hardware.is_elsewhere:
+            off |= dict.fromkeys((*_ONLY_ON_GPU, *planning.ATTENTION_FLAGS))
+            off |= dict.fromkeys(("bf16", "fp16", *planning.LORA_KERNELS), False)
+            if plan.attention.value not in (None, "eager"):
+                off["attn_implementation"] = "sdpa"
+        elif (plugins := planning.plugins(self.file)).keys() & {"swanlab", "lm_eval"}:
+            off["plugins"] = [s.value for n, s in plugins.items() if n not in ("swanlab", "lm_eval")]
+        return off
+
+    def redirected(self, plan: RunPlan) -> dict[str, Any]:
+        return super().redirected(plan) | {"dataset_prepared_path": f"{OUTPUTS}/prepared"}
 
 
 def _plugin_keys(source: Source, plugin: str) -> Keys:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import json
 from collections.abc import Iterator
 from typing import cast
 
@@ -15,7 +16,8 @@ from gpuready.trainers.keys import Misfit
 from gpuready.trainers.llamafactory import plan as planning
 from gpuready.trainers.llamafactory import rules
 from gpuready.trainers.llamafactory.rows import FactoryRows
-from gpuready.trainers.rehearsal import CONFIG, Script
+from gpuready.observe.run import OUTPUTS
+from collections.abc import Mapping
 from gpuready.trainers.schema import Keys, keys_of, listed_classes
 from gpuready.trainers.source import Source
 from gpuready.trainers.trainer import NAME_ANOTHER, Launch
@@ -23,18 +25,14 @@ from gpuready.trainers.trainer import NAME_ANOTHER, Launch
 _PARSER, _V1_PARSER = "llamafactory.hparams.parser", "llamafactory.v1.config.arg_parser"
 _V1_CLASSES = ("ModelArguments", "DataArguments", "TrainingArguments", "SampleArguments")
 _V1_COMMANDS = {"dpo": "dpo", "reward": "rm"}
+# They need the real weights, other processes or a tracker.
 _NOT_REHEARSED = (
-    "cache_dir", "hf_hub_token", "tokenized_path", "use_swanlab", "early_stopping_steps",
-    "predict_with_generate", "preprocessing_num_workers", "enable_torch_profiler", "export_dir",
-)  # fmt: skip
-_SEVERAL_PROCESSES = (*arguments.SEVERAL_PROCESSES, "ray_num_workers", "use_hyper_parallel")
-_REAL_WEIGHTS = (
-    "adapter_name_or_path", "ref_model", "ref_model_adapters", "use_llama_pro", "use_kt",
-    "freeze_trainable_layers", "use_unsloth",
+    "adapter_name_or_path", "ref_model_adapters", "early_stopping_steps", "use_kt", "use_unsloth",
+    "use_hyper_parallel", "use_swanlab",
 )  # fmt: skip
 _ONLY_ON_GPU = (
     "enable_liger_kernel", "use_unsloth_gc", "pure_bf16", "fp8", "use_v1_kernels",
-    "torch_compile", "fp8_enable_fsdp_float8_all_gather",
+    "fp8_enable_fsdp_float8_all_gather",
 )  # fmt: skip
 _SCHEDULE = {"learning_rate", "num_train_epochs", "max_steps", "per_device_train_batch_size"}
 
@@ -43,6 +41,8 @@ class LlamaFactory(ConfigTrainer):
     name = package = "llamafactory"
     title, program = FactoryRows.title, "llamafactory-cli"
     signs = ("stage", "finetuning_type", "template", "cutoff_len", "peft_config", "train_dataset")
+    template_keys = ("template",)
+    token_keys = ("add_tokens", "add_special_tokens", "resize_vocab")
     row_rules = FactoryRows
     rejects_repeated_keys = True
 
@@ -157,15 +157,24 @@ class LlamaFactory(ConfigTrainer):
             ["llamafactory-cli", "train", config], {"FORCE_TORCHRUN": "1"} if alone else {}
         )
 
-    def script(self, plan: RunPlan, on_gpu: bool) -> Script | None:
-        if self.is_v1:
-            return None
-        changes = arguments.rehearsal_changes(plan, on_gpu) | dict.fromkeys(_NOT_REHEARSED)
-        changes |= {} if on_gpu else {"flash_attn": None}
-        if tokens := self.file.values.get("new_special_tokens_config"):
-            changes["new_special_tokens_config"] = str(self.file.resolve(tokens))
-        without = (*_SEVERAL_PROCESSES, *_REAL_WEIGHTS, *(() if on_gpu else _ONLY_ON_GPU))
-        return Script(["-m", "llamafactory.cli", "train", CONFIG], changes, without)
+    def arguments(self, config: str, flags: Mapping[str, Any]) -> list[str] | None:
+        given = (f"{key}={json.dumps(value)}" for key, value in flags.items())
+        return None if self.is_v1 else ["-m", "llamafactory.cli", "train", config, *given]
+
+    def turned_off(self, plan: RunPlan) -> dict[str, Any]:
+        off = dict.fromkeys(_NOT_REHEARSED)
+        if plan.hardware.is_elsewhere:
+            off |= dict.fromkeys(_ONLY_ON_GPU)
+            if not (self.source and "bitsandbytes" in self.source.environment.packages):
+                off["quantization_bit"] = None
+        return off
+
+    def redirected(self, plan: RunPlan) -> dict[str, Any]:
+        """It reads a tokenized_path that is there, and writes one that is not."""
+        tokenized = self.file.values.get("tokenized_path")
+        is_new = tokenized and not self.file.resolve(str(tokenized)).exists()
+        caches = {"cache_dir": None} | ({"tokenized_path": None} if is_new else {})
+        return super().redirected(plan) | caches
 
 
 TRAINER = LlamaFactory

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from pathlib import Path
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from gpuready.data.rows.rules import RowRules
     from gpuready.data.scan import DataScan
     from gpuready.machine.packages import Packages
-    from gpuready.machine.proofs import Proofs
+    from gpuready.observe.run import Program
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
     from gpuready.plan.hardware import Hardware
@@ -122,29 +124,23 @@ class Recipe(Trainer):
     def resume_command(self) -> Command:
         return self.project.command("train", "--resume")
 
-    def rehearse(self, plan: RunPlan, data: DataScan, proofs: Proofs) -> Finding | Reply[Any]:
-        from gpuready.machine.proofs import circumstances
+    def rehearsal(self, plan: RunPlan, python: Path) -> Program:
+        from gpuready.observe.run import OUTPUTS, Program
         from gpuready.trainers.recipe.job import training_job
-        from gpuready.workers.messages.training import REHEARSAL, RehearsalRequest
+        from gpuready.workers import client
+        from gpuready.workers.messages.training import RUN, RunRequest
 
-        if not (data.totals and data.totals.rows):
-            return skipped("no row is left to rehearse on")
-        job = training_job(self, plan)
-        hardware, weights = plan.hardware.first(1), self.model.weights
-        request: RehearsalRequest = {"job": job, "shapes": {} if weights.packed else weights.shapes}
-        reply = proofs.call(
-            REHEARSAL,
-            request,
-            depends_on=[self.model.config, circumstances(hardware.driver, hardware.gpus)],
-            env=hardware.variables,
-            announce="Rehearsing the run on a small copy of the model...",
-        )
-        if reply.problem:
-            return reply
-        if (layers := reply.result()["layers"]) is None:
-            return skipped("the model loads and takes the adapter, but no small copy of it runs")
-        copy, rest = f"a {layers}-layer copy trains", "on the longest rows, saves and resumes"
-        return passed(f"{copy} in {job['model']['precision']} {rest}", gist=f"{copy} {rest}")
+        request: RunRequest = {
+            "job": training_job(self, plan),
+            "output": f"{OUTPUTS}/run",
+            "max_steps": plan.schedule.max_steps.value,
+            "resume_step": 0,
+            "adapter_files": {},
+        }
+        command = [str(python), str(client.LAUNCH), RUN.module]
+        # FSDP would gather its weights from the other ranks, which are not there.
+        is_sharded = plan.sharding is not None
+        return Program(command, json.dumps(request), result="adapter", has_one_rank=is_sharded)
 
 
 TRAINER = Recipe

@@ -13,7 +13,8 @@ from gpuready.trainers import arguments, side_files
 from gpuready.trainers.config_file import Count
 from gpuready.trainers.config_trainer import ConfigTrainer
 from gpuready.trainers.generation import group_faults
-from gpuready.trainers.rehearsal import CONFIG, Script
+from gpuready.observe.run import OUTPUTS
+from collections.abc import Mapping
 from gpuready.trainers.schema import Key, Keys, keys_of, listed_classes
 from gpuready.trainers.source import Source
 from gpuready.trainers.trainer import Launch
@@ -27,22 +28,13 @@ _BUILT_IN = {
     "zero1": ("deepspeed", 1), "zero2": ("deepspeed", 2), "zero3": ("deepspeed", 3),
     "fsdp1": ("fsdp", 3), "fsdp2": ("fsdp", 3), "multi_gpu": None, "single_gpu": None,
 }  # fmt: skip
-_SEVERAL_PROCESSES = (
-    *arguments.SEVERAL_PROCESSES, "accelerate_config", "config_file", "num_processes",
-    "nproc_per_node", "num_machines", "nnodes",
-)  # fmt: skip
-_ONLY_ON_GPU = (
-    "use_liger_kernel",
-    "liger_kernel_config",
-    "activation_offloading",
-    "torch_compile",
-)
 
 
 class Trl(ConfigTrainer):
     name = package = program = "trl"
     title = TrlRows.title
     signs = ("model_name_or_path", "dataset_name", "per_device_train_batch_size")
+    template_keys = ("chat_template_path",)
     row_rules = TrlRows
 
     @property
@@ -134,17 +126,12 @@ class Trl(ConfigTrainer):
             return None
         return Launch(["trl", self.method, "--config", config])
 
-    def script(self, plan: RunPlan, on_gpu: bool) -> Script | None:
+    def arguments(self, config: str, flags: Mapping[str, Any]) -> list[str] | None:
+        """What `trl` has accelerate start."""
         if self.method not in _COMMANDS:
             return None
-        # Its `env` could undo the rehearsal's own, and any other launcher key start more processes.
-        launcher = self.known.parts[_LAUNCHER].keys() - self.known.parts["sft"].keys()
-        changes = dict.fromkeys(launcher) | arguments.rehearsal_changes(plan, on_gpu)
-        changes["dataset_num_proc"] = None
-        if self.needs_sdpa(plan, on_gpu):
-            changes["attn_implementation"] = "sdpa"
-        without = (*_SEVERAL_PROCESSES, *(() if on_gpu else _ONLY_ON_GPU))
-        return Script(["-m", f"trl.scripts.{self.method}", "--config", CONFIG], changes, without)
+        given = (f"--{key}={value}" for key, value in flags.items())
+        return ["-m", f"trl.scripts.{self.method}", "--config", config, *given]
 
 
 def _flags(source: Source, module: str) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""Fine-tuning, and its rehearsal and memory trace, which share its code."""
+"""Fine-tuning, and its memory trace, which shares its code."""

@@ -125,11 +125,11 @@ def _require_one_adapter(trainer: Trainer) -> None:
         raise RuntimeError("the processes ended with different adapters, so none was saved")
 
 
-def _require_change(trainer: Trainer, rehearsal: bool) -> None:
+def _require_change(trainer: Trainer) -> None:
     # In fp16, steps are skipped by design until the loss scale has fallen far enough.
     scaler = trainer.accelerator.scaler
     skipped = scaler is not None and scaler.get_scale() < _FIRST_LOSS_SCALE
-    if has_learnt(trainer.trained_weights()) or (rehearsal and skipped):
+    if has_learnt(trainer.trained_weights()):
         return
     steps = trainer.state.global_step
     unchanged = f"the adapter is unchanged after step {steps}"
@@ -146,14 +146,13 @@ def _common_checkpoint(request: RunRequest, device: Any) -> str | None:
     return str(find_checkpoints(Path(request["output"]))[step]) if step else None
 
 
-def train(request: RunRequest, *, rehearsal: bool = False) -> RunResult:
+def train(request: RunRequest) -> RunResult:
     job, stopper = request["job"], _SaveAndStop()
     arguments = make_arguments(job, request["output"], request["max_steps"])
     checkpoint = _common_checkpoint(request, arguments.device)
     times = _StepTimes()
     _say(arguments, "Loading the model...")
-    callbacks = [times, _Progress()] if rehearsal else [times, stopper, _Progress()]
-    trainer = make_trainer(job, arguments, callbacks, checkpoint)
+    trainer = make_trainer(job, arguments, [times, stopper, _Progress()], checkpoint)
     trainer.adapter_files = request["adapter_files"]
     # Inside `train`: a model that was evaluated first is never wrapped to share its gradients.
     trainer.args.eval_on_start = checkpoint is None and trainer.eval_dataset is not None
@@ -161,7 +160,7 @@ def train(request: RunRequest, *, rehearsal: bool = False) -> RunResult:
     trainer.train(resume_from_checkpoint=checkpoint)
     _require_one_adapter(trainer)
     if not stopper.stopped:
-        _require_change(trainer, rehearsal)
+        _require_change(trainer)
     history = trainer.state.log_history
     before = next((entry["eval_loss"] for entry in history if "eval_loss" in entry), None)
     after = best_step = None

@@ -23,20 +23,20 @@ _OTHER_TOWERS = ("vision_config", "audio_config")
 
 
 def make_small_model(
-    job: ModelJob, *, whole_vocabulary: bool = False, window: int | None = None
+    job: ModelJob, *, real: Any = None, whole_vocabulary: bool = False, every_layer: bool = False, window: int | None = None,
 ) -> Any | None:
     """The smallest copy that has every kind of weight and runs, with random weights.
 
     One size can be tied to another in ways that only the model's code knows, so a copy that fails
-    says nothing about the real model. None if they all fail.
+    says nothing about the real model. None if they all fail. `real` is its config, if that is read.
     """
-    real = read_config(job)
+    real = real or read_config(job)
     vars(real).pop("quantization_config", None)
     if window:  # so that short rows pass a sliding one
         _limit(real.get_text_config(), {"sliding_window": window})
     kinds = _kinds_of_weight(build(job, copy.deepcopy(real)))
     eager = "eager" if job["attention"] == "eager" else None
-    for config in _candidates(real, whole_vocabulary):
+    for config in _candidates(real, whole_vocabulary, every_layer):
         with contextlib.suppress(Exception):
             empty = build(job, copy.deepcopy(config))
             if _kinds_of_weight(empty) >= kinds and empty.num_parameters() <= _MOST_PARAMETERS:
@@ -56,9 +56,10 @@ def _kinds_of_weight(model: Any) -> set[str]:
     return {without_numbers(name) for name, _ in model.named_parameters()}
 
 
-def _candidates(real: Any, whole_vocabulary: bool) -> Iterator[Any]:
+def _candidates(real: Any, whole_vocabulary: bool, every_layer: bool) -> Iterator[Any]:
     layers = getattr(real.get_text_config(), "num_hidden_layers", _LEAST_LAYERS)
-    for depth in sorted({min(depth, layers) for depth in (_LEAST_LAYERS, 4, 8, layers)}):
+    depths = (layers,) if every_layer else (_LEAST_LAYERS, 4, 8, layers)
+    for depth in sorted({min(depth, layers) for depth in depths}):
         for narrow in (True, False):
             with contextlib.suppress(Exception):  # a config can refuse a value
                 config = shallow(copy.deepcopy(real), depth)

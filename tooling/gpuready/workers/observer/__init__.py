@@ -1,0 +1,1 @@
+"""Hooks that watch a training program from inside it, on a small copy of its model."""
