@@ -5,6 +5,7 @@ from array import array
 from dataclasses import replace
 
 import pytest
+from gpuready.workers.training.rehearse import copy_longest_rows
 
 from gpuready.base.errors import UserError
 from gpuready.catalog.cards import find_card
@@ -15,7 +16,6 @@ from gpuready.training.adapter import Adapter
 from gpuready.training.train import train
 from gpuready.workers import client
 from gpuready.workers.token_store import TokenReader, TokenWriter
-from gpuready.workers.training.rehearse import copy_longest_rows
 from gpuready.workflow.start import judged_run
 from standins.project import CHATML, turns, write_lines
 

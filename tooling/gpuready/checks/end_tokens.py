@@ -15,13 +15,21 @@ from gpuready.plan.run_plan import Lora, RunPlan
 
 
 def untrained_end_tokens(
-    ends: Mapping[int, str], data: DataScan, plan: RunPlan, model: ModelFiles, *, offline: bool
+    data: DataScan,
+    plan: RunPlan,
+    model: ModelFiles,
+    *,
+    offline: bool,
+    real: Mapping[int, str] | None = None,
 ) -> Iterator[Finding]:
+    """`real` has the end tokens of the real batches, to judge in place of the scan's."""
     lora = plan.lora
     if not (lora and lora.modules_to_save and data.tokenizer) or data.rules.trains_embedding:
         return
     tokenizer, key = data.tokenizer.model, lora.modules_to_save.key
     trained = _trained_layers(lora, model.weights.shapes)
+    scanned = {token for scan in data.training for token in scan.summary.end_tokens}
+    ends = {token: data.tokenizer.decode([token]) for token in scanned} if real is None else real
     for token in sorted(ends.keys() - {*tokenizer.trained_ids}):
         text, is_own = ends[token], tokenizer.ends_turns_with(token)
         if model.weights.pickled or (offline and model.bytes_to_download):

@@ -50,7 +50,9 @@ def weights_fit(plan: RunPlan, model: ModelFiles, host: Host) -> Finding:
     after=["config.gpu"],
     unless_failed=["model.targets"],
 )
-def fits(plan: RunPlan, trainer: Trainer, host: Host, proofs: Proofs, findings: Sequence[Finding]) -> Finding:
+def fits(
+    plan: RunPlan, trainer: Trainer, host: Host, proofs: Proofs, findings: Sequence[Finding]
+) -> Finding:
     try:
         model = _described_model(trainer, plan)
     except ModelError as error:

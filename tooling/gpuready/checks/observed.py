@@ -44,7 +44,7 @@ def batches(
     fine += "" if real["trained_tokens"] is None else f"; {real['trained_tokens']:,} are trained"
     first, *rest = [
         *_label_faults(real, data, plan, trainer),
-        *untrained_end_tokens(real["end_tokens"], data, plan, model, offline=False),
+        *untrained_end_tokens(data, plan, model, offline=False, real=real["end_tokens"]),
     ] or [passed(fine)]
     if is_whole and not (data.totals and data.totals.exact):
         totals = _totals(real, tokens, data.totals, plan)
@@ -68,31 +68,52 @@ def _totals(real: Batches, tokens: int, scanned: Totals | None, plan: RunPlan) -
     )
 
 
-def _label_faults(real: Batches, data: DataScan, plan: RunPlan, trainer: Trainer) -> Iterator[Finding]:
+def _label_faults(
+    real: Batches, data: DataScan, plan: RunPlan, trainer: Trainer
+) -> Iterator[Finding]:
     examples, length = real["examples"], plan.max_seq_length
     if real["largest_id"] >= real["embedding_rows"]:
-        detail = f"the batches use token {real['largest_id']}, and the embedding has {real['embedding_rows']:,} rows"
-        yield failed("model.vocab-mismatch", detail, data.rules.new_token_fix or "remove that token")
+        token, rows = real["largest_id"], real["embedding_rows"]
+        detail = f"the batches use token {token}, and the embedding has {rows:,} rows"
+        yield failed(
+            "model.vocab-mismatch", detail, data.rules.new_token_fix or "remove that token"
+        )
     if untrained := real["untrained"]:
-        detail = f"in the real batches, {untrained:,} of {plural(examples, 'example')} have no trained token"
-        fix = f"see what is masked with `{trainer.project.command('inspect')}`, or raise {length.key}"
+        detail = f"{untrained:,} of {plural(examples, 'real example')} have no trained token"
+        fix = (
+            f"see what is masked with `{trainer.project.command('inspect')}`, or raise {length.key}"
+        )
         report = failed if untrained > MOST_LOST * examples else warned
         yield report("run.nothing-learnt", detail, fix, length.where)
     is_chat = any(scan.template for scan in data.training)
     if is_chat and plan.method != "pretrain" and 0 < real["unended"] == examples - untrained:
         setting = trainer.setting_for("template") or length
-        detail = "in the real batches no answer ends in a trained end token, so the model never learns to stop"
-        fix = f"set {setting.key} to a template that ends each answer with one, or raise {length.key}"
+        detail = "no real example ends in a trained end token, so the model never learns to stop"
+        fix = (
+            f"set {setting.key} to a template that ends each answer with one, or raise {length.key}"
+        )
         yield failed("data.no-eos", detail, fix, setting.where)
 
 
-@check("run.result", title="The run learns, and what it saves loads on the base model", after=["data.batches"])
-def result(observation: Observation, data: DataScan, plan: RunPlan, trainer: Trainer) -> list[Finding]:
+@check(
+    "run.result",
+    title="The run learns, and what it saves loads on the base model",
+    after=["data.batches"],
+)
+def result(
+    observation: Observation, data: DataScan, plan: RunPlan, trainer: Trainer
+) -> list[Finding]:
     record = observation.record
     losses, steps = record.get("losses", []), record["steps"]
     if not all(map(math.isfinite, losses)):
-        detail = f"on a small copy of the model, the losses are {', '.join(f'{n:.3g}' for n in losses)}"
-        return [failed("run.diverged", detail, f"lower {plan.learning_rate.key}", plan.learning_rate.where)]
+        detail = (
+            f"on a small copy of the model, the losses are {', '.join(f'{n:.3g}' for n in losses)}"
+        )
+        return [
+            failed(
+                "run.diverged", detail, f"lower {plan.learning_rate.key}", plan.learning_rate.where
+            )
+        ]
     # A random model earns no reward, so there it rightly learns nothing.
     if not record["learns_from_rewards"]:
         if not any(losses):
@@ -108,17 +129,25 @@ def result(observation: Observation, data: DataScan, plan: RunPlan, trainer: Tra
     ]
 
 
-def _save_faults(saved: Saved, data: DataScan, plan: RunPlan, trainer: Trainer) -> Iterator[Finding]:
+def _save_faults(
+    saved: Saved, data: DataScan, plan: RunPlan, trainer: Trainer
+) -> Iterator[Finding]:
     where = plan.output_dir.where
     whole = plan.lora.modules_to_save if plan.lora else None
     if saved.get("is_absent"):
         fix = "save checkpoints, and use the last one"
-        yield failed("run.bad-save", f"the run ends with no model in {plan.output_dir.key}", fix, where)
+        yield failed(
+            "run.bad-save", f"the run ends with no model in {plan.output_dir.key}", fix, where
+        )
     if error := saved.get("error"):
         detail = f"what the run saves does not load on the plain base model: {error:.300}"
-        yield failed("run.bad-save", detail, "leave out the setting that changes the model's layers", where)
+        yield failed(
+            "run.bad-save", detail, "leave out the setting that changes the model's layers", where
+        )
     if lost := saved.get("lost"):
-        detail = f"what the run saves lacks {plural(len(lost), 'trained tensor')}, such as {lost[0]}"
+        detail = (
+            f"what the run saves lacks {plural(len(lost), 'trained tensor')}, such as {lost[0]}"
+        )
         fix = f"name that layer in {whole.key}" if whole else "train that model with an adapter"
         yield failed("run.bad-save", detail, fix, whole.where if whole else where)
     if (count := saved.get("new_tokens")) and (setting := trainer.setting_for("new tokens")):
@@ -131,8 +160,13 @@ def _save_faults(saved: Saved, data: DataScan, plan: RunPlan, trainer: Trainer) 
     is_chat = any(scan.template for scan in data.training)
     if is_chat and "unseen_prompt" in saved and (setting := trainer.setting_for("template")):
         detail = (
-            f"the saved chat template asks for an answer with {saved['unseen_prompt']!r:.80}, and no"
-            " trained row does, so a server will prompt the model in another format"
+            f"the saved chat template asks for an answer with {saved['unseen_prompt']!r:.80},"
+            " and no trained row does, so a server will prompt the model in another format"
         )
         names = " or ".join(saved.get("fitting_templates", [])[:3])
-        yield warned("run.bad-save", detail, f"set {setting.key} to {names or 'that of the model'}", setting.where)
+        yield warned(
+            "run.bad-save",
+            detail,
+            f"set {setting.key} to {names or 'that of the model'}",
+            setting.where,
+        )

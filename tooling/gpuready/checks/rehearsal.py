@@ -75,7 +75,10 @@ def runs(
 
 def _passed(seen: Observation, trainer: Trainer, plan: RunPlan) -> Finding:
     record = seen.record
-    done = ["trains", *(verb for stage, verb in _SHOWN_STAGES.items() if stage in record["reached"])]
+    done = [
+        "trains",
+        *(verb for stage, verb in _SHOWN_STAGES.items() if stage in record["reached"]),
+    ]
     gist = f"{trainer.title} {', '.join(done)} and ends, on a {record['layers']}-layer copy"
     detail = f"{gist} on {plan.hardware.local_device}"
     if seen.world_size > 1:
@@ -100,7 +103,11 @@ def _stopped(seen: Observation, trainer: Trainer, plan: RunPlan, commands: Comma
         reason = f"{trainer.title} {seen.ending} at {stage}: {last_words:.300}"
         # Without an exception, only a refusal of its arguments is surely the run's own.
         is_refusal = "error:" in last_words and record["stage"] == "starting"
-        return failed("run.rehearsal-failed", reason, see_log) if is_refusal else skipped(reason, see_log)
+        return (
+            failed("run.rehearsal-failed", reason, see_log)
+            if is_refusal
+            else skipped(reason, see_log)
+        )
     said = " ".join(failure["message"].split())
     if cause := _fault_of_the_rehearsal(failure, seen, plan):
         reason = f"could not rehearse past {stage}, for {cause}: {said:.200} at {failure['place']}"

@@ -10,7 +10,7 @@ from gpuready.data.rows.faults import Effect, Fault, Offline
 from gpuready.data.scan import DataScan, SourceScan
 from gpuready.findings import Finding, failed, left_out, passed, skipped, skipped_for, warned
 
-_MOST_LOST = 0.5  # of the rows, before a run that starts is no longer worth starting
+MOST_LOST = 0.5  # of the rows, before a run that starts is no longer worth starting
 
 
 def is_serious(tallies: Iterable[Tally], rows: int) -> bool:
@@ -20,7 +20,7 @@ def is_serious(tallies: Iterable[Tally], rows: int) -> bool:
         if tally.effect is Effect.STOPS:
             return True
         lost += tally.count if tally.effect.loses_row else 0
-    return lost > _MOST_LOST * rows
+    return lost > MOST_LOST * rows
 
 
 def finding_of(fault: Fault | Tally) -> Finding:

@@ -31,11 +31,11 @@ from gpuready.trainers.trainer import Reading, Trainer
 if TYPE_CHECKING:
     from gpuready.data.scan import DataScan
     from gpuready.facts.rehearsal import Rehearsal
-    from gpuready.observe.run import Observation
     from gpuready.machine.environment import Environment
     from gpuready.machine.torch_build import TorchBuild
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
+    from gpuready.observe.run import Observation
     from gpuready.recipe.schema import Recipe
 
 
@@ -118,9 +118,7 @@ class Facts:
 
     @cached_property
     def environment(self) -> Environment:
-        from gpuready.facts.rehearsal import Rehearsal
-    from gpuready.observe.run import Observation
-    from gpuready.machine.environment import Environment
+        from gpuready.machine.environment import Environment
 
         return Environment(self.interpreter)
 

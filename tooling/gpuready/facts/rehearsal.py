@@ -69,7 +69,8 @@ class Rehearsal:
 
     def find(self, texts: Sequence[str]) -> Observation | None:
         """No further than the first batch that holds them."""
-        return self._observer and self._observer.observe(every_layer=True, alone=True, find=texts)
+        observer = self._observer
+        return observer.observe(every_layer=True, alone=True, find=texts) if observer else None
 
 
 def _may_want_more_layers(seen: Observation) -> bool:

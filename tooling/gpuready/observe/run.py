@@ -58,7 +58,9 @@ class Observer:
     hidden: Collection[Path]
     depends_on: object  # whatever it reads that Python does not open. None if that is unknown.
 
-    def observe(self, *, every_layer: bool, alone: bool = False, find: Sequence[str] = ()) -> Observation:
+    def observe(
+        self, *, every_layer: bool, alone: bool = False, find: Sequence[str] = ()
+    ) -> Observation:
         hardware = self.hardware
         settings: Settings = {
             "scratch": "",
@@ -98,14 +100,22 @@ class Observer:
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
         }
         done = box.run(program.command, env=variables, timeout=TIMEOUT, stdin=program.stdin)
-        records = (msgspec.json.decode(f.read_bytes(), type=Record) for f in box.scratch.glob("record-*.json"))
+        records = (
+            msgspec.json.decode(f.read_bytes(), type=Record)
+            for f in box.scratch.glob("record-*.json")
+        )
         nothing: Record = {"stage": "starting", "reached": [], "substituted": []}
         record = max(records, key=lambda record: len(record["reached"]), default=nothing)
         record["substituted"] = list(dict.fromkeys([*program.without, *record["substituted"]]))
         # One of our own workers reports what it has diagnosed itself.
         for error in (m["error"] for m in client.parse_messages(done.stdout) if "error" in m):
             if isinstance(error, dict) and error.get("code"):
-                record["failure"] = {"error": msgspec.convert(error, Error), "message": error["text"], "place": "", "is_ours": False}
+                record["failure"] = {
+                    "error": msgspec.convert(error, Error),
+                    "message": error["text"],
+                    "place": "",
+                    "is_ours": False,
+                }
         read = [*filter(None, (_outside(box, Path(name)) for name in record.pop("inputs", [])))]
         return Observation(
             record=record,

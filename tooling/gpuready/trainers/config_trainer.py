@@ -7,7 +7,10 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import yaml
 
 from gpuready.base import textfile
 from gpuready.base.commands import short_path
@@ -19,15 +22,13 @@ from gpuready.machine.stack import CORE, FOR_TRACING
 from gpuready.model.errors import NoFastTokenizer
 from gpuready.model.files import ModelFiles, open_model
 from gpuready.model.tokenizer import Tokenizer
+from gpuready.observe.run import OUTPUTS, Program
 from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import Method, RunPlan, Setting
 from gpuready.trainers import side_files
 from gpuready.trainers.config_file import ConfigFile
 from gpuready.trainers.config_rows import ConfigRows
 from gpuready.trainers.keys import Misfit, misfits
-from gpuready.observe.run import OUTPUTS, Program
-import yaml
-from pathlib import Path
 from gpuready.trainers.schema import Keys, Schema, known_schema
 from gpuready.trainers.source import Source
 from gpuready.trainers.trainer import Reading, Trainer
@@ -282,7 +283,9 @@ class ConfigTrainer(Trainer):
             config = f"{OUTPUTS}/config.yaml"
             files[config] = yaml.safe_dump(written, sort_keys=False)
         off = self.turned_off(plan)
-        without = [key for key, value in off.items() if written.get(key) not in (None, False, value)]
+        without = [
+            key for key, value in off.items() if written.get(key) not in (None, False, value)
+        ]
         flags = {key: value for key, value in off.items() if value is not None or key in without}
         if (arguments := self.arguments(config, flags | self.redirected(plan))) is None:
             return None

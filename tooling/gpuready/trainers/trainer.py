@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from gpuready.data.scan import DataScan
     from gpuready.machine.environment import Environment
     from gpuready.machine.packages import Packages
-    from gpuready.observe.run import Program
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
+    from gpuready.observe.run import Program
     from gpuready.plan.run_plan import RunPlan, Setting
     from gpuready.trainers.source import Source
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpuready.findings import Finding
+from gpuready.observe.run import OUTPUTS
 from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import Method, RunPlan
 from gpuready.trainers import side_files
@@ -14,8 +15,6 @@ from gpuready.trainers.axolotl import plan as planning
 from gpuready.trainers.axolotl import rules
 from gpuready.trainers.axolotl.rows import AxolotlRows
 from gpuready.trainers.config_trainer import ConfigTrainer
-from gpuready.observe.run import OUTPUTS
-from collections.abc import Mapping
 from gpuready.trainers.schema import Key, Keys, keys_of, members
 from gpuready.trainers.source import Source
 from gpuready.trainers.trainer import Launch
@@ -127,7 +126,9 @@ class Axolotl(ConfigTrainer):
             if plan.attention.value not in (None, "eager"):
                 off["attn_implementation"] = "sdpa"
         elif (plugins := planning.plugins(self.file)).keys() & {"swanlab", "lm_eval"}:
-            off["plugins"] = [s.value for n, s in plugins.items() if n not in ("swanlab", "lm_eval")]
+            off["plugins"] = [
+                s.value for n, s in plugins.items() if n not in ("swanlab", "lm_eval")
+            ]
         return off
 
     def redirected(self, plan: RunPlan) -> dict[str, Any]:

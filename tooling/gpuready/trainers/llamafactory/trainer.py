@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 import json
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 from gpuready.findings import Finding
 from gpuready.plan.hardware import Hardware
@@ -16,8 +16,6 @@ from gpuready.trainers.keys import Misfit
 from gpuready.trainers.llamafactory import plan as planning
 from gpuready.trainers.llamafactory import rules
 from gpuready.trainers.llamafactory.rows import FactoryRows
-from gpuready.observe.run import OUTPUTS
-from collections.abc import Mapping
 from gpuready.trainers.schema import Keys, keys_of, listed_classes
 from gpuready.trainers.source import Source
 from gpuready.trainers.trainer import NAME_ANOTHER, Launch

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpuready.base import system
 from gpuready.base.commands import short_path
 from gpuready.base.console import plural
 from gpuready.base.errors import UserError
-from gpuready.findings import Finding, Place, failed, passed, skipped
+from gpuready.findings import Finding, Place, failed, passed
 from gpuready.machine import stack
 from gpuready.trainers.trainer import NAME_ANOTHER, Reading, Trainer
 
 if TYPE_CHECKING:
     from gpuready.base.process import Command
     from gpuready.data.rows.rules import RowRules
-    from gpuready.data.scan import DataScan
     from gpuready.machine.packages import Packages
-    from gpuready.observe.run import Program
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
+    from gpuready.observe.run import Program
     from gpuready.plan.hardware import Hardware
     from gpuready.plan.run_plan import RunPlan
-    from gpuready.workers.client import Reply
 
 _SIDE_FILES = {
     "distributed_type": "an accelerate config",

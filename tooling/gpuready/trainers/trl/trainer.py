@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from gpuready.findings import Finding
@@ -13,8 +13,6 @@ from gpuready.trainers import arguments, side_files
 from gpuready.trainers.config_file import Count
 from gpuready.trainers.config_trainer import ConfigTrainer
 from gpuready.trainers.generation import group_faults
-from gpuready.observe.run import OUTPUTS
-from collections.abc import Mapping
 from gpuready.trainers.schema import Key, Keys, keys_of, listed_classes
 from gpuready.trainers.source import Source
 from gpuready.trainers.trainer import Launch

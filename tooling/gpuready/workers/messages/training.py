@@ -1,4 +1,4 @@
-"""Training, its rehearsal and its memory trace."""
+"""Training and its memory trace."""
 
 from __future__ import annotations
 
@@ -96,24 +96,6 @@ class RunResult(TypedDict):
     peak_ram_bytes: int
 
 
-class RehearsalRequest(TypedDict):
-    job: TrainingJob
-    shapes: dict[str, tuple[int, ...]]  # of the real weights; empty if unknown
-
-
-class Rehearsed(TypedDict):
-    layers: int | None  # of the small copy; None if none could be made
-
-
-class CopyRequest(TypedDict):
-    """For another trainer, which tokenizes for itself and so needs the whole vocabulary."""
-
-    model: ModelJob
-    shapes: dict[str, tuple[int, ...]]
-    dtype: Dtype
-    folder: str
-
-
 class Step(TypedDict):
     model: ModelJob
     batch_size: int
@@ -142,6 +124,4 @@ class Trace(TypedDict):
 
 
 RUN: Worker[RunRequest, RunResult] = Worker("training.run")
-REHEARSAL: Worker[RehearsalRequest, Rehearsed] = Worker("training.rehearse")
-SMALL_COPY: Worker[CopyRequest, Rehearsed] = Worker("training.small_copy")
 MEMORY_TRACE: Worker[TraceRequest, Trace] = Worker("training.memory")

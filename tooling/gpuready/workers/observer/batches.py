@@ -90,13 +90,20 @@ def read_batches(trainer: Any, model: Any) -> tuple[Batches, list[Example]]:
     return batches, first
 
 
-def _one_epoch(trainer: Any) -> Iterator[Any]:
+def _one_epoch(trainer: Any) -> Any:
     """Without accelerate, which would give this process only its share, and move it to the GPU."""
-    unprepared = dict.fromkeys(("prepare", "prepare_data_loader"), lambda loader, **_: loader)
-    workers = {"dataloader_num_workers": 0, "dataloader_prefetch_factor": None}
+
+    def unchanged(loader: Any, **_: Any) -> Any:
+        return loader
+
     with (
-        mock.patch.multiple(trainer.accelerator, **unprepared),
-        mock.patch.multiple(trainer.args, dataloader_persistent_workers=False, **workers),
+        mock.patch.multiple(trainer.accelerator, prepare=unchanged, prepare_data_loader=unchanged),
+        mock.patch.multiple(
+            trainer.args,
+            dataloader_num_workers=0,
+            dataloader_prefetch_factor=None,
+            dataloader_persistent_workers=False,
+        ),
     ):
         return iter(trainer.get_train_dataloader())
 
@@ -107,7 +114,9 @@ def sides(batch: Any) -> Iterator[tuple[str, Any, Any | None, Any | None]]:
         if key.endswith("input_ids") and getattr(ids := batch[key], "ndim", 0) == 2:
             prefix = key.removesuffix("input_ids")
             mask, labels, completion = (
-                tensor if getattr(tensor := batch.get(prefix + name), "shape", 0) == ids.shape else None
+                tensor
+                if getattr(tensor := batch.get(prefix + name), "shape", 0) == ids.shape
+                else None
                 for name in ("attention_mask", "labels", "completion_mask")
             )
             trained = None if completion is None else completion.bool()

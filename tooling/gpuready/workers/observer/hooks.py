@@ -1,9 +1,9 @@
-"""Patches each shared library as it is imported. Standard library only, and no trainer's own code."""
+"""Patches the libraries that trainers share, as each is imported. Standard library only."""
 
 from __future__ import annotations
 
-import importlib
 import atexit
+import importlib
 import os
 import sys
 import sysconfig
@@ -35,7 +35,9 @@ class _Finder(MetaPathFinder):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in _PATCHES:
             return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder != self)
+        others = (
+            finder.find_spec(name, path, target) for finder in sys.meta_path if finder != self
+        )
         if (spec := next(filter(None, others), None)) and spec.loader:
 
             @wrap(spec.loader, "exec_module")
@@ -69,6 +71,11 @@ def _note_inputs() -> None:
     if "transformers.trainer" not in sys.modules:
         return
     modules = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
-    installed = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "/proc", "/sys", "/dev")
+    installed = (
+        *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+        "/proc",
+        "/sys",
+        "/dev",
+    )
     files = {os.path.abspath(file) for file in modules if isinstance(file, str)} | _opened
     note(inputs=sorted(f for f in files if not f.startswith(installed) and os.path.isfile(f)))

@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from gpuready.workers.messages.training import ModelJob
-from gpuready.workers.observer.record import CannotObserve, begin, do_without, note, record, settings
+from gpuready.workers.observer.record import (
+    CannotObserve,
+    begin,
+    do_without,
+    note,
+    record,
+    settings,
+)
 
 _MARK = "is_rehearsal_copy"  # in its config, so that what the program saves is not shrunk again
 _WHERE_FROM = ("subfolder", "revision", "variant", "gguf_file", "use_safetensors", "_commit_hash")
@@ -27,7 +34,9 @@ copies: dict[str, Copy] = {}  # by the name that was asked for
 def patch_loading(module: Any) -> None:
     original = module.PreTrainedModel.from_pretrained.__func__
 
-    def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(
+        cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         name, config = pretrained_model_name_or_path, kwargs.get("config")
         if name is None or _is_copy(name):
             return original(cls, name, *args, **_for_this_device(kwargs))
@@ -59,14 +68,19 @@ def _make_copy(name: str, kind: Any, revision: str | None) -> Copy:
 
     # The program has been allowed to import this class, so its code is trusted already.
     trusted = not kind.__module__.startswith("transformers.")
-    real = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trusted)
+    real = transformers.AutoConfig.from_pretrained(
+        name, revision=revision, trust_remote_code=trusted
+    )
     job = cast(ModelJob, {"folder": name, "trust_remote_code": trusted, "attention": None})
     if settings["shapes"] and not copies:
         load_on_meta(job, settings["shapes"])
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = make_small_model(
-            job, real=copy.deepcopy(real), whole_vocabulary=True, every_layer=settings["every_layer"]
+            job,
+            real=copy.deepcopy(real),
+            whole_vocabulary=True,
+            every_layer=settings["every_layer"],
         )
     if model is None:
         raise CannotObserve(f"no small copy of {name} runs")

@@ -65,7 +65,9 @@ class Result:
 
     def _load(self, saved: Saved) -> Any | None:
         if not (self._folder / "adapter_config.json").exists():
-            has_weights = any(self._folder.glob("*model*.safetensors")) or any(self._folder.glob("*model*.bin"))
+            has_weights = any(self._folder.glob("*model*.safetensors")) or any(
+                self._folder.glob("*model*.bin")
+            )
             return self._kind.from_pretrained(self._folder) if has_weights else None
         import peft
 
@@ -86,7 +88,11 @@ class Result:
             return []  # PiSSA and its like convert the adapter as they save it
         heads = (load_file(file).values() for file in self._folder.glob("*head*.safetensors"))
         held = [*map(_sample, loaded.parameters()), *(_sample(t) for head in heads for t in head)]
-        return [name for name, samples in self._trained.items() if not any(_is_among(sample, held) for sample in samples)]
+        return [
+            name
+            for name, samples in self._trained.items()
+            if not any(_is_among(sample, held) for sample in samples)
+        ]
 
     def _compare_prompts(self, saved: Saved) -> None:
         """What a server puts between a question and its answer must be what was trained."""
@@ -95,7 +101,9 @@ class Result:
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder)
             asked = [{"role": "user", "content": _ASKED}]
-            prompt = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
+            prompt = tokenizer.apply_chat_template(
+                asked, tokenize=False, add_generation_prompt=True
+            )
             whole = tokenizer.apply_chat_template(
                 [*asked, {"role": "assistant", "content": _ANSWERED}], tokenize=False
             )

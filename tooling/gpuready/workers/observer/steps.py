@@ -16,7 +16,8 @@ _SHORTEST_ROW, _MOST_NEW_TOKENS = 8, 8
 
 def shorten_steps(trainer: Any) -> None:
     """One cropped micro-batch for each step, and one for each evaluation."""
-    most, losses = _MOST_TOKENS.get(trainer.args.device.type, _MOST_TOKENS["cpu"]), {}
+    most = _MOST_TOKENS.get(trainer.args.device.type, _MOST_TOKENS["cpu"])
+    losses: dict[str, Any] = {}
 
     @wrap(trainer, "training_step")
     def _(step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +68,9 @@ def cropped(batch: Any, most: int) -> Any:
         rows, length = ids.shape
         if length <= (width := max(most // rows, _SHORTEST_ROW)):
             continue
-        wanted = next(tensor for tensor in (trained, mask, torch.ones_like(ids)) if tensor is not None)
+        wanted = next(
+            tensor for tensor in (trained, mask, torch.ones_like(ids)) if tensor is not None
+        )
         places = torch.arange(length, device=ids.device)
         ends = ((wanted != 0) * (places + 1)).amax(1, keepdim=True).clamp(min=width)
         window = ends - width + places[:width]

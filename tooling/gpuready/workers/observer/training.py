@@ -21,7 +21,9 @@ class _Interrupted(Exception):
 
 def patch_trainer(module: Any) -> None:
     @wrap(module.Trainer, "train")
-    def _(train: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _(
+        train: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         """A checkpoint of the real model does not fit the copy, so the run starts afresh."""
         model = next(m for m in trainer.model.modules() if isinstance(m, module.PreTrainedModel))
         begin("reading the batches")
@@ -108,7 +110,9 @@ def _jumping(base: Any) -> Any:
 
         def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             self._announce(control)
-            if state.global_step >= state.max_steps and not (control.should_evaluate or control.should_save):
+            if state.global_step >= state.max_steps and not (
+                control.should_evaluate or control.should_save
+            ):
                 self._end(args)
 
         def _announce(self, control: Any) -> None:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import re
-import tempfile
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,8 +14,6 @@ import transformers
 from accelerate.utils import convert_to_fp32
 from peft.tuners.lora import LoraLayer
 from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
     FakeTensorMode,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -38,9 +33,7 @@ from gpuready.workers.training import patches
 from gpuready.workers.training.adapter import add_adapter
 from gpuready.workers.training.lean import find_shortcuts, take_shortcuts
 from gpuready.workers.training.model import build, dtype_of, read_config
-from gpuready.workers.training.rehearse import save_small_copy
 
-_NEEDS_REAL_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 _TOKENS_A_CHUNK = 256  # of a loss that never holds the logits whole
 # bitsandbytes keeps a scale for each 64 weights: a float, or a byte if that is quantized too.
 _BITS_A_WEIGHT = {False: 4 + 32 / 64, True: 4 + 8 / 64 + 32 / 64 / 256}
@@ -242,9 +235,7 @@ def handle(request: TraceRequest) -> Iterator[Trace | Stage]:
         yield Stage("a training step of the full model")
         try:
             trace = predict(step, model)
-        except Exception as error:
-            if not isinstance(error, _NEEDS_REAL_VALUES) and not _only_the_trace_fails(step):
-                raise
+        except Exception as error:  # whether real tensors fail too is for the rehearsal to say
             yield {
                 "parts": {},
                 "trained": 0,
@@ -256,17 +247,3 @@ def handle(request: TraceRequest) -> Iterator[Trace | Stage]:
         yield trace
         if sum(trace["parts"].values()) <= request["budget"]:
             return
-
-
-def _only_the_trace_fails(step: Step) -> bool:
-    """A control: a small copy runs on real tensors, so if its trace fails too, tracing is why."""
-    small = copy.deepcopy(step)
-    with tempfile.TemporaryDirectory() as scratch:
-        list(save_small_copy(small["model"], {}, Path(scratch)))
-        if small == step:  # no copy runs either
-            return False
-        try:
-            predict(small, _build(small))
-        except Exception:
-            return True
-    return False

@@ -23,7 +23,12 @@ _OTHER_TOWERS = ("vision_config", "audio_config")
 
 
 def make_small_model(
-    job: ModelJob, *, real: Any = None, whole_vocabulary: bool = False, every_layer: bool = False, window: int | None = None,
+    job: ModelJob,
+    *,
+    real: Any = None,
+    whole_vocabulary: bool = False,
+    every_layer: bool = False,
+    window: int | None = None,
 ) -> Any | None:
     """The smallest copy that has every kind of weight and runs, with random weights.
 

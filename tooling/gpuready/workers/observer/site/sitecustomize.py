@@ -15,7 +15,9 @@ def _start() -> None:
     spec = importlib.util.spec_from_file_location("gpuready", os.path.join(package, "__init__.py"))
     assert spec
     assert spec.loader
-    spec.loader.exec_module(sys.modules.setdefault("gpuready", importlib.util.module_from_spec(spec)))
+    spec.loader.exec_module(
+        sys.modules.setdefault("gpuready", importlib.util.module_from_spec(spec))
+    )
     importlib.import_module("gpuready.workers.observer.hooks").install()
     ours = sys.modules.pop(__name__)
     with contextlib.suppress(ImportError):
