@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpuready.base.console import plural, say, size
+from gpuready.base.console import plural, size
 from gpuready.base.errors import UserError
 from gpuready.catalog.cards import CARDS
 from gpuready.checks.framework import check
@@ -17,15 +17,13 @@ from gpuready.checks.observed import measured
 from gpuready.checks.proof import QUICK
 from gpuready.facts import Facts, Options
 from gpuready.findings import Finding, not_applicable, passed, skipped
-from gpuready.machine.proofs import WORKER_TIMEOUT
-from gpuready.machine.target import Target
+from gpuready.machine.proofs import Proofs, circumstances
 from gpuready.plan.estimate.pace import Pace, duration
 from gpuready.plan.estimate.published import published_pace
 from gpuready.plan.estimate.work import Sequences, Size, Unknown, Work
 from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import RunPlan
 from gpuready.report.terminal import table
-from gpuready.workers import client
 
 if TYPE_CHECKING:
     from gpuready.data.scan import DataScan
@@ -42,13 +40,14 @@ _CARDS_NAMED = 6
     "run.time",
     title="The run's time and cost are estimated",
     after=["data.steps", "run.memory"],
+    slow=True,
 )
 def estimate(
     plan: RunPlan,
     model: ModelFiles,
     data: DataScan,
     options: Options,
-    target_or_error: Target | UserError,
+    facts: Facts,
     findings: Sequence[Finding],
 ) -> Finding:
     card, price = options.for_gpu, options.price
@@ -58,7 +57,7 @@ def estimate(
         return QUICK
     try:
         work = _work(plan, model, data, findings)
-        pace = published_pace(work, card) if card else _timed_pace(work, model, target_or_error)
+        pace = published_pace(work, card) if card else _timed_pace(work, model, facts.proofs)
         time = pace.estimate(work)
     except Unknown as reason:
         return skipped(str(reason))
@@ -86,21 +85,24 @@ def _work(plan: RunPlan, model: ModelFiles, data: DataScan, findings: Sequence[F
     return work
 
 
-def _timed_pace(work: Work, model: ModelFiles, target: Target | UserError) -> Pace:
+def _timed_pace(work: Work, model: ModelFiles, proofs: Proofs) -> Pace:
     from gpuready.plan.estimate.timed import timed_pace, timing_request
     from gpuready.workers.messages.timing import TIMING
 
-    if isinstance(target, UserError):
-        raise target
     hardware = work.plan.hardware
     if hardware.driver and not hardware.gpus:
         raise Unknown("there is no usable GPU")
     variables = dict(hardware.first(1).variables)
     if hardware.processes > 1:  # as torchrun does
         variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
-    python, request = target.python, timing_request(work, model)
-    say("Timing a few layers of the model...")
-    reply = client.call(python, TIMING, request, timeout=WORKER_TIMEOUT, env=variables)
+    request, announce = timing_request(work, model), "Timing a few layers of the model..."
+    reply = proofs.call(
+        TIMING,
+        request,
+        depends_on=circumstances(hardware.driver, hardware.gpus),
+        env=variables,
+        announce=announce,
+    )
     if reply.problem:
         raise Unknown(f"the layers could not be timed: {reply.problem}")
     return timed_pace(work, request, reply.result())

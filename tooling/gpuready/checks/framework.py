@@ -48,6 +48,7 @@ class Check(Generic[FactsT]):
     # Like `after`, but only their own failure counts, and not one that they were skipped for.
     unless_failed: tuple[str, ...] = ()
     inputs: tuple[str | None, ...] = (None,)  # None stands for all the facts
+    is_slow: bool = False  # it waits for the others, and does not start if one of them fails
 
     def run(self, facts: FactsT, findings: Sequence[Finding] = ()) -> Finding | Iterable[Finding]:
         def given(name: str | None) -> object:
@@ -65,6 +66,7 @@ def check(
     needs: Sequence[str] = (),
     after: Sequence[str] = (),
     unless_failed: Sequence[str] = (),
+    slow: bool = False,
 ) -> Callable[[Judge], Check[Any]]:
     """Turn a function that returns or yields findings into a check named `family.subject`."""
 
@@ -76,23 +78,34 @@ def check(
         )
         implied = filter(None, (INPUTS[name] for name in inputs if name))
         needed = tuple(dict.fromkeys((*needs, *implied)))
-        return Check(
-            check_id, judge, needed, tuple(after), title, tuple(unless_failed), inputs or (None,)
-        )
+        waits = (needed, tuple(after), title, tuple(unless_failed))
+        return Check(check_id, judge, *waits, inputs or (None,), slow)
 
     return declare
 
 
 def run_checks(
-    checks: Iterable[Check[FactsT]], facts: FactsT, ignore: Collection[str] = ()
+    checks: Sequence[Check[FactsT]],
+    facts: FactsT,
+    ignore: Collection[str] = (),
+    *,
+    delays: Callable[[Finding], bool] = lambda _: False,
 ) -> list[Finding]:
-    """Run checks in order. Each must come after those that it names."""
+    """Each must come after those that it names. `delays` picks the faults that slow ones await."""
+    late: set[str] = set()
+    for item in checks:
+        if item.is_slow or late & {*item.needs, *item.after, *item.unless_failed}:
+            late.add(item.id)
     results: dict[str, list[Finding]] = {}
     obstacles: dict[str, Finding] = {}  # for each check that did not get through, the root of it
-    for item in checks:
+    for item in sorted(checks, key=lambda item: item.id in late):
         start = time.perf_counter()
         obstacle = _obstacle(item, results, obstacles)
         earlier = [finding for outcome in results.values() for finding in outcome]
+        if item.is_slow and not obstacle:
+            obstacle = next(
+                (f for f in earlier if f.id not in late and f.blocks() and delays(f)), None
+            )
         outcome = [_skip_for(obstacle)] if obstacle else _judge(item, facts, earlier)
         seconds = round((time.perf_counter() - start) / len(outcome), 4)
         results[item.id] = [
@@ -107,7 +120,7 @@ def run_checks(
         ]
         if root := obstacle or next(filter(_stops_dependants, results[item.id]), None):
             obstacles[item.id] = root
-    return [finding for outcome in results.values() for finding in outcome]
+    return [finding for item in checks for finding in results[item.id]]
 
 
 def require_distinct_ids(checks: Iterable[Check[FactsT]], taken: Iterable[str] = ()) -> None:

@@ -20,6 +20,15 @@ from gpuready.plan.run_plan import RunPlan
 from gpuready.trainers.trainer import Trainer
 from gpuready.workers.messages.observer import Batches, Saved
 
+_SHOWN_BY_BATCHES = (
+    "model.template",
+    "data.files",
+    "data.rows",
+    "data.template",
+    "data.tokens",
+    "data.split",
+)
+
 
 def measured(data: DataScan, findings: Sequence[Finding]) -> tuple[Totals | None, Counter[int]]:
     """The totals and the sequences' lengths: the real ones if all were seen, or else the scan's."""
@@ -170,3 +179,20 @@ def _save_faults(
             f"set {setting.key} to {names or 'that of the model'}",
             setting.where,
         )
+
+
+def overrule_scan(findings: Sequence[Finding]) -> list[Finding]:
+    """The real batches answer what the scan of the files could not."""
+    if not any(f.id == batches.id and (f.status != "skip" or not f.applies) for f in findings):
+        return list(findings)
+
+    def overruled(finding: Finding) -> Finding:
+        if finding.status != "skip" or not finding.applies or finding.blocked_by:
+            return finding
+        if finding.id in _SHOWN_BY_BATCHES:
+            return replace(
+                finding, detail="data.batches has judged the real ones", fix=None, applies=False
+            )
+        return replace(finding, left_out=finding.left_out or finding.family == "data")
+
+    return list(map(overruled, findings))

@@ -64,7 +64,17 @@ def gather(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> list[Findin
         if is_misspelt(code):
             raise UserError(f"--ignore does not know {code!r}", suggest(code, CODES))
     selected = with_prerequisites(checks, wanted)
-    findings = run_checks(selected, facts, _ignored(facts))
+
+    def delays(fault: Finding) -> bool:
+        """Nobody needs the data or the weights to ask what would fit."""
+        asks_for_fit = options.for_gpu and fault.id in ("data.files", "model.files")
+        return not (options.quick or options.only or asks_for_fit)
+
+    findings = run_checks(selected, facts, _ignored(facts), delays=delays)
+    if any(finding.id == "data.batches" for finding in findings):
+        from gpuready.checks.observed import overrule_scan
+
+        findings = overrule_scan(findings)
     # A check that ran only as a prerequisite is shown only if it is in the way.
     return [f for f in findings if f.id in wanted or f.status in ("fail", "error")]
 

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from gpuready.checks.framework import check
 from gpuready.checks.variables import blame_variables
 from gpuready.facts.commands import Commands, lacking_from_python
 from gpuready.facts.kernels import Kernels
 from gpuready.facts.options import Options
 from gpuready.findings import Finding, failed, left_out, passed
-from gpuready.machine.proofs import WORKER_TIMEOUT
+from gpuready.machine.proofs import Proofs, circumstances
 from gpuready.plan.hardware import Hardware
 from gpuready.trainers.trainer import Reading, Trainer
-from gpuready.workers import client
 from gpuready.workers.messages.proofs import NF4_STAGE, STACK_TRIAL, StackRequest
-
-if TYPE_CHECKING:
-    from gpuready.machine.environment import Environment
 
 QUICK = left_out("--quick imports no torch")
 # The module of each package that a run may need, and that only works beside a GPU.
@@ -32,6 +26,7 @@ _GPU_MODULES = {
     title="torch imports",
     needs=["torch.installed"],
     after=["gpu.health", "gpu.free", "torch.variables", "torch.companions"],
+    slow=True,
 )
 def imports(kernels: Kernels, options: Options, commands: Commands) -> Finding:
     if options.quick:
@@ -80,19 +75,21 @@ def kernel_failure(commands: Commands, detail: str, otherwise: str | None = None
 def stack_works(
     reading: Reading,
     trainer: Trainer,
-    environment: Environment,
+    proofs: Proofs,
     hardware: Hardware,
     commands: Commands,
 ) -> Finding:
-    plan, packages = reading.plan, environment.packages
+    plan, packages = reading.plan, proofs.environment.packages
     wanted = [n for need in plan.needs for n in need.packages if n in packages] if plan else []
     modules = [name for name in trainer.imports if name in packages]
     modules += [_GPU_MODULES[name] for name in wanted if name in _GPU_MODULES and hardware.driver]
     nf4 = "bitsandbytes" in packages and (plan is None or plan.needs_bitsandbytes)
     request: StackRequest = {"packages": modules, "device": hardware.local_device, "nf4": nf4}
-    python = environment.interpreter.executable
-    reply = client.call(
-        python, STACK_TRIAL, request, timeout=WORKER_TIMEOUT, env=hardware.variables
+    reply = proofs.call(
+        STACK_TRIAL,
+        request,
+        depends_on=circumstances(hardware.driver, hardware.gpus),
+        env=hardware.variables,
     )
     if not reply.problem:
         return passed(

@@ -132,9 +132,9 @@ class Facts:
 
     @cached_property
     def kernels(self) -> Kernels:
-        return Kernels(self.interpreter.executable, self.options, self.hardware.variables)
+        return Kernels(self.proofs, self.options, self.hardware.variables)
 
-    @property
+    @cached_property
     def proofs(self) -> Proofs:
         return Proofs(self.project, self.environment)
 

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from gpuready.facts.options import Options
-from gpuready.machine.proofs import WORKER_TIMEOUT
+from gpuready.machine.proofs import WORKER_TIMEOUT, Proofs, circumstances
 from gpuready.workers import client
 from gpuready.workers.messages.proofs import KERNELS, KernelRequest, Launched
 
 
 @dataclass(frozen=True)
 class Kernels:
-    python: Path
+    proofs: Proofs
     options: Options
     variables: client.Variables
 
@@ -25,7 +24,10 @@ class Kernels:
     def launch_without(self, variables: list[str]) -> client.Reply[Launched]:
         request: KernelRequest = {"device": self.options.device}
         env = {**self.variables, **dict.fromkeys(variables)}
-        return client.call(self.python, KERNELS, request, timeout=WORKER_TIMEOUT, env=env)
+        if self.options.device == "cpu":  # a GPU may have failed since
+            return self.proofs.call(KERNELS, request, depends_on=[circumstances(), env], env=env)
+        python = self.proofs.environment.interpreter.executable
+        return client.call(python, KERNELS, request, timeout=WORKER_TIMEOUT, env=env)
 
     @property
     def ran(self) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,16 +37,20 @@ class Proofs:
     def __init__(self, project: Project, environment: Environment):
         self.project, self.environment = project, environment
 
+    @cached_property
+    def _software(self) -> str:
+        """Of every file that is installed, since one that is damaged changes no version."""
+        interpreter = self.environment.interpreter
+        sites = {package.metadata.parent for package in self.environment.packages.values()}
+        installed = [stamp for site in sorted(sites) for stamp in _stamps(str(site))]
+        ours = [hash_file(file) for file in sorted(Path(workers.__file__).parent.rglob("*.py"))]
+        return fingerprint(
+            __version__, interpreter.executable, interpreter.version, installed, ours
+        )
+
     def file(self, *depends_on: object) -> Path:
         """Where a result is kept while those things, and all the software, stay as they are."""
-        # Reinstalling a package changes its date.
-        packages = [
-            (str(package), package.metadata.stat().st_mtime_ns)
-            for package in self.environment.packages.values()
-        ]
-        ours = [hash_file(file) for file in sorted(Path(workers.__file__).parent.rglob("*.py"))]
-        software = [__version__, self.environment.interpreter.executable, packages, ours]
-        return self.project.state("proofs") / fingerprint(software, *depends_on)
+        return self.project.state("proofs") / fingerprint(self._software, *depends_on)
 
     def call(
         self,
@@ -53,22 +59,34 @@ class Proofs:
         *,
         depends_on: object,
         env: client.Variables,
-        announce: str,
+        announce: str = "",
     ) -> client.Reply[Answer]:
         """Call a worker in the target interpreter. Only success is kept."""
-        file = self.file(worker.module, request, depends_on)
-        if file.exists():
+        # Without a config there is no project, so nothing is left in the working folder.
+        file = self.project.recipe_path and self.file(worker.module, request, depends_on)
+        if file and file.exists():
             return client.Reply(worker.module, json.loads(file.read_bytes()), Finished(0, "", ""))
-        say(announce)
+        if announce:
+            say(announce)
         python = self.environment.interpreter.executable
         reply = client.call(python, worker, request, timeout=WORKER_TIMEOUT, env=env)
-        if not reply.problem:
+        if file and not reply.problem:
             atomic_write(file, json.dumps(reply.answers))
         return reply
 
 
-def circumstances(driver: Driver | None, gpus: Sequence[Gpu]) -> list[object]:
-    """What a rehearsal's result depends on, beside the run and the software."""
+def _stamps(folder: str) -> Iterator[tuple[str, int, int]]:
+    with contextlib.suppress(OSError):
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if not entry.is_dir(follow_symlinks=False):
+                status = entry.stat(follow_symlinks=False)
+                yield entry.name, status.st_size, status.st_mtime_ns
+            elif entry.name not in ("__pycache__", "include"):
+                yield from _stamps(entry.path)
+
+
+def circumstances(driver: Driver | None = None, gpus: Sequence[Gpu] = ()) -> list[object]:
+    """What a worker's result depends on, beside the run and the software."""
     return [
         platform.uname(),
         driver and [driver.version, driver.cuda.version],
