@@ -14,6 +14,12 @@ _FIND_ROWS = "`gpuready preflight` names the lines; correct them"
 
 SIGNATURES = (
     Signature(
+        "config.bad-value",
+        "the evaluation does not report the metric that chooses the best model",
+        ("which is not found in the evaluation metrics",),
+        "set metric_for_best_model to one of the available metrics that the message lists",
+    ),
+    Signature(
         "model.unavailable",
         "the model is gated, and this token has no access to it",
         (

@@ -33,6 +33,14 @@ def limit_datasets(module: Any) -> None:
         note(rows_read=(most, len(rows)))
         return rows.select(range(most))
 
+    def alone(run: Any, *args: Any, **kwargs: Any) -> Any:
+        """Each further process would import the whole trainer again."""
+        return run(*args, **{key: value for key, value in kwargs.items() if key != "num_proc"})
+
+    for name in ("map", "filter", "save_to_disk"):
+        wrap(module.Dataset, name)(alone)
+    wrap(module.DatasetBuilder, "download_and_prepare")(alone)
+
     @wrap(module.DatasetBuilder, "as_dataset")
     def _(build: Any, *args: Any, **kwargs: Any) -> Any:
         built = build(*args, **kwargs)

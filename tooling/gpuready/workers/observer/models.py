@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import importlib.util
 import os
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -60,38 +62,50 @@ def _is_copy(name: Any) -> bool:
 
 
 def _make_copy(name: str, kind: Any, revision: str | None) -> Copy:
-    import torch
     import transformers
 
     from gpuready.workers.training.model import load_on_meta
-    from gpuready.workers.training.small_model import make_small_model
 
     # The program has been allowed to import this class, so its code is trusted already.
     trusted = not kind.__module__.startswith("transformers.")
-    real = transformers.AutoConfig.from_pretrained(
-        name, revision=revision, trust_remote_code=trusted
-    )
     job = cast(ModelJob, {"folder": name, "trust_remote_code": trusted, "attention": None})
+    folder = os.path.join(settings["scratch"], f"model-{os.getpid()}-{len(copies)}")
     if settings["shapes"] and not copies:
         load_on_meta(job, settings["shapes"])
+    save_copy(job, revision, folder)
+    if not os.path.isdir(folder):  # a trainer's patches may keep any plain model from running
+        code = f"import {__name__} as models; models.save_copy(*{(job, revision, folder)!r})"
+        subprocess.run([sys.executable, "-c", code], check=False)
+    if not os.path.isdir(folder):
+        raise CannotObserve(f"no small copy of {name} runs")
+    small = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    if not copies:
+        note(layers=getattr(small.get_text_config(), "num_hidden_layers", 0))
+    copies[name] = Copy(folder, _real_config(job, revision), small)
+    return copies[name]
+
+
+def _real_config(job: ModelJob, revision: str | None) -> Any:
+    from transformers import AutoConfig
+
+    trusted = job["trust_remote_code"]
+    return AutoConfig.from_pretrained(job["folder"], revision=revision, trust_remote_code=trusted)
+
+
+def save_copy(job: ModelJob, revision: str | None, folder: str) -> None:
+    """If one runs."""
+    import torch
+
+    from gpuready.workers.training.small_model import make_small_model
+
+    real, every_layer = _real_config(job, revision), settings["every_layer"]
+    dtype = None if settings["stands_in"] else getattr(real, "dtype", None)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = make_small_model(
-            job,
-            real=copy.deepcopy(real),
-            whole_vocabulary=True,
-            every_layer=settings["every_layer"],
-        )
-    if model is None:
-        raise CannotObserve(f"no small copy of {name} runs")
-    setattr(model.config, _MARK, True)
-    dtype = torch.float32 if settings["stands_in"] else getattr(real, "dtype", None)
-    folder = os.path.join(settings["scratch"], f"model-{os.getpid()}-{len(copies)}")
-    model.to(dtype or torch.float32).save_pretrained(folder)
-    if not copies:
-        note(layers=getattr(model.config.get_text_config(), "num_hidden_layers", 0))
-    copies[name] = Copy(folder, real, model.config)
-    return copies[name]
+        model = make_small_model(job, real=real, whole_vocabulary=True, every_layer=every_layer)
+    if model is not None:
+        setattr(model.config, _MARK, True)
+        model.to(dtype or torch.float32).save_pretrained(folder)
 
 
 def _shrunk(config: Any, real: Any, small: Any) -> Any:

@@ -44,9 +44,10 @@ def failure_of(error: BaseException) -> Failure:
         root = root.__cause__
     frames = traceback.extract_tb(root.__traceback__)
     file, line = (frames[-1].filename, frames[-1].lineno) if frames else ("", 0)
+    said = f"{type(error).__name__}: {error}"
     return {
         "error": describe(error),
-        "message": f"{type(root).__name__}: {root}",
+        "message": said if str(root) in said else f"{said}, from {type(root).__name__}: {root}",
         "place": f"{file.rpartition('-packages' + os.sep)[2]}:{line}",
         "is_ours": isinstance(root, CannotObserve) or Path(file).parent == Path(__file__).parent,
     }
