@@ -2,7 +2,8 @@
 
 `WarmWorkers.python` is a program that can be started in place of the interpreter. It hands its
 arguments, streams, variables and signals to such a fork, and ends as the fork does. What a library
-reads from its variables as it is imported is therefore that of the server.
+reads from its variables as it is imported is therefore that of the server, and the
+kernel does not confine a rehearsal there.
 """
 
 import os
@@ -14,10 +15,11 @@ import tempfile
 from pathlib import Path
 
 import gpuready
+from gpuready.observe.sandbox import Sandbox
 from gpuready.workers import client
 
 SERVER = """
-import gc, json, os, runpy, select, signal, socket, sys, threading, types
+import atexit, gc, importlib, json, os, runpy, select, signal, socket, sys, threading, types
 package = sys.modules["gpuready"] = types.ModuleType("gpuready")
 package.__path__ = [sys.argv[1]]
 listener = socket.socket(socket.AF_UNIX)
@@ -41,6 +43,9 @@ def run(streams, arguments, variables, folder):
     first, *rest = arguments[arguments[0] == "-u":]
     sys.argv = rest if first in ("-c", "-m") else [first, *rest]
     code = 0
+    if is_observed := "GPUREADY_OBSERVER" in variables:  # as its sitecustomize would
+        atexit._clear()
+        importlib.import_module("gpuready.workers.observer.hooks").install()
     try:
         if first == "-c":
             exec(rest[0], {"__name__": "__main__"})
@@ -53,6 +58,8 @@ def run(streams, arguments, variables, folder):
     except BaseException:
         sys.excepthook(*sys.exc_info())
         code = 1
+    if is_observed:
+        atexit._run_exitfuncs()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code if isinstance(code, int) else 1)
@@ -94,12 +101,17 @@ if (code := int(server.recv(16))) < 0:
     os.kill(os.getpid(), -code)
 sys.exit(code)
 """
-_CALL, _CALL_RANKS = client.call, client.call_ranks
+_CALL, _CALL_RANKS, _CONTAIN = client.call, client.call_ranks, Sandbox.run
 
 
 def divert(python, patch=setattr):
     """Start every worker with that program, whichever interpreter gpuready has chosen."""
     patch(client, "call", lambda _, *rest, **options: _CALL(python, *rest, **options))
+    patch(
+        Sandbox,
+        "run",
+        lambda box, words, **options: _CONTAIN(box, [str(python), *words[1:]], **options),
+    )
     patch(
         client,
         "call_ranks",

@@ -44,6 +44,7 @@ class Rehearsal:
             program,
             plan.hardware,
             self.proofs,
+            [plan.base_model.value, str(model.folder)],
             {} if "quantization_config" in model.config else model.weights.shapes,
             hidden=[plan.output_dir.value, trainer.project.root / STATE_FOLDER],
             depends_on=[scans, files] if all(scans) else None,

@@ -54,7 +54,8 @@ class Observer:
     program: Program
     hardware: Hardware
     proofs: Proofs
-    shapes: dict[str, tuple[int, ...]]  # of the real weights
+    names: list[str]  # of the base model
+    shapes: dict[str, tuple[int, ...]]  # of its real weights
     hidden: Collection[Path]
     depends_on: object  # whatever it reads that Python does not open. None if that is unknown.
 
@@ -67,6 +68,7 @@ class Observer:
             "stands_in": hardware.is_elsewhere,
             "world_size": 1 if alone or self.program.has_one_rank else hardware.world_size,
             "every_layer": every_layer,
+            "names": self.names,
             "shapes": self.shapes,
             "result": self.program.result,
             "find": list(find),

@@ -20,7 +20,8 @@ class Settings(TypedDict):
     stands_in: bool  # this CPU stands in for a GPU
     world_size: int
     every_layer: bool  # the small copy is as deep as the model
-    shapes: dict[str, tuple[int, ...]]  # of the real weights of the first model that is loaded
+    names: list[str]  # by which the program may ask for the base model
+    shapes: dict[str, tuple[int, ...]]  # of its real weights
     result: str  # where the trained model is saved, from the output folder
     find: list[str]  # if given, stop once the example that holds these texts has been found
 

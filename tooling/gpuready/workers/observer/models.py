@@ -19,6 +19,7 @@ from gpuready.workers.observer.record import (
     record,
     settings,
 )
+from gpuready.workers.protocol import KnownFault
 
 _MARK = "is_rehearsal_copy"  # in its config, so that what the program saves is not shrunk again
 _WHERE_FROM = ("subfolder", "revision", "variant", "gguf_file", "use_safetensors", "_commit_hash")
@@ -40,7 +41,9 @@ def patch_loading(module: Any) -> None:
         cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
     ) -> Any:
         name, config = pretrained_model_name_or_path, kwargs.get("config")
-        if name is None or _is_copy(name):
+        if name is None:  # the weights are given
+            return original(cls, name, *args, **kwargs)
+        if _is_copy(name):
             return original(cls, name, *args, **_for_this_device(kwargs))
         if record["stage"] == "starting":
             begin("loading the model")
@@ -64,18 +67,24 @@ def _is_copy(name: Any) -> bool:
 def _make_copy(name: str, kind: Any, revision: str | None) -> Copy:
     import transformers
 
-    from gpuready.workers.training.model import load_on_meta
-
     # The program has been allowed to import this class, so its code is trusted already.
     trusted = not kind.__module__.startswith("transformers.")
     job = cast(ModelJob, {"folder": name, "trust_remote_code": trusted, "attention": None})
     folder = os.path.join(settings["scratch"], f"model-{os.getpid()}-{len(copies)}")
-    if settings["shapes"] and not copies:
-        load_on_meta(job, settings["shapes"])
-    save_copy(job, revision, folder)
-    if not os.path.isdir(folder):  # a trainer's patches may keep any plain model from running
+
+    def fails_alone() -> bool:
+        """A trainer's patches may keep any plain model from being built or run."""
         code = f"import {__name__} as models; models.save_copy(*{(job, revision, folder)!r})"
-        subprocess.run([sys.executable, "-c", code], check=False)
+        return subprocess.run([sys.executable, "-c", code], check=False).returncode != 0
+
+    try:
+        save_copy(job, revision, folder)
+    except Exception as error:
+        if isinstance(error, KnownFault) or fails_alone():
+            raise
+    else:
+        if not os.path.isdir(folder):
+            fails_alone()
     if not os.path.isdir(folder):
         raise CannotObserve(f"no small copy of {name} runs")
     small = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
@@ -96,8 +105,11 @@ def save_copy(job: ModelJob, revision: str | None, folder: str) -> None:
     """If one runs."""
     import torch
 
+    from gpuready.workers.training.model import load_on_meta
     from gpuready.workers.training.small_model import make_small_model
 
+    if settings["shapes"] and job["folder"] in settings["names"]:
+        load_on_meta(job, settings["shapes"])
     real, every_layer = _real_config(job, revision), settings["every_layer"]
     dtype = None if settings["stands_in"] else getattr(real, "dtype", None)
     with torch.random.fork_rng(devices=[]):

@@ -35,6 +35,7 @@ class Result:
         """`history` has the weights before training, and at each evaluation."""
         self._kind, self._examples = type(base), examples
         self._rows = base.get_input_embeddings().weight.shape[0]
+        self._name = base.name_or_path
         self._labels = base.config.num_labels
         self._folder = Path(trainer.args.output_dir, settings["result"]).absolute()
         before, *evaluated = history
@@ -71,7 +72,7 @@ class Result:
             return self._kind.from_pretrained(self._folder) if has_weights else None
         import peft
 
-        plain = next(iter(models.copies.values())).folder
+        plain = (models.copies.get(self._name) or next(iter(models.copies.values()))).folder
         base = self._kind.from_pretrained(plain, num_labels=self._labels)
         if (rows := base.get_input_embeddings().weight.shape[0]) != self._rows:
             saved["new_tokens"] = self._rows - rows
