@@ -60,7 +60,7 @@ def read_batches(trainer: Any, model: Any) -> tuple[Batches, list[Example]]:
     found: list[Example] = []
     largest, deadline, is_whole = 0, time.process_time() + _MOST_SECONDS, True
     for batch in _one_epoch(trainer):
-        for row, padding, examples in _rows(batch):
+        for row, padding, examples in _rows(batch, tokenizer.pad_token_id):
             lengths[row] += 1
             tally["padding"] += padding
             for example in examples:
@@ -131,7 +131,7 @@ def sides(batch: Any) -> Iterator[tuple[str, Any, Any | None, Any | None]]:
             yield prefix, ids, mask, trained if labels is None else labels != IGNORED_LABEL
 
 
-def _rows(batch: Any) -> Iterator[tuple[int, int, list[Sequence]]]:
+def _rows(batch: Any, pad_id: int | None) -> Iterator[tuple[int, int, list[Sequence]]]:
     """Each row's length and padding, and the examples that are packed into it."""
     every = list(sides(batch))
     labelled = [side for side in every if side[3] is not None and "kl_" not in side[0].lower()]
@@ -146,7 +146,7 @@ def _rows(batch: Any) -> Iterator[tuple[int, int, list[Sequence]]]:
             examples = [
                 Sequence(row[start:end], None if marks is None else marks[start:end])
                 for start, end in itertools.pairwise([*starts, len(row)])
-                if end - start > 1  # packed rows are padded with tokens at position 0
+                if len(starts) == 1 or (row[start:end] != pad_id).any()  # a packed row's padding
             ]
             length = sum(len(example.ids) for example in examples)
             yield length, ids.shape[1] - length, examples

@@ -49,6 +49,22 @@ def fake_other_ranks(distributed: Any) -> None:
 
     @wrap(distributed, "init_process_group")
     def _(start: Any, *_: Any, **__: Any) -> None:
+        from torch.serialization import register_package
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
+        if settings["stands_in"]:  # each rank loads its checkpoint to its own device, here cpu:0
+            register_package(0, lambda _: None, lambda data, at: data if at == "cpu:0" else None)
         start("fake", store=FakeStore(), rank=0, world_size=settings["world_size"])
+
+
+def keep_gradients(module: Any) -> None:
+    """DDP still finds unused and twice-used weights, but cannot sum over the fake ranks."""
+    if settings["world_size"] == 1:
+        return
+
+    @wrap(module.DistributedDataParallel, "__init__")
+    def _(wrap_model: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+        wrap_model(model, *args, **kwargs)
+        model.register_comm_hook(None, noop_hook)

@@ -18,6 +18,7 @@ from gpuready.workers.observer.record import failure_of, note, wrap
 _PATCHES = {
     "datasets.builder": "batches.limit_datasets",
     "torch.distributed": "devices.fake_other_ranks",
+    "torch.nn.parallel.distributed": "devices.keep_gradients",
     "transformers.training_args": "devices.patch_arguments",
     "transformers.modeling_utils": "models.patch_loading",
     "transformers.generation.utils": "steps.shorten_generation",
