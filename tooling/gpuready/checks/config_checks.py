@@ -11,6 +11,7 @@ from gpuready.checks import (
     host,
     memory,
     model,
+    observed,
     prepared,
     rehearsal,
     safety,
@@ -57,6 +58,8 @@ CONFIG_CHECKS: tuple[Check[Facts], ...] = (
     saving.sharded_save,
     host.disk,  # after the steps are counted
     rehearsal.runs,
+    observed.batches,
+    observed.result,
     memory.fits,
     duration.estimate,
 )

@@ -30,10 +30,12 @@ from gpuready.trainers.trainer import Reading, Trainer
 # The rest is imported on first use, which is after the driver has been asked.
 if TYPE_CHECKING:
     from gpuready.data.scan import DataScan
+    from gpuready.facts.rehearsal import Rehearsal
     from gpuready.machine.environment import Environment
     from gpuready.machine.torch_build import TorchBuild
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
+    from gpuready.observe.run import Observation
     from gpuready.recipe.schema import Recipe
 
 
@@ -130,9 +132,9 @@ class Facts:
 
     @cached_property
     def kernels(self) -> Kernels:
-        return Kernels(self.interpreter.executable, self.options, self.hardware.variables)
+        return Kernels(self.proofs, self.options, self.hardware.variables)
 
-    @property
+    @cached_property
     def proofs(self) -> Proofs:
         return Proofs(self.project, self.environment)
 
@@ -192,3 +194,14 @@ class Facts:
     @property
     def data(self) -> DataScan:
         return self.trainer.scan(self.plan)
+
+    @cached_property
+    def rehearsal(self) -> Rehearsal:
+        from gpuready.facts.rehearsal import Rehearsal
+
+        return Rehearsal(self.trainer, self.plan, self.proofs)
+
+    @property
+    def observation(self) -> Observation:
+        assert self.rehearsal.observation, "run.rehearsal comes first"
+        return self.rehearsal.observation
