@@ -84,9 +84,7 @@ def _label_faults(
     if real["largest_id"] >= real["embedding_rows"]:
         token, rows = real["largest_id"], real["embedding_rows"]
         detail = f"the batches use token {token}, and the embedding has {rows:,} rows"
-        yield failed(
-            "model.vocab-mismatch", detail, data.rules.new_token_fix or "remove that token"
-        )
+        yield failed("model.vocab-mismatch", detail, "remove that token from the rows")
     if untrained := real["untrained"]:
         detail = f"{untrained:,} of {plural(examples, 'real example')} have no trained token"
         fix = (
