@@ -102,6 +102,32 @@ class Resuming:
     key: str = "resume_from_checkpoint"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    batch_size: Setting[int]  # for one device
+    rows: int | None = None  # of the whole set; None is as many as the scan of the data finds
+    length: int | None = None  # of its longest row, with padding; None is as in training
+    # Set if every batch's predictions are kept for the metrics, as they are for compute_metrics.
+    keeps_logits: Setting[object] | None = None
+    # Bytes kept for each token, if preprocess_logits_for_metrics reduces them. None is all logits.
+    kept_bytes_a_token: float | None = None
+    # Batches after which what is kept moves to RAM. None leaves it all on the device.
+    accumulation_steps: Setting[int | None] = Setting(None, "eval_accumulation_steps")
+    chunked_loss: bool = False  # Liger's loss, for one, is fused only in training
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation:
+    """GRPO's. The plan's rows are then the prompts, and its batch counts completions."""
+
+    completions: Setting[int]  # for each prompt
+    max_new_tokens: Setting[int]
+    rows: int | None = None  # that one device generates at once; None is all those of a step
+    vllm: Literal["colocate", "server"] | None = None  # None is transformers' generate
+    vllm_share: Setting[float] = Setting(0.3, "vllm_gpu_memory_utilization")  # of the card
+    vllm_sleeps: bool = False  # it gives its memory back while the model trains
+
+
 class Remedy(NamedTuple):
     text: str
     where: tuple[Place, ...]
@@ -146,6 +172,12 @@ class Edits:
     lora: str | None = None  # in place of full tuning
     half_weights: str | None = None
     sharding: str | None = None
+    fused_loss: str | None = None  # a loss that never holds the logits whole
+    assignment: str = "{key}: {value}"  # in a script, "{key}={value}"
+
+    def assign(self, setting: Setting[object], value: object) -> str:
+        form = "{key} {value}" if setting.key.startswith("-") else self.assignment
+        return form.format(key=setting.key, value=value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +206,16 @@ class RunPlan:
     other_adapter: Setting[str] | None = None  # such as OFT, or some layers only
     weights_dtype: Dtype | Literal["auto"] | None = None  # as loaded; None is the precision
     trains_in_float32: bool = False  # of the model's own weights; an adapter's always are
-    chunked_loss: bool = False  # the logits are never held whole
+    # Patterns, as for fnmatch, of the parameters that train without an adapter. None is all.
+    trained_names: tuple[str, ...] | None = None
+    # After peft's prepare_model_for_kbit_training, "all" unquantized weights are float32.
+    upcasts: Literal["all", "norms", "experts"] | None = None
+    chunked_loss: bool = False  # the loss is fused, so the logits are never held whole
+    offloads_activations: bool = False  # what checkpointing keeps of each layer waits in RAM
+    uses_unsloth: bool = False  # its kernels, its fused loss and its way of checkpointing
+    splits_layers: bool = False  # one process spreads them over the GPUs, as device_map does
+    evaluation: Evaluation | None = None  # None if the run never evaluates
+    generation: Generation | None = None
     is_lean: bool = False  # a batch's rows lie end to end, and only trained tokens get logits
     chooses_checkpointing: bool = False  # it is on only until a trace shows that it is not needed
     fills_rows: bool = False  # packing or padding makes each as long as the limit
