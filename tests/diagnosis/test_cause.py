@@ -96,7 +96,7 @@ CASES = {
         "run.out-of-memory",
     ),
     "a timeout printed before its cause": (TRAINING + TIMEOUT + crash(OOM, 1), "run.out-of-memory"),
-    "a timeout after a bug": (TRAINING + crash("KeyError: 'a'", 1) + TIMEOUT, "run.unknown"),
+    "a timeout after a bug": (TRAINING + crash("KeyError: 'a'", 1) + TIMEOUT, "run.script-error"),
     "a hang that runs into the time limit": (TIMEOUT + TIME_LIMIT, "run.collective-failed"),
     "a timeout, and the launcher's own kill": (TIMEOUT + launcher(-9), "run.collective-failed"),
     "a timeout after a killed rank": (TIMEOUT + launcher(-9, rank=2), "host.ram"),
@@ -104,7 +104,7 @@ CASES = {
     "killed at the time limit": (TRAINING + "Killed\n" + TIME_LIMIT, "run.interrupted"),
     "a bug, and the scheduler's clean-up": (
         crash("KeyError: 'a'") + "slurmstepd: error: *** STEP 1.0 ON n1 CANCELLED AT 2025 ***\n",
-        "run.unknown",
+        "run.script-error",
     ),
     "a warning behind a misleading error": (
         OLD_DRIVER + crash("ValueError: Your setup doesn't support bf16/gpu."),
@@ -112,12 +112,12 @@ CASES = {
     ),
     "a warning that has nothing to do with a bug": (
         OLD_DRIVER + crash("KeyError: 'a'"),
-        "run.unknown",
+        "run.script-error",
     ),
     "an error that a library caught, and then a bug": (
         crash("OSError: libcusparse.so.11: cannot open shared object file", first=LIBRARY)
         + crash("KeyError: 'a'"),
-        "run.unknown",
+        "run.script-error",
     ),
     "an error that was caught, and a later end": (
         f"skipping a batch: {OOM}\n{TRAINING}{TIME_LIMIT}",
@@ -164,7 +164,7 @@ CASES = {
     "a message that the source only quotes": (
         "╭─── Traceback (most recent call last) ───╮\n│ /project/train.py:9 in <module> │\n"
         "│    8 │   raise OSError(\"No space left on device\") │\n╰───╯\nKeyError: 'a'\n",
-        "run.unknown",
+        "run.script-error",
     ),
     "losses flushed after the crash": (crash(OOM, 0) + TRAINING + launcher(1), "run.out-of-memory"),
     "the whole of stdout flushed after a failed save": (

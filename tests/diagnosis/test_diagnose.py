@@ -24,7 +24,7 @@ def diagnose(gpuready, tmp_path):
     [
         (TRAINING + FINISHED, (0, "healthy", None)),
         ("Loading the model\n", (0, "skipped", None)),
-        (TRAINING, (1, "failed", "run.unknown")),
+        (TRAINING, (1, "failed", "run.unfinished")),
         (crash(OOM), (1, "failed", "run.out-of-memory")),
         (crash(OOM).encode("utf-16"), (1, "failed", "run.out-of-memory")),
         (crash("RuntimeError: Numpy is not available"), (2, "failed", "torch.numpy")),

@@ -9,6 +9,7 @@ from gpuready.findings.codes import CODES
 from gpuready.findings.logs import cause_in
 from gpuready.findings.logs.marks import Mark
 from gpuready.findings.signatures import SIGNATURES, match, recognise
+from gpuready.findings.signatures.frames import Frame
 from gpuready.findings.xid import XIDS
 
 
@@ -19,7 +20,7 @@ def read_examples():
             code = line[1:-1]
         elif line.startswith("@ "):
             _, file, message = line.split(" ", 2)
-            yield code, f'File "{file}", line 1, in f', message
+            yield code, file, message
         elif line and not line.startswith("#"):
             yield code, "", line
 
@@ -30,16 +31,19 @@ EXAMPLES = list(read_examples())
 def test_each_message_gets_its_code():
     wrong = []
     for code, frame, message in EXAMPLES:
-        traceback = f"Traceback (most recent call last):\n  {frame}\n" if frame else ""
+        traceback = (
+            f'Traceback (most recent call last):\n  File "{frame}", line 1, in f\n' if frame else ""
+        )
         found = cause_in(traceback + message)
         wrong += [(message, found and found.code)] * (not found or found.code != code)
     assert wrong == []
 
 
 def test_each_signature_has_a_message_a_code_and_a_remedy_that_can_be_filled_in():
-    seen = {match(message, frame) for _, frame, message in EXAMPLES}
+    seen = {match(text, [Frame(file, 1, "f")] if file else []) for _, file, text in EXAMPLES}
     seen |= {match(f"Xid {number}") for number in XIDS}
-    assert [signature.meaning for signature in SIGNATURES if signature not in seen] == []
+    shown = {(signature.patterns, signature.within) for signature in seen if signature}
+    assert [s.meaning for s in SIGNATURES if (s.patterns, s.within) not in shown] == []
     assert {signature.code for signature in SIGNATURES} <= set(CODES)
     assert not any("{" in (signature.fix() or "") for signature in SIGNATURES)
 

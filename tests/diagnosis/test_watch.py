@@ -96,7 +96,7 @@ def test_with_json_stdout_holds_only_the_report(watch):
 
 def test_a_command_that_cannot_start_still_stops_the_machine(watch, gpuready):
     result = gpuready("watch", "--log", "run.log", *ON_EXIT, "--", "./no-such-program")
-    assert (result.code, hooked()[:2]) == (127, ["run.unknown", "127"])
+    assert (result.code, hooked()[:2]) == (127, ["run.file-missing", "127"])
 
 
 def test_the_containers_count_tells_the_kernels_kill_from_another(watch, tmp_path, monkeypatch):

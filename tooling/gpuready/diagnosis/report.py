@@ -24,7 +24,7 @@ from gpuready.project import Project
 _MACHINE_FAMILIES = ("gpu", "driver", "torch")
 _MOST_FOLLOWED = 5
 _CUT_SHORT = Signature(
-    UNKNOWN,
+    "run.unfinished",
     "the log stops before the run's end, with no error",
     (),
     "if it is no longer running, it was killed from outside or its machine went down: diagnose"

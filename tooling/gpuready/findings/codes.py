@@ -270,6 +270,10 @@ CODES = {
         " For another trainer, a row lacks the columns, fields or role tags that its config names.",
         "Correct the lines named, or convert the file with `prepare`.",
     ),
+    "data.cannot-collate": Code(
+        "Rows cannot be joined into a batch: they differ in length, or hold text.",
+        "Use a collator that pads, and remove the columns that are not token ids.",
+    ),
     "data.role-order": Code(
         "The turns are out of order, or the conversation does not end with the assistant.",
         "Correct the lines named.",
@@ -396,8 +400,23 @@ CODES = {
         "The run printed nothing and did no work for the time that `watch` allows.",
         "See where each rank waits with `py-spy dump`, and resume from the last checkpoint.",
     ),
+    "run.unfinished": Code(
+        "The log stops with no error and no ending.",
+        "If the run is over, diagnose its stderr, the scheduler's log and `dmesg` too.",
+    ),
+    "run.script-error": Code(
+        "Your own code raised an error.", "Correct the line that the finding names."
+    ),
+    "run.file-missing": Code(
+        "A file that the run opens does not exist.",
+        "Correct the path, or copy the file to that machine.",
+    ),
+    "run.tracker": Code(
+        "An experiment tracker, such as wandb, could not log in or reach its server.",
+        "Log in on that machine, or turn the tracker off.",
+    ),
     "run.unknown": Code(
-        "The run failed or did not finish, and no known cause fits.",
+        "The run failed, and no known cause fits.",
         "Start from the first error, which the finding shows.",
     ),
     "engine.crashed": Code(

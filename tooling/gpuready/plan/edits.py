@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from gpuready.findings import Place
-from gpuready.findings.signatures import recognise
+from gpuready.findings.codes import CODES
+from gpuready.findings.logs import cause_in
+from gpuready.findings.signatures import UNKNOWN, recognise
+from gpuready.findings.signatures.frames import last_own
 from gpuready.plan.memory import smaller_runs
 from gpuready.plan.run_plan import RunPlan
 from gpuready.workers.protocol import Error
@@ -57,19 +61,24 @@ def edit_for(
 
 
 def cause_of(problem: str, error: Error | None, plan: RunPlan) -> Cause:
-    """For a worker that failed: its own diagnosis, or else that of a known signature."""
+    """For a worker that failed: its own diagnosis, or else that of its message or traceback."""
     if error and (code := error["code"]):
         edit = edit_for(code, plan)
         where = plan.lora.targets.where if plan.lora and code == "model.unknown-target" else ()
         return Cause(
             code, error["fix"] or (edit.text if edit else None), edit.where if edit else where
         )
-    if signature := recognise(problem):
-        on_cpu = signature.code == "host.ram" and signature.role == "error" and not plan.gpus
-        code = "run.out-of-memory" if on_cpu else signature.code
-        edit = edit_for(code, plan)
-        return Cause(code, *edit) if edit else Cause(code, signature.fix(plan.keys))
-    return Cause(None, None)
+    found = cause_in(problem) if 'File "' in problem else None
+    signature = found.signature if found else recognise(problem)
+    own = last_own(found.root.frames) if found else None
+    where = (Place.of(Path(own.file), own.line),) if own else ()
+    if not signature or signature.code == UNKNOWN:
+        return Cause(None, None, where)
+    on_cpu = signature.code == "host.ram" and signature.role == "error" and not plan.gpus
+    code = "run.out-of-memory" if on_cpu else signature.code
+    if edit := edit_for(code, plan):
+        return Cause(code, edit.text, edit.where or where)
+    return Cause(code, signature.fix(plan.keys) or CODES[code].remedy, where)
 
 
 def instead_of_fp16(plan: RunPlan) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from gpuready.findings.logs.gpu_memory import GpuMemory, read_gpu_memory
 from gpuready.findings.logs.lines import Line
 from gpuready.findings.logs.log import Event, Log
+from gpuready.findings.signatures.readers import by_frames
 from gpuready.findings.signatures.signature import ANYTHING, UNKNOWN, Signature
 
 _INTERRUPTED = "run.interrupted"
@@ -47,6 +48,12 @@ class Diagnosis:
         signature = self.root.signature
         return signature.meaning if signature else "the run failed with an error that is new to us"
 
+    @property
+    def signature(self) -> Signature | None:
+        """The root's, with what the message's own figures add."""
+        signature = self.root.signature
+        return signature and signature._replace(code=self.code, meaning=self.meaning)
+
     def fix(self, keys: Mapping[str, str] | None = None) -> str | None:
         """`keys` is a plan's. None where it depends on more than the message."""
         signature = self.root.signature
@@ -66,6 +73,8 @@ def find_cause(logs: Sequence[Log]) -> Diagnosis | None:
     root = next(filter(None, (_loss_trouble(log, root) for log in logs)), root)
     if root is None:
         return None
+    if not root.signature:
+        root = replace(root, signature=by_frames(root.text, root.frames))
     followed: dict[Signature | str, Event] = {}  # the first of each kind
     for event in filter(_fails, events):
         before = event.source == root.source and event.position <= root.position
@@ -114,7 +123,7 @@ def _matters_after_the_end(event: Event, log: Log) -> bool:
 
 def _best_link(event: Event) -> Event:
     links = [event, *event.chain]
-    best = min(links, key=lambda link: (link.code == UNKNOWN, link.role == "symptom"))
+    best = min(links, key=lambda link: (link.code == UNKNOWN, link.role == "symptom", link.broad))
     return replace(best, kind=event.kind) if best is not event else event
 
 

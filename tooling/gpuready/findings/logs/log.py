@@ -12,6 +12,7 @@ from gpuready.findings.logs.lines import Line, lines_of
 from gpuready.findings.logs.losses import Losses
 from gpuready.findings.logs.marks import Mark, marks_in
 from gpuready.findings.signatures import UNKNOWN, Signature, match
+from gpuready.findings.signatures.frames import Frame, frame_in
 
 _FOLLOWING_LINES = 8  # that may still belong to a message
 _MOST_FRAMES = 200
@@ -38,7 +39,7 @@ class Event:
     kind: Literal["uncaught", "raised", "message", "advisory"]
     signature: Signature | None
     steps_before: int
-    frames: str = ""
+    frames: tuple[Frame, ...] = ()
     more: list[str] = field(default_factory=list)  # the lines after it
     chain: list[Event] = field(default_factory=list)  # the exceptions that it led to
 
@@ -49,6 +50,10 @@ class Event:
     @property
     def role(self) -> str:
         return self.signature.role if self.signature else "error"
+
+    @property
+    def broad(self) -> bool:
+        return bool(self.signature and self.signature.broad)
 
     @property
     def is_exception(self) -> bool:
@@ -132,6 +137,8 @@ class _Reader:
         if Mark.HOST in marks and (host := _HOST.search(text)):
             self.log.hosts.add(host[host.lastindex or 0])
         process.chained |= Mark.CHAINED in marks
+        if process.frames is None and re.fullmatch(r'File "[^"]+", line \d+', text):
+            process.frames = []  # a SyntaxError has no heading
         if Mark.TRACEBACK in marks:
             if not process.chained:
                 process.survives = Mark.SURVIVED in marks | process.marks
@@ -168,7 +175,7 @@ class _Reader:
         frames = process.frames or []
         # Python's own report begins at the program's entry, and a handler's at its `try`.
         uncaught = bool(frames) and not _LIBRARY_FRAME.search(frames[0])
-        joined = "\n".join(frames)
+        joined = tuple(filter(None, map(frame_in, frames)))
         event = Event(
             self.log.source,
             line,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 
-from gpuready.findings.signatures import gpu, host, packages, training
+from gpuready.findings.signatures import gpu, host, packages, script, training
+from gpuready.findings.signatures.frames import Frame
 from gpuready.findings.signatures.signature import UNKNOWN, Signature
 
 __all__ = ["SIGNATURES", "UNKNOWN", "Patterns", "Signature", "match", "recognise"]
@@ -15,8 +16,8 @@ _MOST_BYTES = 16 << 20  # for the states that one set of patterns caches
 # The first that matches wins, so those that say least come last.
 SIGNATURES = tuple(
     sorted(
-        (*gpu.SIGNATURES, *host.SIGNATURES, *training.SIGNATURES, *packages.SIGNATURES),
-        key=lambda entry: (entry.role == "symptom", entry.code == UNKNOWN, "" in entry.unless),
+        (entry for part in (gpu, host, training, packages, script) for entry in part.SIGNATURES),
+        key=lambda s: (s.role == "symptom", s.code == UNKNOWN, s.broad, "" in s.unless),
     )
 )
 
@@ -51,10 +52,17 @@ def _frames(pattern: str) -> Patterns:
     return Patterns([pattern])
 
 
-def match(text: str, frames: str = "") -> Signature | None:
-    """`frames` are the `File` lines of its traceback."""
-    found = (SIGNATURES[number] for number in _table().found_in(text))
-    return next((s for s in found if not s.within or _frames(s.within).found_in(frames)), None)
+def match(text: str, frames: Sequence[Frame] = ()) -> Signature | None:
+    for number in _table().found_in(text):
+        entry = SIGNATURES[number]
+        if entry.within:
+            listed = "\n".join(f"{frame.path} in {frame.function}" for frame in frames)
+            if not _frames(entry.within).found_in(listed):
+                continue
+        found: Signature | None = entry.read(entry, text, frames) if entry.read else entry
+        if found:
+            return found
+    return None
 
 
 def recognise(text: str) -> Signature | None:

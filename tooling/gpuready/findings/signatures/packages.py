@@ -2,36 +2,11 @@
 
 from __future__ import annotations
 
+from gpuready.findings.signatures import readers
 from gpuready.findings.signatures.signature import NO_CUDA, Signature
 
 _FIX_TORCH = "run `gpuready fix-torch` in that environment"
 _TESTED_SET = "install versions that belong together: `gpuready preflight` names a tested set"
-_LIBRARY = (
-    "(?:transformers|trl|peft|accelerate|datasets|huggingface_hub|tokenizers|torch|torchao"
-    "|deepspeed|bitsandbytes|triton|safetensors|pyarrow|pydantic|unsloth|vllm|liger_kernel)"
-)
-# Any other name may be a module of the user's own.
-_PACKAGE = (
-    f"(?:{_LIBRARY}|axolotl|llamafactory|torchtune|torchvision|torchaudio|xformers|flash_attn\\w*"
-    "|unsloth_zoo|mamba_ssm|causal_conv1d|fla|kernels|apex|transformer_engine|mpi4py|ray|optimum"
-    "|(?:pytorch_)?lightning|wandb|tensorboardX?|mlflow|evaluate|sentencepiece|tiktoken|einops|timm"
-    "|google(?:.protobuf)?|numpy|scipy|sklearn|pandas|matplotlib|PIL|yaml|jinja2|tqdm|rich|psutil"
-    "|nltk|rouge_score|hf_transfer|omegaconf|hydra|fire|packaging|setuptools|pkg_resources)"
-)
-_KEYWORD = "got an unexpected keyword argument"
-_RENAMED = (
-    "use the name that the installed version takes, or install the version it was written for"
-)
-
-
-def _renamed(old: str, new: str) -> Signature:
-    return Signature(
-        "stack.renamed-argument",
-        f"the installed library does not take `{old}`",
-        (rf"{_KEYWORD} .{old}'|(?:HfArgumentParser|unrecognized arguments): \W*{old}\b",),
-        new,
-    )
-
 
 SIGNATURES = (
     Signature(
@@ -169,29 +144,18 @@ SIGNATURES = (
         "upgrade transformers, or name another model",
         within=r"auto/configuration_auto\.py[^\n]*\z",
     ),
-    _renamed("evaluation_strategy", "write `eval_strategy`"),
-    _renamed("tokenizer", "pass it as `processing_class`"),
-    _renamed("max_seq_length", "set `max_length` in SFTConfig"),
-    _renamed("dataset_text_field", "move it into SFTConfig"),
-    _renamed("num_items_in_batch", "add `num_items_in_batch=None` to your Trainer's own method"),
-    _renamed("use_auth_token", "write `token`"),
     Signature(
         "stack.renamed-argument",
-        "the installed library does not take an argument that it is given",
-        (
-            r"(?:Trainer|Config|Arguments|Accelerator|Model|ForCausalLM|Tokenizer\w*|Collator\w*)"
-            rf"\.\w+\(\) {_KEYWORD}",
-            rf"(?:from_pretrained|load_dataset|_download|: __init__)\(\) {_KEYWORD}",
-            "are not used by the HfArgumentParser|error: unrecognized arguments",
-        ),
-        _RENAMED,
+        "a function does not take an argument that it is given",
+        ("got an unexpected keyword argument",),
+        read=readers.refused_keyword,
     ),
     Signature(
         "stack.renamed-argument",
-        "a library passes an argument that another does not take",
-        (_KEYWORD,),
-        _TESTED_SET,
-        within=rf"-packages/{_LIBRARY}/[^\n]*\z",
+        "the program does not take an argument that it is given",
+        ("are not used by the HfArgumentParser",),
+        "correct or remove the arguments that the message lists",
+        read=readers.refused_flags,
     ),
     Signature(
         "stack.incompatible",
@@ -225,8 +189,7 @@ SIGNATURES = (
         "stack.incompatible",
         "the installed packages are of versions that do not work together",
         (
-            rf"cannot import name '\w+' from '{_LIBRARY}[.']|No module named '{_LIBRARY}\.",
-            rf"module '{_LIBRARY}[\w.]*' has no attribute|is required for a normal functioning",
+            "is required for a normal functioning",
             r"require users to upgrade torch|Descriptors cannot (?:not )?be created directly",
             r"version of Keras is Keras 3|Disabling PyTorch because|CUDAMismatchException",
             r"requires the latest version of bitsandbytes|Found an incompatible version of",
@@ -236,18 +199,58 @@ SIGNATURES = (
         unless=("torch.", "stack.bitsandbytes", *NO_CUDA),
     ),
     Signature(
+        "stack.incompatible",
+        "a package lacks a name that is asked of it",
+        (r"cannot import name '|module '?[\w.]+'? has no attribute",),
+        unless=("torch.", "stack.bitsandbytes", *NO_CUDA),
+        read=readers.missing_name,
+    ),
+    Signature(
+        "stack.incompatible",
+        "a library expects more of another's object than it has",
+        (
+            r"'(?:AdamW|\w*Cache|Accelerat\w+|\w*State|\w*Trainer|\w*Arguments|\w*Scaler"
+            r"|\w*Optimizer\w*|DeepSpeed\w+|\w*Config)' (?:object )?has no attribute",
+        ),
+        broad=True,
+        read=readers.missing_attribute,
+    ),
+    Signature(
+        "stack.missing",
+        "a module cannot be found",
+        ("No module named",),
+        unless=NO_CUDA,
+        read=readers.missing_module,
+    ),
+    Signature(
+        "stack.missing",
+        "a library uses a package that it could not import",
+        ("NameError: name '",),
+        read=readers.undefined_in_library,
+    ),
+    Signature(
         "stack.missing",
         "a package that the run needs is not installed",
         (
-            rf"No module named '?{_PACKAGE}(?:'|$)",
-            "No package metadata was found|PackageNotFoundError",
+            "No package metadata was found|PackageNotFoundError|PEFT backend is required",
             r"requires the \S+ library but|seems to be not installed|doesn't seem to be installed",
             r"requires (?:`?accelerate|bitsandbytes)|(?:wandb|tensorboard\w*) to be installed",
             r"(?:deepspeed|accelerate|axolotl|llamafactory-cli): command not found",
             r"DeepSpeed is not (?:available|installed)|requires the following packages that",
             r"you have sentencepiece installed|'hf_transfer' package is not available",
         ),
-        "install it with the same Python that starts the run: `python -m pip install NAME`",
+        "install what the message names, with the Python that starts the run",
         unless=NO_CUDA,
+        read=readers.missing_package,
+    ),
+    Signature(
+        "stack.missing",
+        "a package that the run needs is not installed",
+        (r"pip install|(?:is not|must be) installed|please install",),
+        "install what the message names, with the Python that starts the run",
+        unless=NO_CUDA,
+        within=r"\S",
+        broad=True,
+        read=readers.missing_package,
     ),
 )

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
+
+from gpuready.findings.signatures.frames import Frame
 
 UNKNOWN = "run.unknown"
 # For `unless`: whatever else went wrong, on any rank.
@@ -35,8 +38,13 @@ class Signature(NamedTuple):
     role: Literal["error", "fatal", "symptom"] = "error"
     # It is vague if it has these: the beginnings of codes that explain it better, if they appear.
     unless: tuple[str, ...] = ()
-    within: str | None = None  # a pattern that the traceback's `File` lines must hold
+    within: str | None = None  # a pattern for the traceback's frames, each as "FILE in FUNCTION"
+    # It knows only the exception's class, so any other that matches says more.
+    broad: bool = False
+    # Fits it to the names in the message and to its frames, or gives None if they rule it out.
+    read: Callable[[Signature, str, Sequence[Frame]], Signature | None] | None = None
 
     def fix(self, keys: Mapping[str, str] | None = None) -> str | None:
         """`keys` is a plan's."""
-        return self.remedy and self.remedy.format_map({**_SETTINGS, **(keys or {})})
+        names = {**_SETTINGS, **(keys or {})}
+        return self.remedy and re.sub(r"\{(\w+)\}", lambda m: names.get(m[1], m[0]), self.remedy)

@@ -11,6 +11,10 @@ _RESIZE = (
 )
 _BAD_JSON = "JSONDecodeError|UnicodeDecodeError"
 _FIND_ROWS = "`gpuready preflight` names the lines; correct them"
+_COLLATE = (
+    "use a collator that pads the labels too, such as DataCollatorForSeq2Seq, and remove the"
+    " columns that are not token ids"
+)
 
 SIGNATURES = (
     Signature(
@@ -201,6 +205,33 @@ SIGNATURES = (
         "the rows do not all have the same fields and types",
         ("DatasetGenerationCastError|because column names don't match|cannot mix \\w+ and non-",),
         _FIND_ROWS,
+    ),
+    Signature(
+        "data.cannot-collate",
+        "the rows cannot be joined into a batch",
+        (
+            "Unable to create tensor, you should|each element in list of batch should be of equal",
+            "default_collate: batch must contain|Trying to resize storage that is not resizable",
+            "You should supply an encoding or a list of encodings",
+        ),
+        _COLLATE,
+    ),
+    Signature(
+        "data.cannot-collate",
+        "the rows cannot be joined into a batch",
+        (
+            "expected sequence of length|stack expects each tensor to be equal size",
+            "too many dimensions 'str'|invalid data type 'str'|Could not infer dtype of",
+        ),
+        _COLLATE,
+        within="collat",
+    ),
+    Signature(
+        "data.cannot-collate",
+        "the tokenizer has no padding token, so rows cannot be joined into a batch",
+        ("tokenizer does not have a padding token|if no padding token is defined",),
+        "set `tokenizer.pad_token`, and the model's `config.pad_token_id`, to a token that the"
+        " rows do not use",
     ),
     Signature(
         "data.truncated",
