@@ -190,14 +190,14 @@ def test_what_cannot_be_estimated_is_skipped_with_the_reason(judge, gpuready, sm
         assert (finding.status, words in finding.detail) == ("skip", True), finding
 
 
-def test_layers_are_timed_every_time(judge, small_project, warm_workers, monkeypatch):
+def test_layers_are_timed_again_when_the_run_changes(judge, small_project, warm_workers, monkeypatch):
     calls, call = [], client.call
     monkeypatch.setattr(client, "call", lambda *a, **k: calls.append(a[1].module) or call(*a, **k))
     for overrides in ([], [], ["quantization.load_in_4bit=true"]):
         finding = judge(*overrides, python=str(warm_workers))
         assert finding.detail.endswith("2 layers of 2 timed on this CPU"), finding
         assert finding.figures["estimate"]["basis"] == "timed layers"
-    assert calls.count("timing") == 3
+    assert calls.count("timing") == 2
     small_project.edit("config.json", model_type="no-such-model")
     finding = judge(python=str(warm_workers))
     assert (finding.status, "could not be timed" in finding.detail) == ("skip", True)

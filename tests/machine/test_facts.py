@@ -77,7 +77,7 @@ def test_quick_loads_no_heavy_library(machine, tmp_path):
         text=True,
     )
     assert "gpuready.checks.preflight" in done.stderr
-    assert "gpuready.plan.run_plan" not in done.stderr  # there is no config to check
+    assert "gpuready.checks.config_checks" not in done.stderr  # there is no config to check
     assert not {"torch", "numpy", "huggingface_hub", "tokenizers", "nox", "jinja2"} & {
         *done.stderr.split()
     }

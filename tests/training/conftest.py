@@ -14,7 +14,10 @@ TRAINING = {
 # The preflight has tests of its own, and takes half a minute.
 WITHOUT_PROOFS = """
 from gpuready.checks import config_checks, preflight
-slow = ("torch.import", "gpu.kernel", "stack.works", "run.rehearsal", "run.memory", "run.time")
+slow = (
+    "torch.import", "gpu.kernel", "stack.works", "run.rehearsal", "data.batches", "run.result",
+    "run.memory", "run.time",
+)
 for module, name in ((preflight, "MACHINE_CHECKS"), (config_checks, "CONFIG_CHECKS")):
     setattr(module, name, tuple(c for c in getattr(module, name) if c.id not in slow))
 """

@@ -1,21 +1,19 @@
 """The rehearsal and the memory prediction."""
 
 import json
-from array import array
 from dataclasses import replace
 
 import pytest
-from gpuready.workers.training.rehearse import copy_longest_rows
 
 from gpuready.base.errors import UserError
 from gpuready.catalog.cards import find_card
 from gpuready.checks import memory, rehearsal
 from gpuready.facts import Facts, Options
+from gpuready.findings import Finding
+from gpuready.observe.sandbox import Sandbox
 from gpuready.project import Project
 from gpuready.training.adapter import Adapter
 from gpuready.training.train import train
-from gpuready.workers import client
-from gpuready.workers.token_store import TokenReader, TokenWriter
 from gpuready.workflow.start import judged_run
 from standins.project import CHATML, turns, write_lines
 
@@ -24,7 +22,14 @@ import json, sys
 from gpuready.workers.training import small_model
 small_model.make_small_model(json.loads(sys.argv[1])).save_pretrained(sys.argv[2])
 """
-
+CROP = """
+import os, sys, torch
+os.environ["GPUREADY_OBSERVER"] = sys.argv[1]
+from gpuready.workers.observer.steps import cropped
+ids = torch.arange(5000)[None]
+labels = ids.where((4000 <= ids) & (ids < 4010), -100)
+print(cropped({"input_ids": ids, "labels": labels}, 2048)["input_ids"][0].tolist())
+"""
 
 pytestmark = pytest.mark.usefixtures("warm_workers")
 
@@ -33,12 +38,14 @@ def judge(check, project, **options):
     facts = Facts(
         Project.find(project.recipe), Options(python=str(project.python), device="cpu", **options)
     )
-    return check.run(facts), facts
+    outcome = check.run(facts)
+    [finding] = [outcome] if isinstance(outcome, Finding) else outcome
+    return finding, facts
 
 
 def test_a_pass_is_remembered_until_the_recipe_or_data_change(tuning, monkeypatch):
     assert judge(rehearsal.runs, tuning)[0].status == "pass"
-    monkeypatch.setattr(client, "call", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(Sandbox, "run", lambda *_, **__: 1 / 0)
     assert judge(rehearsal.runs, tuning)[0].status == "pass"
     for change in (
         lambda: monkeypatch.setenv("CUDA_HOME", "x"),
@@ -159,13 +166,10 @@ def test_a_wide_model_is_rehearsed_narrow_with_its_own_heads(tuning, tmp_path, w
     assert [config[key] for key in ("num_hidden_layers", "head_dim", *wide)] == [2, 128, 256, 2, 1]
 
 
-def test_rows_too_long_for_a_cpu_are_cut_around_their_answer(tmp_path):
-    with TokenWriter(tmp_path) as writer:
-        writer.add(array("I", range(5000)), bytearray(4000) + b"\1" * 10 + bytearray(990))
-    for device, ends in (("cuda", [0, 4999]), ("cpu", [4010 - 2048, 4009])):
-        copy_longest_rows(tmp_path, tmp_path / device, 1, 5000, device)
-        ids = TokenReader(tmp_path / device)[0]["input_ids"]
-        assert [ids[0], ids[-1]] == ends
+def test_rows_too_long_for_a_cpu_are_cut_around_their_answer(warm_server, tmp_path):
+    (settings := tmp_path / "settings.json").write_text("{}")
+    ids = json.loads(warm_server.run(CROP, settings))
+    assert ids == list(range(4010 - 2048, 4010))
 
 
 def test_the_change_that_is_advised_makes_it_fit(tuning):

@@ -13,7 +13,7 @@ TWO = ("--nproc-per-node", "2", "--max-steps", "12")
 def test_the_rehearsal_goes_through_fsdp(tuning, warm_workers, four_bit):
     tuning.set(training={"sharding": "fsdp"}, quantization={"load_in_4bit": four_bit})
     options = Options(python=str(warm_workers), device="cpu")
-    finding = rehearsal.runs.run(Facts(Project.find(tuning.recipe), options))
+    [finding] = rehearsal.runs.run(Facts(Project.find(tuning.recipe), options))
     assert (finding.status, finding.code) == ("pass", None), finding.detail
 
 

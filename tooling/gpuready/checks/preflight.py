@@ -119,5 +119,6 @@ def _select(checks: Sequence[Check[Facts]], only: Sequence[str], has_config: boo
             raise UserError(
                 f"--only {name} needs a config, and there is none here", "name one with --config"
             )
-        wanted |= found
+        # The real batches come from the rehearsal, and `--only data` must work without torch.
+        wanted |= found - {"data.batches"} if name == "data" else found
     return wanted
