@@ -143,7 +143,10 @@ CASES = {
         OLD_DRIVER + crash("AssertionError: we need a GPU"),
         "torch.driver-too-old",
     ),
-    "a loop that printed a traceback and went on": (crash(OOM) + TRAINING + "saved to a\n", None),
+    "a loop that printed a traceback and went on": (
+        crash(OOM) + "loss 2.1\nloss 1.9\nsaved to a\n",
+        None,
+    ),
     "bars alone, after a scary start": (
         f"ERROR: pip's resolver\n{OLD_DRIVER}100%|██| 30/30 [01:00<00:00]\n",
         None,

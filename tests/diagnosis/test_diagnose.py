@@ -23,7 +23,7 @@ def diagnose(gpuready, tmp_path):
     ("text", "ending"),
     [
         (TRAINING + FINISHED, (0, "healthy", None)),
-        ("Loading the model\n", (0, "skipped", None)),
+        ("Loading the model\n", (1, "failed", "run.unfinished")),
         (TRAINING, (1, "failed", "run.unfinished")),
         (crash(OOM), (1, "failed", "run.out-of-memory")),
         (crash(OOM).encode("utf-16"), (1, "failed", "run.out-of-memory")),

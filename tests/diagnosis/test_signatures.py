@@ -45,7 +45,7 @@ def test_each_signature_has_a_message_a_code_and_a_remedy_that_can_be_filled_in(
     shown = {(signature.patterns, signature.within) for signature in seen if signature}
     assert [s.meaning for s in SIGNATURES if (s.patterns, s.within) not in shown] == []
     assert {signature.code for signature in SIGNATURES} <= set(CODES)
-    assert not any("{" in (signature.fix() or "") for signature in SIGNATURES)
+    assert not any(re.search(r"\{\w+\}|\bNAME\b", s.fix() or "") for s in SIGNATURES)
 
 
 def test_no_pattern_skips_over_any_number_of_words():
@@ -55,7 +55,7 @@ def test_no_pattern_skips_over_any_number_of_words():
 
 
 @pytest.mark.parametrize(
-    "text", ["RuntimeError: CUDA error: device-side assert triggered", "Python exited with code 1"]
+    "text", ["RuntimeError: CUDA error: unknown error", "Python exited with code 1"]
 )
 def test_a_worker_is_not_given_a_cause_that_says_nothing(text):
     assert recognise(text) is None

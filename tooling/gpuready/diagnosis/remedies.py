@@ -2,45 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from gpuready.base.console import say
 from gpuready.base.errors import UserError
 from gpuready.findings import Place
-from gpuready.findings.codes import CODES
+from gpuready.findings.logs.advice import Advice
 from gpuready.findings.logs.cause import Diagnosis
-from gpuready.findings.signatures import UNKNOWN
+from gpuready.findings.logs.log import Log
 from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import RunPlan
 from gpuready.project import Project
 from gpuready.trainers import open_trainer
 from gpuready.trainers.trainer import Trainer
 
-_EXPANDABLE = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the run starts"
-_WITHOUT_PLAN = {
-    "run.out-of-memory": "turn on gradient checkpointing, use smaller batches with more"
-    " accumulation, load the model in 4 bits or shorten the rows; `gpuready preflight` finds"
-    " which would fit",
-    "run.fragmented": _EXPANDABLE,
-    "gpu.busy": "stop what `nvidia-smi` shows to be using the GPU; if those are this run's other"
-    " ranks, put each on its LOCAL_RANK",
-    UNKNOWN: "start from that line; `gpuready preflight` may find what led to it",
-}
 
-
-def remedy(diagnosis: Diagnosis, config: Project | None) -> tuple[str, tuple[Place, ...]]:
+def remedy(
+    diagnosis: Diagnosis, logs: Sequence[Log], config: Project | None
+) -> tuple[str, tuple[Place, ...]]:
     """With the lines of the file that it would change."""
-    keys = None
+    keys, advice = None, Advice(diagnosis, logs)
     try:
         if config:
             trainer = open_trainer(config, offline=True)
             has_bf16 = diagnosis.code != "config.unsupported-on-gpu"
             plan = trainer.read(Hardware.unnamed(has_bf16=has_bf16)).require_plan()
-            if edit := _edit(diagnosis, trainer, plan):
+            if not advice.outranks_config and (edit := _edit(diagnosis, trainer, plan)):
                 return edit
             keys = plan.keys
     except UserError as error:  # the cause stands without it
         say(f"warning: the remedy is not in that file's keys: {error.message}")
-    code, own = diagnosis.code, diagnosis.fix(keys)
-    return own or _WITHOUT_PLAN.get(code) or CODES[code].remedy, ()
+    return advice.text(keys), ()
 
 
 def _edit(

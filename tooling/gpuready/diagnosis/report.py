@@ -15,20 +15,21 @@ from gpuready.base.process import Command
 from gpuready.base.redaction import redact
 from gpuready.diagnosis.remedies import remedy
 from gpuready.findings import Finding, Place, Report, failed, passed, skipped
-from gpuready.findings.logs.cause import Diagnosis, find_cause, noted, stopped_short
-from gpuready.findings.logs.log import Event, Log, read_log
+from gpuready.findings.logs.cause import Diagnosis, find_cause, noted
+from gpuready.findings.logs.events import Event
+from gpuready.findings.logs.lines import Line
+from gpuready.findings.logs.log import MOST_EARLIER, Log, read_log
 from gpuready.findings.signatures import UNKNOWN, Signature
+from gpuready.findings.signatures.frames import last_own
 from gpuready.findings.xid import look_up
 from gpuready.project import Project
 
 _MACHINE_FAMILIES = ("gpu", "driver", "torch")
 _MOST_FOLLOWED = 5
-_CUT_SHORT = Signature(
-    "run.unfinished",
-    "the log stops before the run's end, with no error",
-    (),
+_UNFINISHED = "run.unfinished"
+_LOOK_FURTHER = (
     "if it is no longer running, it was killed from outside or its machine went down: diagnose"
-    " its stderr, the scheduler's log and `dmesg` too",
+    " its stderr, the scheduler's log and `dmesg` too"
 )
 _NAN_EVALUATION = Signature(
     "run.diverged",
@@ -52,18 +53,22 @@ class Context:
 
 
 def diagnose(logs: Sequence[Log], context: Context) -> Report:
-    diagnosis = find_cause(logs) or _cut_short(logs) or _nan_evaluation(logs)
+    diagnosis = find_cause(logs) or _unfinished(logs) or _nan_evaluation(logs)
+    earlier = _earlier_failures(logs)
     if diagnosis is None:
-        return _no_failure(logs)
+        return _with_earlier(_no_failure(logs), earlier)
     root, code = diagnosis.root, diagnosis.code
     here = _is_here(logs) if context.here is None else context.here
-    fix, where = remedy(diagnosis, context.config)
-    place = Place(root.source, root.line.number)
-    cause = replace(failed(code, diagnosis.meaning, fix, (place, *where)), id="run.log")
-    notes = [f"{'First error' if code == UNKNOWN else 'Cause'}, {_quote(root, 400)}"]
+    fix, where = remedy(diagnosis, logs, context.config)
+    where = (Place(root.source, root.line.number), *where)
+    if own := last_own(root.frames):
+        where += (Place(own.file, own.line),)
+    cause = replace(failed(code, diagnosis.meaning, fix, where), id="run.log")
+    label = {UNKNOWN: "First error", _UNFINISHED: "Last line"}.get(code, "Cause")
+    notes = [f"{label}, {_quote(root, 400)}"]
     notes += [f"Followed, {_quote(event, 160)}" for event in diagnosis.followed[:_MOST_FOLLOWED]]
     of_machine = code.partition(".")[0] in _MACHINE_FAMILIES
-    return Report(
+    report = Report(
         title="diagnose",
         verdict="failed",
         exit_code=EXIT_GPU if of_machine else EXIT_BLOCKED,
@@ -78,26 +83,51 @@ def diagnose(logs: Sequence[Log], context: Context) -> Report:
             "this_machine": here,
         },
     )
+    return _with_earlier(report, earlier)
+
+
+def _earlier_failures(logs: Sequence[Log]) -> list[Diagnosis]:
+    runs = (find_cause([run]) for log in logs for run in log.earlier)
+    return list({found.root.text: found for found in runs if found}.values())[-MOST_EARLIER:]
+
+
+def _with_earlier(report: Report, earlier: Sequence[Diagnosis]) -> Report:
+    notes = (f"An earlier run failed with {e.code}, {_quote(e.root, 120)}" for e in earlier)
+    fields = [{"cause": failure.code, **_fields(failure.root)} for failure in earlier]
+    return replace(report, notes=(*report.notes, *notes), extra={**report.extra, "earlier": fields})
 
 
 def diagnose_text(text: str, context: Context) -> Report | None:
     """None if it holds no error."""
     log = read_log(io.BytesIO(text.encode(errors="replace")), "text")
-    if (report := diagnose([log], context)).cause:
+    report = diagnose([log], context)
+    if report.cause and (report.cause != _UNFINISHED or log.cut_traceback):
         return report
     if not (number := re.search(r"\bXid\b(?: \(.{0,40}?\))?[:= ]+(\d{1,4})\b", text, re.I)):
         return None
     xid = look_up(int(number[1]))  # one that ends no run by itself
     finding = replace(skipped(f"{xid} names no cause by itself", xid.remedy), id="run.log")
-    return replace(report, summary=f"{finding.detail}.", checks=(finding,))
+    summary = f"{finding.detail}."
+    return replace(_no_failure([log]), verdict="skipped", summary=summary, checks=(finding,))
 
 
-def _cut_short(logs: Sequence[Log]) -> Diagnosis | None:
-    """Usually one rank alone says that the run has finished."""
-    if any(log.finished_at > log.stepped_at for log in logs):
+def _unfinished(logs: Sequence[Log]) -> Diagnosis | None:
+    """Success needs evidence, though usually one rank alone gives it."""
+    for log in logs:
+        cut, course = log.cut_traceback, log.course
+        if cut and log.last and (cut.line == log.last or cut.position > course.moved_at):
+            meaning = "the log stops inside a traceback, before it names the error"
+            fix = "get the rest of the log, or run it again under `gpuready watch`"
+            return Diagnosis(replace(cut, signature=Signature(_UNFINISHED, meaning, (), fix)))
+    if any(log.course.reached_its_end for log in logs):
         return None
-    log = next(filter(stopped_short, logs), None)
-    return Diagnosis(noted(log, log.last, _CUT_SHORT)) if log and log.last else None
+    log = max(logs, key=lambda log: (log.course.has_trained, bool(log.last)))
+    count = log.course.count
+    stage = "before the run's end"
+    if count and 0 < count.done < count.total:
+        stage = f"after step {count.done:,} of {count.total:,}"
+    signature = Signature(_UNFINISHED, f"the log stops {stage}, with no error", (), _LOOK_FURTHER)
+    return Diagnosis(noted(log, log.last or Line(1, "", "", None), signature))
 
 
 def _nan_evaluation(logs: Sequence[Log]) -> Diagnosis | None:
@@ -106,13 +136,10 @@ def _nan_evaluation(logs: Sequence[Log]) -> Diagnosis | None:
 
 
 def _no_failure(logs: Sequence[Log]) -> Report:
-    if any(log.steps or log.finished_at for log in logs):
-        verdict, finding = "healthy", passed("the run finished, and no error or bad loss lasted")
-    else:
-        verdict, finding = "skipped", skipped("the log shows no error, and no training either")
+    finding = passed("the run finished, and no error or bad loss lasted")
     return Report(
         title="diagnose",
-        verdict=verdict,
+        verdict="healthy",
         exit_code=EXIT_OK,
         summary=f"{finding.detail}.",
         checks=(replace(finding, id="run.log"),),
@@ -153,10 +180,11 @@ def _quote(event: Event, width: int) -> str:
 
 
 def _fields(event: Event) -> dict[str, Any]:
-    line = event.line
+    line, own = event.line, last_own(event.frames)
     return {
         "file": event.source,
         "line": line.number,
         "rank": line.named_rank,
         "text": _text(event, 1000),
+        "frame": own and {"file": own.file, "line": own.line},
     }

@@ -12,13 +12,20 @@ from typing import BinaryIO, cast
 
 from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
-from gpuready.findings.logs.log import Log, read_log
+from gpuready.findings.logs.course import shape_of
+from gpuready.findings.logs.log import MOST_EARLIER, Log, read_log
+from gpuready.findings.logs.notebook import outputs_if_notebook
 
 _LOG_NAME = re.compile(
     r"\.(?:log|out|err)(?:\.\d+)?(?:\.gz)?$|^std(?:out|err)|(?:rank|log).*\.txt$"
 )
 # torchrun's --log-dir has a folder for each attempt, and in it one for each rank.
 _RANK = re.compile(r"(?:rank[_.-]?|attempt_\d+/)(\d{1,5})\b[^/]*(?:/std\w+(?:\.log)?)?$")
+_OF_ONE_RUN = re.compile(
+    r"(?:rank|node|worker|gpu|proc|task|host)[\w.-]?\d{1,5}|(?:^|(?<=/))\d{1,3}(?=[./])"
+    r"|(?:\.(?:log|txt|gz))+(?:\.\d+)?(?:\.gz)?$|(?<![a-z])(?:std)?(?:out(?:put)?|err(?:ors?)?)(?![a-z])"
+)
+_SAME_RUN_SECONDS = 3600
 _ATTEMPT = re.compile(r"attempt_(\d+)")
 
 
@@ -29,8 +36,10 @@ def read_logs(names: Sequence[str]) -> list[Log]:
     for name in dict.fromkeys(names or ["-"]):
         if name == "-":
             logs.append(read_log(sys.stdin.buffer, "stdin"))
+        elif (path := Path(name).expanduser()).is_dir():
+            logs += _last_run(_files(path), path)
         else:
-            logs += map(_read, _files(Path(name).expanduser()))
+            logs.append(_read(path))
     if not any(log.last for log in logs):
         raise UserError(
             f"{', '.join(log.source for log in logs[:3])} holds no text",
@@ -39,9 +48,33 @@ def read_logs(names: Sequence[str]) -> list[Log]:
     return logs
 
 
+def _last_run(files: Sequence[Path], top: Path) -> list[Log]:
+    """A run's files differ only in their rank and stream. Those of the newest run count."""
+    runs: dict[str, list[Path]] = {}
+    for file in files:
+        runs.setdefault(_OF_ONE_RUN.sub("", file.relative_to(top).as_posix()), []).append(file)
+    # A copy has the time of its copying, and then the names' dates or job numbers decide.
+    ended = {name: max(int(file.stat().st_mtime) for file in run) for name, run in runs.items()}
+    padded = {name: re.sub(r"\d+", lambda number: number[0].zfill(20), name) for name in runs}
+    *others, last = sorted(runs, key=lambda name: (ended[name], padded[name]))
+    logs = [_read(file) for file in runs[last]]
+    has_ended = any(log.course.reached_its_end for log in logs)
+    # A scheduler's log or `dmesg` may lie beside it, under a name of another kind.
+    kinds, earlier = {shape_of(last)}, []
+    for name in reversed(others):
+        is_recent = ended[last] - ended[name] <= (0 if has_ended else _SAME_RUN_SECONDS)
+        if is_recent and shape_of(name) not in kinds:
+            kinds.add(shape_of(name))
+            logs += map(_read, runs[name])
+        else:
+            earlier.append(name)
+    logs[0].earlier[:0] = [
+        _read(file) for name in earlier[:MOST_EARLIER][::-1] for file in runs[name]
+    ]
+    return logs
+
+
 def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
     files = [
         file
         for file in sorted(path.rglob("*"))
@@ -69,7 +102,8 @@ def _read(path: Path) -> Log:
     rank = _RANK.search(path.as_posix())
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            return read_log(cast(BinaryIO, file), short_path(path), int(rank[1]) if rank else None)
+            text = outputs_if_notebook(cast(BinaryIO, file))
+            return read_log(text, short_path(path), int(rank[1]) if rank else None)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(
             f"{short_path(path)} is not a whole gzip file", "pipe in what `zcat` can read of it"

@@ -212,8 +212,8 @@ CODES = {
         "Use the precision or attention that the finding names, or a newer GPU.",
     ),
     "config.mixed-dtypes": Code(
-        "fp16 loss scaling met trainable weights that are not float32.",
-        "Use bf16, or cast the trainable weights to float32.",
+        "Tensors of different precisions met, as when fp16 trains weights that are not float32.",
+        "Use bf16 throughout, or cast the trainable weights to float32.",
     ),
     "config.no-gradients": Code(
         "No gradient reaches the weights that are to be trained.",

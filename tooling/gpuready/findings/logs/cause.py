@@ -6,12 +6,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from gpuready.findings.logs.events import Event
 from gpuready.findings.logs.gpu_memory import GpuMemory, read_gpu_memory
 from gpuready.findings.logs.lines import Line
-from gpuready.findings.logs.log import Event, Log
+from gpuready.findings.logs.log import Log
 from gpuready.findings.signatures.readers import by_frames
-from gpuready.findings.signatures.signature import ANYTHING, UNKNOWN, Signature
+from gpuready.findings.signatures.signature import UNKNOWN, Signature
 
+_LAST_LINES = 25  # A message that more lines follow did not end the run.
 _INTERRUPTED = "run.interrupted"
 # torch only warns of these, and what then fails can say anything.
 _WHY_NO_CUDA = ("driver.", "torch.driver-too-old", "torch.arch")
@@ -32,10 +34,7 @@ _LOSS_TROUBLE = {
 class Diagnosis:
     root: Event
     followed: tuple[Event, ...] = ()
-
-    @property
-    def memory(self) -> GpuMemory | None:
-        return read_gpu_memory(self.root.text) if self.root.code == "run.out-of-memory" else None
+    memory: GpuMemory | None = None
 
     @property
     def code(self) -> str:
@@ -73,42 +72,39 @@ def find_cause(logs: Sequence[Log]) -> Diagnosis | None:
     root = next(filter(None, (_loss_trouble(log, root) for log in logs)), root)
     if root is None:
         return None
+    links = [link for link in root.chain[-1:] if link.line != root.line]
     if not root.signature:
         root = replace(root, signature=by_frames(root.text, root.frames))
     followed: dict[Signature | str, Event] = {}  # the first of each kind
-    for event in filter(_fails, events):
+    for event in (*links, *filter(_fails, events)):
         before = event.source == root.source and event.position <= root.position
         again = event.signature and event.signature == root.signature
-        if not again and event.line != root.line and (not before or _is_vague(event)):
+        if not again and event.line != root.line and (not before or _may_follow(event)):
             followed.setdefault(event.signature or event.line.text, event)
-    return Diagnosis(root, tuple(followed.values()))
-
-
-def stopped_short(log: Log) -> bool:
-    """It was training, and does not show that it got to the end."""
-    if log.finished_at > log.stepped_at or not log.steps:
-        return False
-    if log.bar and log.bar[0] >= log.bar[1] and log.bar_at >= log.stepped_at - 1:
-        return False
-    return log.saved_at < log.stepped_at or bool(log.bar and log.bar[0] < log.bar[1])
+    memory = read_gpu_memory(root, logs) if root.code == "run.out-of-memory" else None
+    return Diagnosis(root, tuple(followed.values()), memory)
 
 
 def _ending(log: Log) -> list[Event]:
     """The errors that the run did not outlive, each chain of exceptions as its best link."""
-    went_on = max(log.stepped_at, log.finished_at)
+    course = log.course
+    went_on, finished = max(course.stepped_at, course.finished_at), course.has_finished
     late = [event for event in log.events if event.position > went_on]
-    if finished := log.finished_at > log.stepped_at:
+    if finished:
         late = [event for event in late if _matters_after_the_end(event, log)]
-    kept = set(late)
-    failures = list(filter(_fails, late))
+    # A library prints some exceptions, and goes on.
+    kept = {e for e in late if e.kind != "raised" or e.position > course.moved_at or e.line.rank}
+    failures = [event for event in kept if _fails(event)]
     if not finished:  # other ranks can log one more step
-        kept |= {e for e in log.events if e.role == "fatal" and log.steps - e.steps_before <= 1}
+        kept |= {e for e in log.events if e.role == "fatal" and course.steps - e.steps_before <= 1}
     # Losses wait in stdout's buffer until the exit, so they can come after the crash.
     crashes = [e for e in log.events if e.kind == "uncaught" and e.position < went_on]
-    if crashes and all(map(_follows_anything, failures)):
+    if crashes and all(failure.is_vague for failure in failures):
         last = crashes[-1]
-        all_flushed = 0 < log.bar_at < last.position and log.steps and not last.steps_before
-        if all_flushed or (not finished and (failures or stopped_short(log))):
+        bar_before = course.count and course.count.at < last.position
+        all_flushed = bar_before and course.steps and not last.steps_before
+        went_no_further = course.moved_at < last.position and not course.reached_its_end
+        if all_flushed or (not finished and (failures or went_no_further)):
             kept |= {e for e in log.events if e.steps_before == last.steps_before}
     return [_best_link(event) for event in log.events if event in kept]
 
@@ -118,21 +114,23 @@ def _matters_after_the_end(event: Event, log: Log) -> bool:
     if event.kind == "uncaught" or (event.kind == "message" and event.role != "error"):
         return True
     known = event.kind == "message" and event.code != UNKNOWN
-    return (event.kind == "raised" or known) and event.position > log.saved_at
+    return (event.kind == "raised" or known) and event.position > log.course.saved_at
 
 
 def _best_link(event: Event) -> Event:
+    """The innermost of those that say most, under the frames that led to it."""
     links = [event, *event.chain]
-    best = min(links, key=lambda link: (link.code == UNKNOWN, link.role == "symptom", link.broad))
-    return replace(best, kind=event.kind) if best is not event else event
+    best = min(
+        links, key=lambda link: (link.code == UNKNOWN, link.role == "symptom", link.is_broad)
+    )
+    if not event.chain:
+        return event
+    outer = () if best is links[-1] else links[-1].frames[:-1]
+    return replace(best, kind=event.kind, frames=outer + best.frames, chain=event.chain)
 
 
-def _is_vague(event: Event) -> bool:
+def _may_follow(event: Event) -> bool:
     return event.role == "symptom" or bool(event.signature and event.signature.unless)
-
-
-def _follows_anything(event: Event) -> bool:
-    return event.role == "symptom" or bool(event.signature and event.signature.unless == ANYTHING)
 
 
 def _fails(event: Event) -> bool:
@@ -148,11 +146,15 @@ def _root(log: Log, events: Sequence[Event]) -> Event | None:
         broken = (event for event in failures if event.code == "gpu.unhealthy")
         return first if first.signature else next(broken, first)
     # Nothing was raised: the text is a part of a log, or the program reported its own error.
-    got_past = max(log.saved_at, log.bar_at if log.bar and log.bar[0] >= log.bar[1] else 0)
-    said = [e for e in events if e.kind == "message" and e.position > got_past]
-    warned = [e for e in events if e.signature and not log.steps and e.position > got_past]
+    course = log.course
+    ended_at = course.saved_at if course.has_trained else 0
+    since = max(ended_at, course.moved_at, course.last_at - _LAST_LINES)
+    late = [event for event in events if event.position > since]
+    said = [event for event in late if event.kind == "message"]
     stopped = [event for event in events if event.code == _INTERRUPTED]
-    return next(iter([*filter(lambda e: e.signature, said), *stopped, *warned, *said]), None)
+    warned = [event for event in late if event.signature and not course.has_trained]
+    unknown = [] if course.reached_its_end else said
+    return next(iter([*filter(lambda e: e.signature, said), *stopped, *warned, *unknown]), None)
 
 
 def _first(failures: Sequence[Event]) -> Event | None:
@@ -166,7 +168,7 @@ def _explained(root: Event, events: Sequence[Event]) -> Event:
     seen = [root]
     while better := [e for e in events if e not in seen and _explains(e, seen[-1], seen)]:
         seen.append(
-            min(better, key=lambda e: (not e.is_exception and not e.signature, _is_vague(e)))
+            min(better, key=lambda e: (not e.is_exception and not e.signature, _may_follow(e)))
         )
     return seen[-1]
 
@@ -176,12 +178,12 @@ def _explains(event: Event, vague: Event, seen: Sequence[Event]) -> bool:
         return False
     if vague.signature is None:
         return event.code.startswith(_WHY_NO_CUDA) and bool(_ABOUT_GPUS.search(vague.text))
-    if not _is_vague(vague):
+    if not _may_follow(vague):
         return False
-    if not _follows_anything(vague):
+    if not vague.is_vague:
         codes = vague.signature.unless
         same = event.code == vague.code
-        return event.code.startswith(codes) and not (same and _is_vague(event))
+        return event.code.startswith(codes) and not (same and _may_follow(event))
     if event.kind == "advisory" and not event.code.startswith((_INTERRUPTED, *_WHY_NO_CUDA)):
         return False
     later = event.source == vague.source and event.position > vague.position

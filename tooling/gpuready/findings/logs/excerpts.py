@@ -13,6 +13,8 @@ from gpuready.findings.signatures import SIGNATURES, Patterns
 
 _BLOCK = 1 << 14
 _TAIL_BLOCKS = 32
+_BEGINNINGS = (Mark.START, Mark.LAUNCH, Mark.SET_UP, Mark.LOADING)
+_LATEST = (*_BEGINNINGS, Mark.EVAL_LOSS, Mark.CHECKPOINT, Mark.SETTING, Mark.TRACEBACK)
 # Colours and cursor moves, titles and links, and the NULs that a crash leaves in a file.
 _ESCAPES = re.compile(rb"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\))")
 
@@ -31,28 +33,35 @@ def _patterns() -> Patterns:
 
 def excerpts(file: BinaryIO, first_line: int = 1) -> list[Block]:
     """The tail, and with its neighbours each block in which some pattern matched for the first
-    time, or for the first time since training last went on, or that holds the last eval loss.
-    So their size has a bound."""
-    progress, start, evaluated = map(list(Mark).index, (Mark.LOSS, Mark.START, Mark.EVAL_LOSS))
+    time, or for the first time since training last went on, or for the last time if it is one of
+    `_LATEST`. So their size has a bound."""
+    number_of = list(Mark).index
+    progress, start = number_of(Mark.LOSS), number_of(Mark.START)
+    beginnings, latest_only = ({*map(number_of, marks)} for marks in (_BEGINNINGS, _LATEST))
     tail: deque[Block] = deque(maxlen=_TAIL_BLOCKS)
     first: dict[int, list[Block]] = {}
     recent: dict[int, list[Block]] = {}
+    latest: dict[int, list[Block]] = {}
+    before: dict[int, list[Block]] = {}  # how the run before the last may have ended
     around: list[Block] = []
     for block in _blocks(file, first_line):
         around.append(block)
         around = [tail[-1], block] if tail else [block]
         tail.append(block)
         found = _patterns().found_in(block.text)
+        if not beginnings.isdisjoint(found):
+            before = dict(recent)
         if start in found:
             first = {}
         if progress in found or start in found:
             recent = {}
-        if evaluated in found:
-            first[evaluated] = around
         for number in found:
             first.setdefault(number, around)
             recent.setdefault(number, around)
-    return sorted({block for kept in (tail, *first.values(), *recent.values()) for block in kept})
+            if number in latest_only:
+                latest[number] = around
+    kept = (blocks for found in (first, before, recent, latest) for blocks in found.values())
+    return sorted({block for blocks in (tail, *kept) for block in blocks})
 
 
 def without_escapes(text: bytes) -> bytes:

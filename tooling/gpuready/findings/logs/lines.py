@@ -18,7 +18,15 @@ _PREFIX = re.compile(
     r"|\([\w, =]{0,60}pid=\d{1,9}[^)]{0,40}\)"  # Ray and SkyPilot
     r"|[a-z][\w.-]{0,40}\d {1,20}\|"  # docker compose
     r"|(?:\d{1,3}(?:\.\d{1,3}){3}|(?:node|worker|gpu|host)[\w.-]{0,30}\d):(?= )"  # pdsh
+    r"| {2,12}[|+](?= )"  # an exception group
     rf"|{_BAR}(?= {{0,200}}\S)"
+)
+# Where the lines began, in a traceback that was pasted or logged as one line.
+_SEAM = re.compile(
+    r'(?<=\S)(?= {1,9}File "[^"]{1,400}", line \d)'
+    r"|(?<!raise)(?<!except) "
+    r"(?=(?:\w{1,60}\.){0,9}[A-Z]\w{0,60}(?:Error|Exception|Interrupt)(?::|$)"
+    r"|Traceback \(most|During handling of|The above exception)"
 )
 _RANK = re.compile(r"(?:\[Rank|\bRank|local_rank:) (\d{1,5})\b")
 _TIME = re.compile(r"(?:\b[EWI]|\d{4}-)(\d\d)-?(\d\d)[T ](\d\d:\d\d:\d\d)")
@@ -50,11 +58,21 @@ def lines_of(blocks: Iterable[Block], rank: int | None = None) -> Iterator[Line]
         after_gap, expected = block.number != expected, block.number + 1
         text = block.text.decode("utf-8-sig", errors="replace")
         for number, line in enumerate(text.split("\n"), block.line):
-            for part in filter(str.strip, line.split("\r")):
+            for part in filter(str.strip, _parts(line)):
                 if len(part) > 2 * _LONGEST:
                     part = f"{part[:_LONGEST]} ... {part[-_LONGEST:]}"
                 yield _line(number, part.rstrip(), rank, after_gap)
                 after_gap = False
+
+
+def _parts(line: str) -> Iterator[str]:
+    for part in line.split("\r"):
+        if "most recent call last" not in part or ", line " not in part:
+            yield part
+        elif "\\n " in part:  # inside a string of JSON or Python
+            yield from part.replace('\\"', '"').replace("\\'", "'").split("\\n")
+        else:
+            yield from _SEAM.split(part)
 
 
 def _line(number: int, whole: str, rank: int | None, after_gap: bool) -> Line:

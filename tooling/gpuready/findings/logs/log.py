@@ -1,111 +1,101 @@
-"""One log, read into the errors that it holds and how far the run got."""
+"""One log, read into the errors of its last run and how far that run got."""
 
 from __future__ import annotations
 
+import itertools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO, Literal
 
 from gpuready.findings.codes import CODES
+from gpuready.findings.logs.course import Course, shape_of
+from gpuready.findings.logs.events import BOX, Event
 from gpuready.findings.logs.excerpts import excerpts
 from gpuready.findings.logs.lines import Line, lines_of
 from gpuready.findings.logs.losses import Losses
 from gpuready.findings.logs.marks import Mark, marks_in
+from gpuready.findings.logs.runs import Landmark, Sign, starts_of_runs
+from gpuready.findings.logs.settings import Settings
 from gpuready.findings.signatures import UNKNOWN, Signature, match
 from gpuready.findings.signatures.frames import Frame, frame_in
 
+MOST_EARLIER = 3  # runs that are read beside the last
 _FOLLOWING_LINES = 8  # that may still belong to a message
 _MOST_FRAMES = 200
-_BOX = " │┃║"
+_OPENING_LINES, _SHORTEST_OPENING = 3, 15
 _NAME = r"(?:[\w]{1,60}\.){0,9}[A-Z_]\w{0,60}"
 _RAISED = re.compile(rf"{_NAME}(?:Error|Exception|Interrupt|Failed)(?::|$)|(?:Exception|Error): ")
-_ANY_RAISED = re.compile(rf"{_NAME}(?:: |:?$)")  # where a traceback says that one comes next
-_FRAME = re.compile(r"File [\"~/]|Cell In|\S{1,300}\.py:\d{1,9} in ")
-_LIBRARY_FRAME = re.compile(r"-packages/(?!.{0,200}(?:__main__|/cli/|/launcher|/run\.py))")
-_NEW_RECORD = re.compile(r"[\[{]|[EWI]\d{4} |wandb:|s(?:run|lurmstepd)|frame #")
+# Where a traceback says that one comes next.
+_ANY_RAISED = re.compile(rf"(?![A-Z]+\b){_NAME}(?:: |:?$)|(?:\w{{1,60}}\.){{1,9}}error: ")
+# With no heading before it, as for a SyntaxError or in a part that was pasted.
+_FIRST_FRAME = re.compile(r'File "[^"]{1,400}", line \d{1,9}(?:, in |$)')
+_ENTRY_POINT = re.compile(r"__main__|/cli/|/launcher|/run\.py")
+_NEW_RECORD = re.compile(
+    r"[\[{]|[EWI]\d{4} |wandb:|s(?:run|lurmstepd)|frame #|- \w+ - |(?:INFO|ERROR)\b|[=-]{9}"
+)
 _SOURCE_COLUMN = re.compile(r"  [\w.]{1,60}\.py:\d{1,9}$")  # which rich's logging adds
-_BAR = re.compile(r"(?:\| {0,3}|(?:step|iter) {1,9})(\d{1,9}) ?/ ?(\d{1,9})\b", re.I)
 _HOST = re.compile(r"host +: (\S+)|^([\w.-]{1,99}):\d{1,9}:\d{1,9} \[")
-
-
-@dataclass(eq=False)
-class Event:
-    """An exception, or another line that a signature knows or that looks like an error."""
-
-    source: str
-    line: Line
-    position: int
-    # `uncaught` ended its process. `raised` may have been printed by code that went on.
-    kind: Literal["uncaught", "raised", "message", "advisory"]
-    signature: Signature | None
-    steps_before: int
-    frames: tuple[Frame, ...] = ()
-    more: list[str] = field(default_factory=list)  # the lines after it
-    chain: list[Event] = field(default_factory=list)  # the exceptions that it led to
-
-    @property
-    def code(self) -> str:
-        return self.signature.code if self.signature else UNKNOWN
-
-    @property
-    def role(self) -> str:
-        return self.signature.role if self.signature else "error"
-
-    @property
-    def broad(self) -> bool:
-        return bool(self.signature and self.signature.broad)
-
-    @property
-    def is_exception(self) -> bool:
-        return self.kind in ("uncaught", "raised")
-
-    @property
-    def text(self) -> str:
-        return " ".join(" ".join([self.line.text.strip(_BOX), *self.more]).split())
+_RANKS_PID = re.compile(r"(?:\(pid: |Sending process |subprocess |\] process )(\d{1,9})\b")
+_RANK_IN_SUMMARY = re.compile(r"rank +: (\d{1,5}) ")  # torchrun's, above the exit code
+_ACTORS_PID = re.compile(r"\bpid=(\d{1,9})")
+_SIGNS = {Mark.LAUNCH: Sign.LAUNCH, Mark.SET_UP: Sign.SET_UP, Mark.LOADING: Sign.WORK}
 
 
 @dataclass
 class Log:
     source: str
     events: list[Event] = field(default_factory=list)
+    course: Course = field(default_factory=Course)
     losses: Losses = field(default_factory=Losses)
+    settings: Settings = field(default_factory=Settings)
     hosts: set[str] = field(default_factory=set)
+    ranks: set[int] = field(default_factory=set)  # the process ids that its launcher names
+    actors: set[int] = field(default_factory=set)  # those of Ray's, which share GPUs on purpose
     last: Line | None = None
-    steps: int = 0  # the logged steps among the lines that were read
-    bar: tuple[int, int] | None = None  # the last that showed how far it had got
-    # Positions of the last line of each kind, or 0.
-    stepped_at: int = 0
-    finished_at: int = 0
-    saved_at: int = 0
-    bar_at: int = 0
+    cut_traceback: Event | None = None  # one that lacks its exception
+    earlier: list[Log] = field(default_factory=list)  # the runs before this one, oldest first
 
 
 @dataclass
 class _Process:
     """What one rank is in the middle of printing."""
 
-    frames: list[str] | None = None  # in a traceback
+    frames: list[Frame] | None = None  # in a traceback
+    cut: Event | None = None  # stands for that traceback, should its exception never come
     survives: bool = False
     text: str = ""  # its previous line
     marks: set[Mark] = field(default_factory=set)
     open: Event | None = None  # a message that may go on
     raised: Event | None = None  # the first of its latest chain
     chained: bool = False
+    wrapped: bool = False  # the next traceback goes on from this one, in another process
 
 
 def read_log(file: BinaryIO, source: str, rank: int | None = None, *, first_line: int = 1) -> Log:
-    reader = _Reader(Log(source))
-    for position, line in enumerate(lines_of(excerpts(file, first_line), rank), 1):
-        reader.read(line, position)
-    for event in reader.log.events:
-        for link in (event, *event.chain):
-            _match_whole_message(link)
-    return reader.log
+    lines = list(lines_of(excerpts(file, first_line), rank))
+    whole = _Reader(source, lines)
+    # Whatever one command of `watch` or `train` does is one run.
+    ours = whole.commands
+    before = ours[0] if ours else len(lines) + 1
+    found = starts_of_runs(whole.log.events, whole.landmarks)
+    starts = [start for start in found if start < before] + ours
+    if len(starts) < 2:
+        return whole.log
+    spans = itertools.pairwise([*starts[-MOST_EARLIER - 1 :], len(lines) + 1])
+    *earlier, last = (_Reader(source, lines[start - 1 : end - 1]).log for start, end in spans)
+    last.earlier = earlier
+    return last
 
 
 def _match_whole_message(event: Event) -> None:
     """A message may go on below, or be wrapped there, even in the middle of a word."""
-    if event.is_exception and event.more and event.code == UNKNOWN:
+    reads_names = event.signature and event.signature.read
+    if (
+        event.is_exception
+        and event.more
+        and (event.code == UNKNOWN or event.is_broad or reads_names)
+    ):
         glued = event.line.text + "".join(event.more)
         found = match(f"{event.text}\n{glued}", event.frames)
         if found and (not event.signature or found.code != UNKNOWN):
@@ -113,77 +103,145 @@ def _match_whole_message(event: Event) -> None:
 
 
 class _Reader:
-    def __init__(self, log: Log):
-        self.log = log
+    def __init__(self, source: str, lines: Sequence[Line]):
+        self.log = Log(source)
+        self.landmarks: list[Landmark] = []
+        self.commands: list[int] = []  # where each of our own begins
         self._ended = False  # by a verdict, whatever the run says as it winds down
+        self._crashed: Event | None = None  # and has not worked since
         self._in_hook = False  # what `watch --on-exit` prints says nothing of the run
+        self._opening: dict[str, bool] = {}  # and whether a run prints it only once
         self._processes: dict[int | None, _Process] = {}
+        for position, line in enumerate(lines, 1):
+            self._read(line, position)
+        for event in self.log.events:
+            for link in (event, *event.chain):
+                _match_whole_message(link)
+        cut = (process.cut for process in self._processes.values() if process.cut)
+        self.log.cut_traceback = max(cut, key=lambda event: event.position, default=None)
 
-    def read(self, line: Line, position: int) -> None:
+    def _read(self, line: Line, position: int) -> None:
         if line.after_gap:
             self._processes.clear()
         process = self._processes.setdefault(line.rank, _Process())
-        text = _SOURCE_COLUMN.sub("", line.text.strip(_BOX)).rstrip()
+        text = _SOURCE_COLUMN.sub("", line.text.strip(BOX)).rstrip()
         marks = marks_in(text)
         self._in_hook = Mark.HOOK in marks or (self._in_hook and Mark.START not in marks)
         if self._in_hook:
             return
         self.log.last = line
         if Mark.START in marks:
-            self.log, self._processes = Log(self.log.source, last=line), {}
-            self._ended = False
+            self.commands.append(position)
             self.log.hosts.add(text.split()[3].removesuffix(":"))
+            self.log.settings.read(text)
             return
-        if Mark.HOST in marks and (host := _HOST.search(text)):
-            self.log.hosts.add(host[host.lastindex or 0])
-        process.chained |= Mark.CHAINED in marks
-        if process.frames is None and re.fullmatch(r'File "[^"]+", line \d+', text):
-            process.frames = []  # a SyntaxError has no heading
-        if Mark.TRACEBACK in marks:
-            if not process.chained:
-                process.survives = Mark.SURVIVED in marks | process.marks
-            process.frames, process.open = [], None
+        self._note_facts(line, position, text, marks)
+        process.chained |= Mark.CHAINED in marks and not process.wrapped
+        if Mark.WRAPPER in marks and (process.frames or not _RAISED.match(text)):
+            process.frames, process.wrapped, process.open = process.frames or [], True, None
+            process.cut = self._event(line, position, "raised", None, process.frames)
+        elif Mark.TRACEBACK in marks or (process.frames is None and _FIRST_FRAME.match(text)):
+            self._begin_traceback(process, line, position, marks)
+            self._in_traceback(process, line, position, text)
         elif Mark.VERDICT in marks:
             code, _, meaning = text.partition("[")[2].partition("] ")
             verdict = Signature(code, meaning, (), role="fatal", unless=("gpu.unhealthy",))
-            event = Event(self.log.source, line, position, "uncaught", verdict, self.log.steps)
             if code in CODES:
-                self.log.events.append(event)
+                self.log.events.append(self._event(line, position, "uncaught", verdict))
                 self._ended = True
-        elif self._in_traceback(process, line, text) or Mark.CHAINED in marks:
+        elif self._in_traceback(process, line, position, text) or Mark.CHAINED in marks:
             process.open = None
         elif _RAISED.match(text) or (process.frames and _ANY_RAISED.match(text)):
             self._add_exception(process, line, position, text)
-        elif self._note_progress(line, position, marks):
+        elif self._note_progress(process, line, position, marks):
             process.open = None
         else:
             self._add_message(process, line, position, text, marks)
         process.text, process.marks = text, marks
 
-    def _in_traceback(self, process: _Process, line: Line, text: str) -> bool:
+    def _event(
+        self,
+        line: Line,
+        position: int,
+        kind: Literal["uncaught", "raised", "message", "advisory"],
+        signature: Signature | None,
+        frames: Sequence[Frame] = (),
+    ) -> Event:
+        log = self.log
+        return Event(log.source, line, position, kind, signature, log.course.steps, tuple(frames))
+
+    def _note_facts(self, line: Line, position: int, text: str, marks: set[Mark]) -> None:
+        log = self.log
+        if Mark.HOST in marks and (host := _HOST.search(text)):
+            log.hosts.add(host[host.lastindex or 0])
+        if Mark.PID in marks:
+            log.ranks.update(map(int, _RANKS_PID.findall(text)))
+        if "pid=" in line.whole:
+            log.actors.update(map(int, _ACTORS_PID.findall(line.whole)))
+        if Mark.SETTING in marks:
+            log.settings.read(text)
+        sign = next((sign for mark, sign in _SIGNS.items() if mark in marks), None)
+        if sign and not (line.text.startswith(("  ", "│")) or "%|" in text):
+            self.landmarks.append(Landmark(position, sign))
+            log.course.note_beginning(position)
+            self._crashed = self._crashed if sign is Sign.WORK else None
+        if log.course.read_counts(line, position):
+            self.landmarks.append(Landmark(position, Sign.WORK))
+            if (count := log.course.count) and count.at == position and count.done:
+                self.landmarks.append(Landmark(position, Sign.STEP))
+            elif Mark.LOADING in marks:
+                log.course.note_beginning(position)
+        self._note_opening(position, text, is_plain=not marks and "%|" not in text)
+
+    def _note_opening(self, position: int, text: str, *, is_plain: bool) -> None:
+        """In whatever language a script speaks, it opens with the same words each time."""
+        shape = shape_of(text)
+        if shape in self._opening:
+            if not (self._crashed or self.log.course.has_finished):
+                self._opening[shape] = False
+            elif self._crashed and self._opening[shape]:
+                self.landmarks.append(Landmark(position, Sign.SET_UP))
+        elif position <= _OPENING_LINES and is_plain and len(shape) > _SHORTEST_OPENING:
+            self._opening[shape] = not (
+                self.landmarks and self.landmarks[-1].sign is Sign.TRACEBACK
+            )
+
+    def _begin_traceback(
+        self, process: _Process, line: Line, position: int, marks: set[Mark]
+    ) -> None:
+        if not process.wrapped:
+            if not process.chained:
+                process.survives = Mark.SURVIVED in marks | process.marks
+                self.landmarks.append(Landmark(position, Sign.TRACEBACK))
+            process.frames = []
+        process.wrapped, process.open = False, None
+        if Mark.TRACEBACK in marks:
+            process.cut = self._event(line, position, "raised", None, process.frames or ())
+
+    def _in_traceback(self, process: _Process, line: Line, position: int, text: str) -> bool:
         """Its source lines quote messages that were never raised."""
         if process.frames is None:
             return False
-        if _FRAME.match(text):
+        if frame := frame_in(text):
             if len(process.frames) == _MOST_FRAMES:
                 del process.frames[1]
-            process.frames.append(text)
+            process.frames.append(frame)
+            if process.cut:
+                process.cut.line, process.cut.frames = line, tuple(process.frames)
             return True
-        return line.text.startswith((" ", "\t", "│", "╰", "-")) and not _RAISED.match(text)
+        return line.text.startswith((" ", "\t", "│", "╰", "-", "+-")) and not _RAISED.match(text)
 
     def _add_exception(self, process: _Process, line: Line, position: int, text: str) -> None:
         frames = process.frames or []
         # Python's own report begins at the program's entry, and a handler's at its `try`.
-        uncaught = bool(frames) and not _LIBRARY_FRAME.search(frames[0])
-        joined = tuple(filter(None, map(frame_in, frames)))
-        event = Event(
-            self.log.source,
+        in_library = frames and "-packages/" in frames[0].path
+        uncaught = frames and (not in_library or _ENTRY_POINT.search(frames[0].path))
+        event = self._event(
             line,
             position,
             "advisory" if process.survives and frames else "uncaught" if uncaught else "raised",
-            match(text, joined),
-            self.log.steps,
-            joined,
+            match(text, frames),
+            frames,
         )
         if process.chained and process.raised:
             process.raised.chain.append(event)
@@ -191,32 +249,44 @@ class _Reader:
         else:
             self.log.events.append(event)
             process.raised = event
-        process.frames, process.open, process.chained = None, event, False
+        if event.kind == "uncaught":
+            self._crashed = event
+        self.log.course.note_crash()
+        process.frames, process.cut, process.open = None, None, event
+        process.chained = process.wrapped = False
 
-    def _note_progress(self, line: Line, position: int, marks: set[Mark]) -> bool:
-        log = self.log
-        if bar := _BAR.search(line.whole):
-            log.bar, log.bar_at = (int(bar[1]), int(bar[2])), position
-        if self._ended or Mark.ERROR in marks or line.text.startswith("wandb:"):
+    def _note_progress(
+        self, process: _Process, line: Line, position: int, marks: set[Mark]
+    ) -> bool:
+        course, losses = self.log.course, self.log.losses
+        if self._ended or Mark.ERROR in marks:
             return False
-        if Mark.EVAL_LOSS in marks:
-            log.losses.add_evaluation(line)
-        if Mark.FINISHED in marks:
-            if line.text.startswith("gpuready watch: ") and self._has_crashed():
-                return True  # a script exits with 0 after `python train.py | tee log` has failed
-            log.finished_at = position
-            if not log.steps:  # its summary is all that it says of the loss
-                log.losses.add(line)
-        elif log.losses.add(line):
-            log.steps, log.stepped_at = log.steps + 1, position
+        is_summary = line.text.startswith("wandb:")  # which follows a crash too
+        if is_summary and self._crashed:
+            return False
+        if Mark.EVAL_LOSS in marks and not is_summary:
+            losses.add_evaluation(line)
+        if marks & {Mark.FINISHED, Mark.EXITED, Mark.SAYS_FINISHED}:
+            if Mark.FINISHED in marks or self._believes(line, marks):
+                course.finished_at = position
+                self.landmarks.append(Landmark(position, Sign.FINISH))
+                if not course.steps:  # its summary is all that it says of the loss
+                    losses.add(line)
+        elif losses.add(line):
+            course.note_step(line, position)
+            self.landmarks.append(Landmark(position, Sign.STEP))
+            self._crashed, process.frames, process.cut = None, None, None
         else:
-            log.saved_at = position if Mark.SAVED in marks else log.saved_at
+            course.read_last_words(line, position, marks)
             return "%|" in line.text
         return not match(line.text)
 
-    def _has_crashed(self) -> bool:
-        went_on = max(self.log.stepped_at, self.log.finished_at)
-        return any(e.kind == "uncaught" and e.position > went_on for e in self.log.events)
+    def _believes(self, line: Line, marks: set[Mark]) -> bool:
+        """A shell script goes on, and exits with 0, after `python train.py` in it has failed."""
+        course, crash = self.log.course, self._crashed
+        if Mark.EXITED in marks:  # which outweighs a bare word, such as "Killed", in its output
+            return not crash or (crash.kind == "message" and not course.has_trained)
+        return not crash and course.believes(line)
 
     def _add_message(
         self, process: _Process, line: Line, position: int, text: str, marks: set[Mark]
@@ -227,6 +297,8 @@ class _Reader:
             if wrapped and not (process.open and process.open.is_exception):
                 signature, marks = wrapped, marks | process.marks
                 line = line._replace(text=f"{process.text} {text}")
+        if signature and (rank := _RANK_IN_SUMMARY.match(process.text)):
+            line = line._replace(rank=int(rank[1]))
         separate = _NEW_RECORD.match(text) or Mark.ADVISORY in marks
         if separate or (signature and signature.role != "error"):
             process.open = None
@@ -235,8 +307,10 @@ class _Reader:
         if signature or Mark.ERROR in marks:
             # Python puts a warning's text on the next line when it begins with a line break.
             advisory = Mark.ADVISORY in marks or process.text.endswith("Warning:")
-            kind: Literal["advisory", "message"] = "advisory" if advisory else "message"
-            event = Event(self.log.source, line, position, kind, signature, self.log.steps)
+            event = self._event(line, position, "advisory" if advisory else "message", signature)
             self.log.events.append(event)
+            if event.kind == "message" and event.role != "error":
+                self._crashed = self._crashed or event
+                self.log.course.note_crash()
             if not (process.open and process.open.is_exception):
                 process.open = event

@@ -13,6 +13,7 @@ from gpuready.findings.logs.marks import Mark, marks_in
 
 _LONGEST_LINE = 1 << 16
 _WORTH_READING = re.compile(rb"loss|train|finish|complete|done")
+_ENDINGS = {Mark.FINISHED, Mark.EXITED, Mark.SAYS_FINISHED}
 _STEP = re.compile(
     r"(?<!/)(?:\b|global_)(?:step|iter|iteration)\W{1,9}(\d{1,9})\b|\| {0,3}(\d{1,9})/\d", re.I
 )
@@ -41,7 +42,7 @@ class Progress:
 
     def _read(self, line: Line) -> None:
         if "train_runtime" in line.text or not (reading := reading_in(line)):
-            self.finished |= Mark.FINISHED in marks_in(line.text)
+            self.finished |= bool(_ENDINGS & marks_in(line.text))
             return
         label = line.whole[: line.whole.lower().find("loss")]
         if _EVALUATING.search(label):

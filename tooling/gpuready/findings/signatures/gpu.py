@@ -168,14 +168,25 @@ SIGNATURES = (
         "run.out-of-memory",
         "the GPU ran out of memory",
         (
-            r"(?:CUDA|HIP|GPU) out of memory|CUDA (?:runtime |driver )?error[ (2):]*out of memory",
+            r"(?:CUDA|HIP|GPU|XPU|NPU|MPS backend) out of memory",
+            r"CUDA (?:runtime |driver )?error[ (2):]*out of memory",
             "Cuda failure (?:2 )?.out of memory",
             r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY",
-            r"torch\.(?:cuda\.)?OutOfMemoryError",
+            r"torch\.(?:cuda\.)?OutOfMemoryError|OOM when allocating tensor",
+            "RESOURCE_EXHAUSTED: Out of memory|Command buffer execution failed: Insufficient Mem",
             r"CU(?:BLAS|DNN|SPARSE)_STATUS_ALLOC_FAILED|Failed to CUDA (?:calloc|malloc)",
             r"Triton Error \[CUDA\]: out of memory|Error out of memory at line",
             "modules are dispatched on the CPU or the disk|No executable batch size found",
         ),
+    ),
+    Signature(
+        "run.out-of-memory",
+        "vLLM has too little GPU memory for its cache",
+        (
+            "No available memory for the cache blocks|tokens that can be stored in KV cache",
+            "KV cache is needed, which is larger than",
+        ),
+        "raise `gpu_memory_utilization`, or lower `max_model_len`",
     ),
     Signature(
         "model.vocab-mismatch",
@@ -242,6 +253,14 @@ SIGNATURES = (
         unless=_KERNEL_CAUSES,
     ),
     Signature(
+        "gpu.kernel-failed",
+        "a kernel's assertion failed, most often for a token id or a label that is out of range",
+        ("device-side assert",),
+        "compare the largest token id and label with the model's sizes; one step on the CPU, or"
+        " with CUDA_LAUNCH_BLOCKING=1, raises the error where it happens",
+        unless=(*_KERNEL_CAUSES, "run.diverged"),
+    ),
+    Signature(
         "run.out-of-memory",
         "cuBLAS could not start, which most often means that the GPU's memory is full",
         ("CUBLAS_STATUS_NOT_INITIALIZED when calling .cublasCreate",),
@@ -251,7 +270,7 @@ SIGNATURES = (
         UNKNOWN,
         "a GPU call failed, possibly for an earlier kernel's fault",
         (
-            r"device-side assert|CU(?:BLAS|DNN|SPARSE)_STATUS_|CUDA (?:driver )?error: ",
+            r"CU(?:BLAS|DNN|SPARSE)_STATUS_|CUDA (?:driver )?error: ",
             r"unable to find an engine|Unable to find a valid cuDNN|cuDNN Frontend error",
         ),
         "run again with CUDA_LAUNCH_BLOCKING=1, so that the error is raised where it happens",

@@ -9,7 +9,20 @@ _LESS_RAM = (
     "give the job more RAM, or use fewer data-loader workers and less CPU offloading, and load the"
     " model straight onto the GPU"
 )
-_RESUME = "resume from the last checkpoint"
+_RESUME = "{resume}"
+
+LAUNCHER = Signature(
+    UNKNOWN,
+    "a process failed, and the log holds only its launcher's report",
+    (
+        r"ChildFailedError|failed \(exitcode: |exits with return code = -?[1-9]",
+        r"CalledProcessError|Process(?:Exited|Raised)Exception|terminate called",
+        r"exited with (?:exit )?(?:code|status) [1-9]|mpirun (?:detected|noticed) that",
+        r"was killed by signal|Aborted \(core dumped",
+    ),
+    "find that process's own error, above this line or in its own log, and diagnose that",
+    role="symptom",
+)
 
 SIGNATURES = (
     Signature(
@@ -77,7 +90,7 @@ SIGNATURES = (
         (
             r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|Cannot allocate memory",
             r"(?:^|[ .])(?:_?Array|Arrow)?MemoryError\b|std::bad_alloc",
-            r"memory allocation of \d+ bytes failed",
+            r"memory allocation of \d+ bytes failed|The paging file is too small",
         ),
         _LESS_RAM,
     ),
@@ -85,7 +98,7 @@ SIGNATURES = (
         "run.interrupted",
         "the job reached its time limit",
         (r"DUE TO TIME LIMIT|TERM_RUNLIMIT|walltime \d+ exceeded limit|DeadlineExceeded",),
-        f"{_RESUME}, and ask for more time",
+        f"ask for more time, and {_RESUME}",
         role="fatal",
     ),
     Signature(
@@ -103,7 +116,7 @@ SIGNATURES = (
         "run.interrupted",
         "its terminal was closed",
         (r"got signal: 1\b|Received (?:Signals\.)?(?:1|SIGHUP)\b|^Hangup\b|by signal 1 \(",),
-        f"{_RESUME} inside tmux: torchrun stops on a hang-up even under nohup",
+        f"inside tmux, since torchrun stops on a hang-up even under nohup, {_RESUME}",
         role="fatal",
     ),
     Signature(
@@ -210,15 +223,5 @@ SIGNATURES = (
         ),
         role="symptom",
     ),
-    Signature(
-        UNKNOWN,
-        "the launcher reported a failure",
-        (
-            r"ChildFailedError|failed \(exitcode: |exits with return code = -?[1-9]",
-            r"CalledProcessError|Process(?:Exited|Raised)Exception|terminate called",
-            r"exited with (?:exit )?(?:code|status) [1-9]",
-            r"was killed by signal|Aborted \(core dumped",
-        ),
-        role="symptom",
-    ),
+    LAUNCHER,
 )

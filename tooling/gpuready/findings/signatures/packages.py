@@ -159,6 +159,37 @@ SIGNATURES = (
     ),
     Signature(
         "stack.incompatible",
+        "torch 2.6 and later refuse to unpickle this file by default",
+        ("Weights only load failed",),
+        "upgrade the package that loads it; in your own code, pass `weights_only=False` to"
+        " `torch.load` if you trust the file",
+        broad=True,
+    ),
+    Signature(
+        "stack.incompatible",
+        "this release of datasets cannot load the dataset",
+        (
+            r"Dataset scripts are no longer supported|Feature type '\w+' not found",
+            r"Invalid pattern: '\*\*'|dataset cached in a LocalFileSystem is not supported",
+        ),
+        "upgrade datasets and fsspec; a dataset that has a loading script needs `datasets<4`",
+    ),
+    Signature(
+        "stack.incompatible",
+        "a compiled package needs a newer C library than this system has",
+        (r"(?:GLIBC|GLIBCXX|CXXABI)_[\d.]+\d' not found",),
+        "install an older release of the package that the error names, or build it here",
+    ),
+    Signature(
+        "stack.no-compiler",
+        "an extension could not be compiled",
+        ("Error building extension|Unable to JIT load the",),
+        "read the compiler's error above it: nvcc and gcc must suit torch's CUDA version",
+        unless=("stack.no-compiler", "stack.incompatible", "host."),
+        broad=True,
+    ),
+    Signature(
+        "stack.incompatible",
         "pip found no versions that suit each other",
         ("ResolutionImpossible|package versions have conflicting dependencies",),
         "uninstall or upgrade the package that conflicts",
@@ -209,11 +240,17 @@ SIGNATURES = (
         "stack.incompatible",
         "a library expects more of another's object than it has",
         (
-            r"'(?:AdamW|\w*Cache|Accelerat\w+|\w*State|\w*Trainer|\w*Arguments|\w*Scaler"
+            r"'(?:\w*Cache|Accelerat\w+|\w*State|\w*Trainer|\w*Arguments|\w*Scaler"
             r"|\w*Optimizer\w*|DeepSpeed\w+|\w*Config)' (?:object )?has no attribute",
         ),
         broad=True,
         read=readers.missing_attribute,
+    ),
+    Signature(
+        "stack.incompatible",
+        "the installed accelerate is too old for this transformers",
+        ("'AdamW' object has no attribute 'train'",),
+        "upgrade accelerate and transformers together",
     ),
     Signature(
         "stack.missing",

@@ -107,7 +107,8 @@ SIGNATURES = (
         (r"^(?:Value|Assertion)Error\b",),
         _CORRECT,
         within=r"(?:/training_args\w*\.py|/hf_argparser\.py|/hparams/\w+\.py|/deepspeed/runtime/"
-        rf"config\.py|/(?:trl|peft)/[\w/]*config\.py|/utils/quantization_config\.py){_LAST}",
+        rf"config\.py|/(?:trl|peft)/[\w/]*config\.py|/utils/quantization_config\.py"
+        rf"|/(?:transformers|trl)/[\w/]*trainer\.py in (?:__init__|_validate_args)){_LAST}",
         broad=True,
     ),
     Signature(

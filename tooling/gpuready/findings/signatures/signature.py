@@ -23,6 +23,7 @@ _SETTINGS = {
     "lora_targets": "the LoRA targets",
     "max_seq_length": "the maximum length",
     "output_dir": "the output folder",
+    "resume": "resume from the last checkpoint",
     "trust_remote_code": "trust_remote_code",
 }
 

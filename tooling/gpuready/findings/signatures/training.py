@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuready.findings.signatures.signature import NO_CUDA, Signature
+from gpuready.findings.signatures.signature import NO_CUDA, UNKNOWN, Signature
 
 _DOWNLOAD_AGAIN = "download the file again; for a checkpoint, resume from the one before it"
 _RESIZE = (
@@ -39,6 +39,7 @@ SIGNATURES = (
             r"DatasetNotFoundError|DataFilesNotFoundError|EmptyDatasetError|is a gated dataset",
             r"FileNotFoundError: (?:Unable to find '|Couldn't find (?:a dataset|any data))",
             r"No such file or directory: '\S*\.(?:jsonl|parquet|csv)'|Undefined dataset",
+            r"Cannot find valid samples|Cannot open \S*dataset_info|corresponds to no data",
             r"but got num_samples=0|Repository Not Found for url: \S*/datasets/",
         ),
         "correct the data's path or name, and see that no filter drops every row",
@@ -170,6 +171,100 @@ SIGNATURES = (
         "use bf16 instead of fp16, or cast the trainable weights to float32",
     ),
     Signature(
+        "config.mixed-dtypes",
+        "an operation met tensors of different precisions",
+        (
+            r"expected scalar type (?:Half|B?Float\d*) but found (?:Half|B?Float)",
+            "mat1 and mat2 (?:must|to) have the same dtype",
+            "FlashAttention only supports? fp16 and bf16",
+            r"Input type \(\S+\) and (?:weight|bias) type \([\w:]+\) should be the same",
+        ),
+        "load the model in the precision that the run trains in, and turn on bf16 or fp16 to match",
+    ),
+    Signature(
+        "config.bad-value",
+        "a model that `device_map` has placed cannot be trained by several ranks",
+        (
+            "can't train a model that has been loaded (?:with|in)",
+            "DeepSpeed Zero-3 is not compatible with",
+        ),
+        'remove `device_map`, or for a quantized model set it to `{"":'
+        ' int(os.environ["LOCAL_RANK"])}`',
+    ),
+    Signature(
+        "config.bad-value",
+        "the output folder is not empty, and the script will not write over it",
+        (r"Output directory (?:\S+ )?already exists and is not empty",),
+        "use another folder as {output_dir}, or resume from its checkpoint",
+    ),
+    Signature(
+        "config.bad-value",
+        "the model has no such attention implementation",
+        ("does not support (?:Flash Attention|an attention implementation)",),
+        "set {attention} to one that the model has, such as eager",
+    ),
+    Signature(
+        UNKNOWN,
+        "DistributedDataParallel met a parameter that was unused, or used twice",
+        ("Expected to mark a variable ready only once|Expected to have finished reduction",),
+        "with gradient checkpointing, set `use_reentrant: false`; set"
+        " `ddp_find_unused_parameters` to true only if some parameters get no gradient",
+    ),
+    Signature(
+        "run.cannot-resume",
+        "there is no checkpoint to resume from",
+        ("No valid checkpoint found in output|Can't find a valid checkpoint at",),
+        "name a whole checkpoint in `resume_from_checkpoint`, or remove that to start anew",
+    ),
+    Signature(
+        "run.cannot-resume",
+        "the checkpoint's optimizer state is of other parameters than this run's",
+        ("loaded state dict (?:contains a parameter group|has a different number of parameter)",),
+        "resume with the model and adapter settings that saved it",
+    ),
+    Signature(
+        "host.no-token",
+        "the Hub wants a token that can write",
+        (
+            "LocalTokenNotFoundError|Token is required|have the rights to create a",
+            r"(?:Unauthorized|Forbidden) for url: \S*/api/repos/create",
+        ),
+        "run `hf auth login` or set HF_TOKEN, with a token that can write",
+    ),
+    Signature(
+        "data.missing",
+        "the dataset has no such split or configuration",
+        (r"Unknown split .\w|BuilderConfig \S+ not found|Config name is missing",),
+        "name one of those that the message lists",
+    ),
+    Signature(
+        "data.bad-field",
+        "the rows lack a column that the run reads",
+        (
+            r"Column (?:name |to remove )?\S+ (?:doesn't exist|not in the dataset)",
+            "No columns in the dataset match the model|The model did not return a loss",
+            "You (?:have to|must) specify (?:either|exactly one of) (?:decoder_)?input_ids",
+        ),
+        "give the rows the columns that the message asks for; the Trainer needs `input_ids` and"
+        " `labels`",
+    ),
+    Signature(
+        "data.bad-field",
+        "a field's type changes from row to row",
+        (r"changed from \w+ to \w+ in row",),
+        "give that field one type in every row",
+    ),
+    Signature(
+        "model.unavailable",
+        "the model's folder lacks a file, or the name is no model",
+        (
+            r"Can't load (?:tokenizer|the configuration|the model|\w+ \w+) (?:for|of) '",
+            "Can't find 'adapter_config.json'|Unrecognized model in ",
+        ),
+        "see that {base_model} is a model on the Hub, or a folder with its config and tokenizer",
+        broad=True,
+    ),
+    Signature(
         "data.role-order",
         "the chat template refuses the order of a row's turns",
         ("roles must alternate|conversation must start with",),
@@ -189,15 +284,16 @@ SIGNATURES = (
         "a data file cannot be parsed",
         (
             "JSON parse error|Error tokenizing data|CSV parse error|Parquet magic bytes not found",
-            "ValueError: Trailing data|InvalidLineError",
+            "InvalidLineError",
         ),
         _FIND_ROWS,
     ),
     Signature(
         "data.syntax",
         "a data file cannot be parsed",
-        (_BAD_JSON,),
+        (f"{_BAD_JSON}|ValueError: (?:Trailing data|Expected object or value)",),
         _FIND_ROWS,
+        broad=True,
         within=r"datasets/packaged_modules/|in \w*(?:data|jsonl)\w*$|data\w*\.py",
     ),
     Signature(
