@@ -1,6 +1,7 @@
 import compileall
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +28,8 @@ LONGEST_FIRST = (
 
 # The models are tiny, and threads that wait by spinning crawl when tests share the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell's background job ignores SIGINT, which the tests of Ctrl-C send.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from gpuready.engine.build import build
+from gpuready.observe.sandbox import Sandbox
 from gpuready.project import Project
 from gpuready.workflow import chain
 from standins.project import chat, write_lines
@@ -53,9 +54,9 @@ def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
     assert any("export" in check["detail"] for check in judged["checks"])
 
     monkeypatch.setattr(chain.Chain, "_regress", lambda *_: chain.Outcome("passed", "as before"))
+    monkeypatch.setattr(Sandbox, "run", lambda *_, **__: pytest.fail("it was rehearsed again"))
     again = gpuready("all", "--json")
     assert [statuses(again)[name] for name in ("setup", "prepare", "build")] == ["unchanged"] * 3
-    assert "Rehearsing" not in again.err
 
     (small_project.root / "raw.jsonl").unlink()  # as when only the prepared files are copied over
     moved = gpuready("all", "--json")

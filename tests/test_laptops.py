@@ -120,5 +120,7 @@ def test_only_the_system_module_has_linuxs_calls_and_files():
         for path in root.rglob("*.py")
         if signs.search(path.read_text())
     }
-    # One asks Linux's own libcuda, and the other looks for those words in torch's source.
-    assert found == {"base/system.py", "workers/libcuda.py", "machine/loader.py"}
+    # One asks Linux's own libcuda, one confines a rehearsal with Linux's Landlock, and one looks
+    # for those words in torch's source.
+    others = {"workers/libcuda.py", "workers/confine.py", "machine/loader.py"}
+    assert found == {"base/system.py", *others}

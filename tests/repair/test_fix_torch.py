@@ -70,7 +70,8 @@ def test_a_repair_moves_everything_is_proven_and_can_be_undone(
     assert not environment.packages() & CUDA_13
     assert not list(environment.site.glob("*/direct_url.json"))
     assert (environment.folder / "bin/torchrun").exists()
-    assert gpuready("preflight", "--python", environment.python).code == 0
+    after = gpuready("preflight", "--python", environment.python, "--only", "gpu,torch,stack")
+    assert after.code == 0, after.out
     assert fix("--yes").json["action"] == "none"
 
     index.requests.clear()

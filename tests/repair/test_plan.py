@@ -231,10 +231,11 @@ def test_no_plan_names_a_build_that_the_preflight_would_reject():
                 driver=driver,
                 hardware=Hardware(gpus),
                 options=Options(),
-                project=SimpleNamespace(command=str),
+                commands=SimpleNamespace(ours=str),
+                kernels=SimpleNamespace(ran=False),
             )
             verdicts = [
-                check.judge(facts).status for check in (torch_checks.build, torch_checks.arch)
+                check.run(facts).status for check in (torch_checks.build, torch_checks.arch)
             ]
             assert verdicts == ["pass", "pass"], (build, machine)
             assert build.pythons[0] <= machine.python <= build.pythons[1]
