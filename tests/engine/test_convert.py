@@ -10,6 +10,7 @@ from gpuready.base.errors import UserError
 from gpuready.engine.architectures import Architecture, Unsupported
 from gpuready.engine.checkpoint import read_checkpoint, write_checkpoint
 from gpuready.engine.convert import convert
+from gpuready.engine.llama_cpp import ignored_setting
 from gpuready.engine.models import find_tokenizer, open_source
 from gpuready.engine.tiny import DENSE, ROUTED, write_tiny
 from gpuready.model.errors import Damaged
@@ -120,6 +121,30 @@ def test_the_file_carries_what_llama_cpp_needs_to_tokenize(tiny):
     assert [types[0], types[1], types[-1]] == [3, 1, 5]  # control, normal, unused
     assert fields["tokenizer.ggml.eos_token_id"] == 0
     assert fields["tokenizer.chat_template"] == tiny.tokenizer.template.source
+
+
+def test_llama_cpp_is_made_to_refuse_rules_that_it_has_no_name_for(tmp_path):
+    file = str(write_tiny(tmp_path, DENSE) / "tokenizer.json")
+    tokenizer = tokenizers.Tokenizer.from_file(file)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Punctuation()
+    tokenizer.save(file)
+    assert "no name for" in convert(tmp_path, tmp_path / "m.gguf", "f32")
+    assert fields_of(tmp_path / "m.gguf")["tokenizer.ggml.model"] == "only-gpuready-runs-this-file"
+
+
+@pytest.mark.parametrize(
+    ("change", "ignored"),
+    [
+        ({"model_type": "smollm3"}, None),
+        ({"model_type": "smollm3", "no_rope_layer_interval": 2}, "no_rope_layers"),
+        ({"model_type": "qwen3_moe", "norm_topk_prob": True}, None),
+        ({"model_type": "qwen3_moe", "norm_topk_prob": False}, "norm_topk_prob"),
+        ({"model_type": "gemma3_text", "head_dim": 256}, None),
+        ({"model_type": "gemma3_text", "head_dim": 128}, "query_pre_attn_scalar"),
+    ],
+)
+def test_settings_that_llama_cpp_ignores(change, ignored):
+    assert ignored_setting(Architecture(DENSE | change)) == ignored
 
 
 def test_a_sentencepiece_vocabulary_scores_tokens_by_merge_order(tmp_path):

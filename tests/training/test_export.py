@@ -9,8 +9,10 @@ import sys
 
 import numpy as np
 import pytest
+import tokenizers
 
 from gpuready.engine.architectures import Unsupported
+from gpuready.model.tokenizer import Tokenizer
 from gpuready.model.weights import read_weights, weight_files
 from standins.project import CHATML, SPECIAL, VOCABULARY, Project, chat, write_lines
 
@@ -65,6 +67,10 @@ turns = [{"role": "user", "content": "Reverse these: " + "oak elm fir wren " * 4
 ids = tokenizer.apply_chat_template(turns, return_tensors="pt", return_dict=True)["input_ids"]
 numpy.save(sys.argv[2], model(ids).logits.detach().numpy())
 print(transformers.__version__)
+"""
+ENCODE = """
+import sys, transformers
+print(transformers.AutoTokenizer.from_pretrained(sys.argv[1]).encode(sys.argv[2]))
 """
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
 
@@ -156,6 +162,37 @@ def test_an_adapter_on_one_of_two_tied_layers_unties_them(adapted, export, mergi
     changes = {"tie_word_embeddings": False, "torch_dtype": "float32"}
     assert read(folder / "config.json") == read(adapted / "model/config.json") | changes
     assert tensors(folder)["lm_head.weight"][1:] == ("F32", (VOCABULARY, 64))
+
+
+def test_an_adapter_that_rounding_would_lose_is_saved_in_float32(
+    adapted, export, merging, monkeypatch
+):
+    file = adapted / "attention/adapter_config.json"
+    file.write_text(json.dumps(read(file) | {"lora_alpha": 0.004}))
+    flags = ("--adapter", "attention", *merging)
+    made = export(*flags)
+    assert made["error_share"] < 1e-5
+    assert {kind for _, kind, _ in tensors(adapted / made["folder"]).values()} == {"F32"}
+    assert read(adapted / made["folder"] / "config.json")["torch_dtype"] == "float32"
+
+    monkeypatch.setattr("gpuready.training.export._USABLE_MEMORY", 0)
+    assert "--dtype bfloat16" in export(*flags, code=1)["fix"]
+    assert export(*flags, "--dtype", "bfloat16")["error_share"] > 1e-5
+
+
+def test_transformers_splits_the_exports_text_as_training_did(tuning, warm_server):
+    """GPT2Tokenizer has rules of its own, which lack this file's rule for digits."""
+    backend = Tokenizer(tuning.model).backend
+    digits = tokenizers.pre_tokenizers.Digits(individual_digits=True)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    backend.save(str(tuning.model / "tokenizer.json"))
+    tuning.edit("tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    text = "red" + " " * 3 + "1"
+    trained = backend.encode(text).ids
+    assert json.loads(warm_server.run(ENCODE, tuning.model, text)) != trained
+    adapter = tuning.run("train", "--max-steps", "3")["adapter"]
+    folder = tuning.run("export", "--adapter", adapter)["folder"]
+    assert json.loads(warm_server.run(ENCODE, folder, text)) == trained
 
 
 def test_an_adapter_that_does_not_fit_is_not_silently_dropped(adapted, export, merging):

@@ -55,9 +55,28 @@ def test_without_a_system_role_that_text_leads_the_first_message(small_project):
     assert r'{{ "<|im_start|>user\n" }}{{ .System }}{{ "\n\n" }}' in text
 
 
-@pytest.mark.parametrize("template", [NUMBERED, "{{ messages[-1].content }}", None])
-def test_no_template_is_better_than_a_wrong_one(small_project, template):
-    assert "TEMPLATE" not in written(small_project, template)
+@pytest.mark.parametrize("template", [NUMBERED, "{{ messages[-1].content }}"])
+def test_no_modelfile_is_better_than_a_wrong_template(small_project, gpuready, template):
+    gpuready("export", "--out", "a")
+    small_project.edit("tokenizer_config.json", chat_template=template)
+    assert "No Modelfile is written" in gpuready("export", "--out", "a").err
+    assert not (small_project.root / "a/Modelfile").exists()
+
+
+def test_a_model_without_a_chat_template_needs_none(small_project):
+    assert "TEMPLATE" not in written(small_project, None)
+
+
+def test_the_context_stays_within_a_window_that_ollama_ignores(small_project, gpuready):
+    small_project.edit("config.json", model_type="mistral", sliding_window=64)
+    assert "-c 64" in gpuready("export", "--out", "a").err
+    assert "PARAMETER num_ctx 64\n" in (small_project.root / "a/Modelfile").read_text()
+
+
+def test_a_file_that_llama_cpp_would_run_wrongly_gets_none(small_project, gpuready):
+    small_project.edit("config.json", model_type="smollm3", no_rope_layers=[1, 0])
+    assert "it ignores this model's no_rope_layers" in gpuready("export", "--out", "a").err
+    assert not (small_project.root / "a/Modelfile").exists()
 
 
 def test_the_first_token_is_left_to_ollama_only_where_it_adds_one(small_project):

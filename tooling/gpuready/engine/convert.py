@@ -55,9 +55,11 @@ def convert(
     *,
     expert_quant: str | None = None,
     packed: Mapping[str, Packed] | None = None,
-) -> None:
-    """Write `out`, with any tokenizer and chat template, so that llama.cpp can run it too.
-    `packed` holds tensors that are quantized already, by their names in the checkpoint."""
+) -> str | None:
+    """Write `out`, with any tokenizer and chat template. Returns why llama.cpp cannot run it.
+
+    `packed` holds tensors that are quantized already, by their names in the checkpoint.
+    """
     if os.path.lexists(out):
         raise UserError(f"{short_path(out)} exists already", "name another file, or remove it")
     architecture = Architecture(read_json(folder / "config.json"))
@@ -66,7 +68,7 @@ def convert(
     with replacing(out) as partial:
         writer = gguf.GGUFWriter(partial, architecture.name)
         tables = _add_settings(writer, architecture, quant)
-        add_tokenizer(writer, folder, architecture.vocab, architecture.family.unused_tokens)
+        obstacle = add_tokenizer(writer, folder, architecture)
         plan = {}
         for part in architecture.parts(tensors):
             shape = _shape(part, tensors, architecture)
@@ -95,6 +97,7 @@ def convert(
                 bar.update()
             for table in tables.values():
                 writer.write_tensor_data(table)
+    return obstacle
 
 
 def _require_convertible(architecture: Architecture, tensors: dict[str, Stored]) -> None:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import gguf
 import msgspec
 
-from gpuready.base.console import say
 from gpuready.base.errors import UserError
 from gpuready.base.files import atomic_write
+from gpuready.engine.architectures import Architecture
 from gpuready.engine.errors import Unsupported
+from gpuready.engine.llama_cpp import ignored_setting
 from gpuready.model.errors import Damaged, NoTemplate
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.model.weights import read_json
@@ -37,6 +37,14 @@ _TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_SUFFIXES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+_GPT_4O = _TEKKEN.replace(r"\p{N}| ", r"\p{N}{1,3}| ").replace("|", _SUFFIXES, 2)
+_DEEPSEEK = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?"
+    "[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
 # llama.cpp does not read a tokenizer's splitting rules: it knows some by name.
 _SPLITTERS = {
     ("ByteLevel",): "gpt-2",
@@ -44,15 +52,18 @@ _SPLITTERS = {
     (_WORDS + r"\p{N}{1,3}" + _REST, "ByteLevel"): "llama-bpe",
     (_WORDS + r"\p{N}" + _REST, "ByteLevel"): "qwen2",
     (_TEKKEN, "ByteLevel"): "tekken",
+    (_GPT_4O, "ByteLevel"): "gpt-4o",
+    (*_DEEPSEEK, "ByteLevel"): "deepseek-v3",
 }
+_ONLY_OURS = "only-gpuready-runs-this-file"  # llama.cpp stops at a kind of tokenizer that it lacks
 
 
-def add_tokenizer(
-    writer: gguf.GGUFWriter, folder: Path, vocab: int, unused: Collection[str]
-) -> None:
+def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, architecture: Architecture) -> str | None:
+    """If llama.cpp would run the file wrongly, it is made to refuse it, and this says why."""
+    vocab, unused = architecture.vocab, architecture.family.unused_tokens
     if not (folder / "tokenizer.json").exists():  # the file then takes token ids only
         writer.add_tokenizer_model("none")
-        return
+        return None
     tokenizer = Tokenizer(folder)
     beyond = (tokenizer.backend.id_to_token(n) for n in range(vocab, tokenizer.largest_id + 1))
     if any(token not in unused for token in beyond):
@@ -62,7 +73,11 @@ def add_tokenizer(
         )
     description = read_json(folder / "tokenizer.json")
     tokens = [tokenizer.backend.id_to_token(number) for number in range(vocab)]
-    _add_algorithm(writer, description, tokens)
+    kind = _add_algorithm(writer, description, tokens)
+    obstacle = None if kind else "it has no name for this tokenizer's rules"
+    if setting := ignored_setting(architecture):
+        obstacle = f"it ignores this model's {setting}"
+    writer.add_tokenizer_model(kind if kind and not obstacle else _ONLY_OURS)
     writer.add_token_list([token or f"[PAD{number}]" for number, token in enumerate(tokens)])
     writer.add_token_types(_token_types(tokenizer, tokens, description["model"]))
     for ours, theirs in _ROLES.items():
@@ -87,6 +102,7 @@ def add_tokenizer(
         ) from error
     writer.add_string(_WHOLE_TOKENIZER, json.dumps(description, separators=(",", ":")))
     writer.add_string(_OUR_SETTINGS, text)
+    return obstacle
 
 
 def extract_tokenizer(model: Path, folder: Path) -> None:
@@ -116,7 +132,8 @@ def extract_tokenizer(model: Path, folder: Path) -> None:
 
 def _add_algorithm(
     writer: gguf.GGUFWriter, description: dict[str, Any], tokens: list[str | None]
-) -> None:
+) -> str | None:
+    """Returns llama.cpp's name for this kind of tokenizer, if it has one."""
     model = description["model"]
     merges = [
         merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", ())
@@ -124,19 +141,18 @@ def _add_algorithm(
     if model.get("byte_fallback"):
         # SentencePiece joins the pair whose result scores highest, so rank stands in for score.
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-        writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(ranks.get(token or "", len(merges))) for token in tokens])
-        return
+        return "llama"
     splitter = description.get("pre_tokenizer") or {}
     steps = tuple(
         step.get("pattern", {}).get("Regex") or step.get("type")
         for step in splitter.get("pretokenizers", [splitter])
     )
     if steps not in _SPLITTERS:
-        say("Note: llama.cpp has no name for this tokenizer's rules, and may split text otherwise.")
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_SPLITTERS.get(steps, "default"))
+        return None
+    writer.add_tokenizer_pre(_SPLITTERS[steps])
     writer.add_token_merges([" ".join(pair) for pair in merges])
+    return "gpt2"
 
 
 def _token_types(

@@ -11,22 +11,24 @@ from gpuready.base.commands import short_path
 from gpuready.base.console import say, size
 from gpuready.base.errors import UserError
 from gpuready.base.files import locked
-from gpuready.engine.architectures import Unsupported
+from gpuready.engine.architectures import Architecture, Unsupported
 from gpuready.engine.convert import convert
+from gpuready.engine.llama_cpp import exact_context
 from gpuready.findings.signatures import recognise
 from gpuready.machine.host import read_host
 from gpuready.machine.target import choose_target
 from gpuready.model.files import ModelFiles
 from gpuready.model.tokenizer import Tokenizer
-from gpuready.model.weights import INDEX
+from gpuready.model.weights import INDEX, read_json
 from gpuready.plan.folder import RunFolder
 from gpuready.project import Project
 from gpuready.training import export_files
+from gpuready.training.adapter import Adapter
 from gpuready.training.export_folder import Destination
 from gpuready.training.export_ollama import MODELFILE, modelfile
 from gpuready.training.tuned import Tuned
 from gpuready.workers import client
-from gpuready.workers.messages.export import MERGE, MergeRequest
+from gpuready.workers.messages.export import MERGE, Merged, MergeRequest
 
 # The distance allowed between the logits, as a share of their length. bf16 keeps only eight bits.
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 5e-2}
@@ -35,6 +37,7 @@ _STORED_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _PROBE = "def merge(base, adapter):\n    return base + adapter  # Is 1 + 1 still 2? It should be."
 _PROBED_TOKENS = 64  # of those that training added
 _NOTICEABLE_ROUNDING = 0.25  # as a share of what the adapter changes
+_USABLE_MEMORY = 0.7  # the share that a model may take while it is merged
 
 
 @dataclass(frozen=True)
@@ -85,18 +88,16 @@ def export(
     gguf = f"model-{quant}.gguf"
     with locked(project.state("locks") / "export", "exporting"), destination.staging() as staged:
         export_files.copy_files(base, staged)
-        tokenizer = export_files.set_format(staged, tuned.form)
+        export_files.set_format(staged, tuned.form)
         destination.require_free(staged, [*base.weights.file_sizes, INDEX, gguf])
         _require_space(base, staged, dtype, quant, merging=bool(adapter))
         base.download()
         error = None
         if adapter:
-            error = _merge(project, tuned, tokenizer, adapter.folder, staged, python, dtype)
+            error = _merge(project, tuned, adapter, staged, python, dtype, quant)
         else:
             _copy_weights(base, staged)
-        converted = _convert(staged / gguf, quant, required=destination.gguf is not None)
-        if converted:
-            _write_modelfile(destination, staged, gguf)
+        converted = _convert(destination, staged / gguf, quant)
         destination.publish(
             staged,
             base=base.name,
@@ -106,13 +107,18 @@ def export(
     return Exported(destination.folder, destination.path_of(gguf) if converted else None, error)
 
 
-def _write_modelfile(destination: Destination, staged: Path, gguf: str) -> None:
+def _write_modelfile(destination: Destination, file: Path) -> None:
     """People write and edit these, so theirs stays and stops no export."""
-    source = f"../{destination.gguf.name}" if destination.gguf else f"./{gguf}"
+    staged = file.parent
+    source = f"../{destination.gguf.name}" if destination.gguf else f"./{file.name}"
+    if context := exact_context(Architecture(read_json(staged / "config.json"))):
+        say(f"Note: llama.cpp ignores this model's sliding window, so start it with -c {context}.")
     if destination.is_taken(MODELFILE):
         say(f"Note: your own {MODELFILE} is kept. For this export it needs `FROM {source}`.")
+    elif text := modelfile(source, Tokenizer(staged), context):
+        (staged / MODELFILE).write_text(text, encoding="utf-8")
     else:
-        (staged / MODELFILE).write_text(modelfile(source, Tokenizer(staged)), encoding="utf-8")
+        say(f"No {MODELFILE} is written: Ollama cannot use this chat template. llama.cpp can.")
 
 
 def _require_space(
@@ -134,11 +140,11 @@ def _require_space(
 def _merge(
     project: Project,
     tuned: Tuned,
-    tokenizer: Tokenizer,
-    adapter: Path,
+    adapter: Adapter,
     out: Path,
     python: str | None,
     dtype: str | None,
+    quant: str,
 ) -> float:
     base, added = tuned.base, [token.id for token in tuned.form.tokens]
     method = (base.config.get("quantization_config") or {}).get("quant_method")
@@ -150,46 +156,70 @@ def _merge(
     declared = base.config.get("dtype") or base.config.get("torch_dtype")
     saved = dtype or _STORED_DTYPES.get(base.weights.dtype or "")
     saved = saved or (str(declared) if declared in DTYPES else "bfloat16")
-    roomy = 4 * base.weights.parameters < (read_host().memory or 0) / 4
-    computed = "float32" if roomy else saved
-    say(f"Merging {short_path(adapter)} into {base.name}...")
+    in_float32, memory = 4 * base.weights.parameters, read_host().memory or 0
+    say(f"Merging {short_path(adapter.folder)} into {base.name}...")
     request: MergeRequest = {
         "base": str(base.folder),
         "files": list(base.weights.file_sizes),
-        "adapter": str(adapter),
+        "adapter": str(adapter.folder),
         "out": str(out),
-        "compute_dtype": computed,
+        "compute_dtype": "float32" if in_float32 < memory / 4 else saved,
         "dtype": saved,
         "cast": dtype is not None,
-        "ids": [*tokenizer.encode(_PROBE), *added[:_PROBED_TOKENS]],
+        "ids": [*Tokenizer(out).encode(_PROBE), *added[:_PROBED_TOKENS]],
+        "pins_tokenizer": bool(adapter.record or adapter.section("model")),
         "token_ids": tuned.token_ids,
         "trust_remote_code": bool(project.recipe and project.recipe.model.trust_remote_code),
     }
     target = choose_target(project, python).python
-    reply = client.call(target, MERGE, request, timeout=None, env=client.WITHOUT_GPU)
+    result = _call_merge(target, request, base.name)
+    error, effect = result["error_share"], result["effect_share"]
+    if not result["splits_alike"]:
+        say("warning: AutoTokenizer splits text otherwise than training did; use tokenizer.json")
+    if effect == 0:
+        say("warning: this adapter does not change the model's logits")
+    elif saved != "float32" and error > _NOTICEABLE_ROUNDING * effect:
+        loss = (
+            f"the adapter moves the logits by {effect:.0e}, and rounding to {saved} by {error:.0e}"
+        )
+        if dtype:
+            say(f"warning: {loss}; --dtype float32 keeps all of it")
+            return error
+        if in_float32 > _USABLE_MEMORY * memory:
+            raise UserError(
+                f"{loss}; nothing was written",
+                f"use the adapter unmerged, export where there is {size(2 * in_float32)} of RAM,"
+                f" or accept that with --dtype {saved}",
+            )
+        say(f"Merging again in float32, since {loss}...")
+        for weights in out.glob("*.safetensors"):
+            weights.unlink()
+        _require_space(base, out, "float32", quant, merging=True)
+        request |= {"compute_dtype": "float32", "dtype": "float32", "cast": True}
+        return _call_merge(target, request, base.name)["error_share"]
+    return error
+
+
+def _call_merge(python: Path, request: MergeRequest, base: str) -> Merged:
+    reply = client.call(python, MERGE, request, timeout=None, env=client.WITHOUT_GPU)
     if reply.problem:
         known = recognise(reply.problem)
         raise UserError(
             f"merging failed: {reply.problem:.400}",
-            (known and known.fix()) or f"check that the adapter was trained on {base.name}",
+            (known and known.fix()) or f"check that the adapter was trained on {base}",
         )
     result = reply.result()
-    for error, kind in ((result["merge_error_share"], computed), (result["error_share"], saved)):
+    for error, kind in (
+        (result["merge_error_share"], request["compute_dtype"]),
+        (result["error_share"], request["dtype"]),
+    ):
         if not error <= _TOLERANCES[kind]:
             raise UserError(
                 f"the merged model's logits are {error:.1e} from base plus adapter, past the"
                 f" limit of {_TOLERANCES[kind]:.0e} in {kind}; nothing was written",
                 "use the adapter unmerged" if kind == "float32" else "add --dtype float32",
             )
-    error, effect = result["error_share"], result["effect_share"]
-    if effect == 0:
-        say("warning: this adapter does not change the model's logits")
-    elif saved != "float32" and error > _NOTICEABLE_ROUNDING * effect:
-        say(
-            f"warning: the adapter moves the logits by {effect:.0e}, and rounding to {saved}"
-            f" by {error:.0e}; --dtype float32 keeps all of it"
-        )
-    return error
+    return result
 
 
 def _copy_weights(base: ModelFiles, out: Path) -> None:
@@ -199,15 +229,19 @@ def _copy_weights(base: ModelFiles, out: Path) -> None:
         shutil.copyfile(base.folder / file, out / file)
 
 
-def _convert(file: Path, quant: str, *, required: bool) -> bool:
+def _convert(destination: Destination, file: Path, quant: str) -> bool:
     say(f"Converting to {quant}...")
     try:
         if not any(file.parent.glob("*.safetensors")):
             raise Unsupported("pickled weights", "save the model as safetensors")
-        convert(file.parent, file, quant)
+        obstacle = convert(file.parent, file, quant)
     except Unsupported as error:
-        if required:
+        if destination.gguf:
             raise
         say(f"No GGUF file is written: {error.message}")
         return False
+    if obstacle:
+        say(f"The GGUF file is for our engine only. llama.cpp will refuse it, since {obstacle}.")
+    else:
+        _write_modelfile(destination, file)
     return True

@@ -52,7 +52,7 @@ def _fetch(base: ModelFiles) -> None:
         enable_progress_bars()
 
 
-def set_format(out: Path, form: PromptFormat) -> Tokenizer:
+def set_format(out: Path, form: PromptFormat) -> None:
     """Change the copy of the base model's tokenizer into the one that was trained with."""
     base = Tokenizer(out)
     if form.template not in (None, PromptFormat.of(base).template):
@@ -61,7 +61,6 @@ def set_format(out: Path, form: PromptFormat) -> Tokenizer:
     trained = Tokenizer(out, eos_token=form.eos_token)
     form.require_ids_in(trained)
     _set_end_tokens(out, trained)
-    return trained
 
 
 def _set_template(out: Path, source: str) -> None:

@@ -10,7 +10,6 @@ import json
 import re
 from typing import NamedTuple
 
-from gpuready.base.console import say
 from gpuready.model.template import ChatTemplate, TemplateError
 from gpuready.model.tokenizer import Tokenizer
 
@@ -40,15 +39,16 @@ class Markup(NamedTuple):
     generation_prompt: str
 
 
-def modelfile(gguf: str, tokenizer: Tokenizer) -> str:
-    """`gguf` is the file's path from the Modelfile's folder."""
+def modelfile(gguf: str, tokenizer: Tokenizer, context: int | None = None) -> str | None:
+    """`gguf` is the file's path from the Modelfile's folder. None if the template is irregular."""
     lines = [f"FROM {gguf}"]
     if not tokenizer.template_problem:
-        if markup := _markup(tokenizer):
-            quoted = {k: json.dumps(v, ensure_ascii=False) for k, v in markup._asdict().items()}
-            lines.append(_TEMPLATE % quoted)
-        else:
-            say(f"Note: the {MODELFILE} has no TEMPLATE, since this chat template is irregular.")
+        if (markup := _markup(tokenizer)) is None:
+            return None  # without one, Ollama would guess a template
+        quoted = {k: json.dumps(v, ensure_ascii=False) for k, v in markup._asdict().items()}
+        lines.append(_TEMPLATE % quoted)
+    if context:
+        lines.append(f"PARAMETER num_ctx {context}")
     stops = map(tokenizer.backend.id_to_token, sorted(tokenizer.stop_ids))
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop and _is_quotable(stop)]
     lines.append("PARAMETER repeat_penalty 1")  # a penalty spoils JSON, code and other formats

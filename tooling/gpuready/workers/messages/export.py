@@ -16,6 +16,7 @@ class MergeRequest(TypedDict):
     dtype: str
     cast: bool  # whether `dtype` also replaces the types of the base's odd tensors
     ids: list[int]
+    pins_tokenizer: bool  # it was trained on tokenizer.json as it is, which AutoTokenizer must use
     token_ids: list[int]  # that the embedding must grow to hold
     trust_remote_code: bool
 
@@ -26,6 +27,7 @@ class Merged(TypedDict):
     effect_share: float  # of the base model alone
     merge_error_share: float  # of the merged model in memory
     error_share: float  # of what was saved
+    splits_alike: bool  # false if the tokenizer could not be pinned
 
 
 MERGE: Worker[MergeRequest, Merged] = Worker("training.merge")

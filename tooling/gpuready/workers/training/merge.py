@@ -11,12 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import tokenizers
 import torch
 import transformers
 
 from gpuready.workers.messages.export import MERGE, Merged, MergeRequest
 from gpuready.workers.training import shards
 from gpuready.workers.training.model import auto_class, dtype_of, make_room_for
+
+_AWKWARD_TEXTS = [
+    "a  12345 b\n\n 12.5\tI'VE don't camelCase HTTPServer x/y\r\n",
+    " def f(x):\n        return [x]  # ok?!\n",
+    "caf\u00e9 cafe\u0301 \ufb01 \u4f60\u597d\u3002\U0001f600",
+]
 
 
 @MERGE.handler
@@ -55,7 +62,36 @@ def handle(request: MergeRequest) -> Iterator[Merged]:
         "effect_share": distance(untuned),
         "merge_error_share": distance(merged),
         "error_share": distance(_logits(_load(str(out), request), ids)),
+        "splits_alike": not request["pins_tokenizer"] or _pin_tokenizer(out, request),
     }
+
+
+def _pin_tokenizer(out: Path, request: MergeRequest) -> bool:
+    """transformers 5 rebuilds a tokenizer by its class's rules, which may not be the file's."""
+    trained = tokenizers.Tokenizer.from_file(str(out / "tokenizer.json"))
+    trained.no_padding()
+    trained.no_truncation()
+    expected = [trained.encode(text, add_special_tokens=False).ids for text in _AWKWARD_TEXTS]
+
+    def load() -> Any:
+        trusted = request["trust_remote_code"]
+        return transformers.AutoTokenizer.from_pretrained(out, trust_remote_code=trusted)
+
+    def agrees(tokenizer: Any) -> bool:
+        return bool(tokenizer(_AWKWARD_TEXTS, add_special_tokens=False)["input_ids"] == expected)
+
+    try:
+        served = load()
+    except Exception:  # its class needs a package or code that the merge does not
+        return True
+    if agrees(served):
+        return True
+    file = out / "tokenizer_config.json"
+    settings = json.loads(file.read_bytes()) if file.exists() else {}
+    of_its_class = served.special_tokens_map | {"model_input_names": served.model_input_names}
+    settings = of_its_class | settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    file.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    return agrees(load())
 
 
 def _load(folder: str, request: MergeRequest) -> Any:
