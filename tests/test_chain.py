@@ -1,10 +1,12 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from gpuready.engine.build import build
+from gpuready.facts import Facts, Options
 from gpuready.observe.sandbox import Sandbox
 from gpuready.project import Project
 from gpuready.workflow import chain
@@ -66,6 +68,20 @@ def test_the_whole_chain_trains_and_then_skips_what_is_unchanged(
     gpuready("init")
     required = subprocess.run(nox, capture_output=True, text=True)
     assert (required.returncode, "cuda_regression aborted" in required.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "status", "code"),
+    [("better", "passed", 0), ("mixed", "unproven", 0), ("worse", "failed", 1)],
+)
+def test_a_tuned_model_that_is_worse_does_not_pass(
+    small_project, monkeypatch, verdict, status, code
+):
+    result = SimpleNamespace(verdict=verdict, summary=verdict, describe=str)
+    monkeypatch.setattr(chain, "evaluate", lambda *_: result)
+    steps = chain.Chain(Project.find(), device="cpu", python=None, force=False, train=True)
+    steps.facts = Facts(steps.project, Options(device="cpu"))
+    assert steps._evaluate() == (status, verdict, code)
 
 
 def test_the_first_failure_stops_it_with_its_exit_code(gpuready, small_project, machine):

@@ -190,7 +190,7 @@ def test_what_cannot_be_estimated_is_skipped_with_the_reason(judge, gpuready, sm
         assert (finding.status, words in finding.detail) == ("skip", True), finding
 
 
-def test_layers_are_timed_again_when_the_run_changes(judge, small_project, warm_workers, monkeypatch):
+def test_layers_are_timed_again_for_another_run(judge, small_project, warm_workers, monkeypatch):
     calls, call = [], client.call
     monkeypatch.setattr(client, "call", lambda *a, **k: calls.append(a[1].module) or call(*a, **k))
     for overrides in ([], [], ["quantization.load_in_4bit=true"]):

@@ -61,6 +61,12 @@ def test_a_trainer_that_is_not_here_leaves_the_rehearsal_unproven(gpuready, smal
     assert "install axolotl" in result.json["next"]
 
 
+def test_a_key_that_an_absent_trainer_may_reject_is_never_ready(gpuready, small_project, python):
+    run = TrainerProject(small_project, gpuready, python, "llamafactory", {"lora_rnak": 8})
+    result = run.preflight("config,run.rehearsal", "--for-gpu", "H100", quick=False)
+    assert (result.code, result.raised) == (3, {"config.unknown-key": "warn"})
+
+
 def test_data_that_we_cannot_read_is_unproven(gpuready, small_project, python):
     result = TrainerProject(small_project, gpuready, python, "axolotl", UNREADABLE).preflight(
         "data"

@@ -5,8 +5,10 @@ import json
 import numpy as np
 import pytest
 
+from gpuready.base.files import hash_file
 from gpuready.facts import Facts, Options
 from gpuready.model.weights import read_weights
+from gpuready.plan.folder import RunFolder
 from gpuready.project import Project
 from gpuready.workers.token_store import TokenReader
 from standins.project import CHATML, WIDTH, WORDS, chat, read_lines, turns, write_lines
@@ -141,22 +143,33 @@ def test_a_column_of_reasoning_can_be_mapped(prepare):
     assert row["messages"][-1] == ANSWER | {"reasoning_content": "why"}
 
 
-def test_rows_that_an_earlier_release_misread_are_kept_and_pointed_out(prepare, tmp_path):
-    from gpuready.base.files import hash_file
-
+def test_rows_that_the_first_release_misread_are_not_trained(
+    small_project, gpuready, preflight, monkeypatch
+):
     rows = [{"prompt": turns("a", "wrong", "c"), "completion": [ANSWER]}]
-    prepare(rows)
-    train, path = tmp_path / "o/train.jsonl", tmp_path / "o/manifest.json"
-    manifest = json.loads(path.read_bytes())
+    write_lines(small_project.root / "raw.jsonl", [*rows, *map(chat, range(20))])
+    files = {"dataset_path": "o/train.jsonl", "eval_path": "o/eval.jsonl"}
+    small_project.set(data={"sources": ["raw.jsonl"], **files})
+    gpuready("prepare")
+    train, path = small_project.root / "o/train.jsonl", small_project.root / "o/manifest.json"
+    right, manifest = read_lines(train), json.loads(path.read_bytes())
     del manifest["ignored_fields"], manifest["datasets"]
     path.write_text(json.dumps(manifest))
-    assert not prepare(rows)[0]["outdated"]
-    write_lines(train, old := [{"messages": turns("a", "wrong", "c", "b")}])
-    path.write_text(
-        json.dumps(manifest | {"outputs": manifest["outputs"] | {"train": hash_file(train)}})
-    )
-    result, kept = prepare(rows)
-    assert (result["unchanged"], result["outdated"], kept) == (True, True, old)
+    assert gpuready("prepare", "--json").json["unchanged"]
+    assert preflight().check("data.fresh")["status"] == "pass"
+
+    write_lines(train, old := [*right, {"messages": turns("a", "wrong", "c", "b")}])
+    manifest["outputs"]["train"] = hash_file(train)
+    path.write_text(json.dumps(manifest))
+    with monkeypatch.context() as patch:  # a run that began on them can still be finished
+        patch.setattr(RunFolder, "unfinished_step", lambda _: 3)
+        assert preflight().check("data.fresh")["status"] == "warn"
+        assert gpuready("prepare", "--json").json["outdated"]
+        assert read_lines(train) == old
+    assert preflight().check("data.fresh")["status"] == "fail"
+    gpuready("prepare")
+    assert read_lines(train) == right
+    assert preflight().check("data.fresh")["status"] == "pass"
 
 
 @pytest.mark.parametrize(

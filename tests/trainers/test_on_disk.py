@@ -11,6 +11,10 @@ import pytest
 import tokenizers
 import yaml
 
+from gpuready.checks.preflight import gather
+from gpuready.checks.verdict import conclude
+from gpuready.facts import Facts, Options
+from gpuready.project import Project
 from standins.project import chat, read_lines, tokenizer_json, write_lines
 from standins.trainers import ABSENT
 
@@ -125,6 +129,10 @@ def test_starting_again_over_an_unfinished_run(config, trainer):
     checkpoint(project, 5)
     result = project.preflight("run.resume")
     assert result.raised == {"run.starts-again": "warn"}
+    facts = Facts(Project.find(project.path), Options(python=str(project.python), device="cpu"))
+    only = Options(python=str(project.python), device="cpu", only=("run.resume",))
+    report = conclude("preflight", facts, gather(Facts(facts.project, only)))
+    assert report.next_command.startswith(result.check("run.resume")["fix"])
     project.apply(result.check("run.resume")["fix"])
     assert project.preflight("run.resume").json["plan"]["steps_left"] == 15
 

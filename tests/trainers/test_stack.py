@@ -52,6 +52,17 @@ def test_what_a_setting_needs(installed, trainer, changes, package, status):
     assert (package in fix, "torch==2.5.1+cu121" in fix) == (True, True)
 
 
+def test_a_package_that_pythonpath_would_replace_is_not_passed(installed, tmp_path, monkeypatch):
+    (tmp_path / "src/my_plugin").mkdir(parents=True)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "src"))
+    assert installed("axolotl").check("stack.installed")["status"] == "pass"
+    (tmp_path / "src/transformers").mkdir()
+    (tmp_path / "src/transformers/__init__.py").touch()
+    finding = installed("axolotl").check("stack.installed")
+    assert finding["status"] == "skip"
+    assert "unset PYTHONPATH" in finding["fix"]
+
+
 def test_a_kernel_from_the_hub_stands_in_for_flash_attn(installed):
     assert installed("axolotl", wheel("kernels", "0.16"), flash_attention=True).raised == {}
 

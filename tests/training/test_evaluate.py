@@ -151,11 +151,23 @@ def test_odd_rows_are_named_and_their_text_stays_text(trained, evaluate):
     write_lines(trained.eval, [*rows, row(3), row(200, "oak " * 20)])
     result = evaluate("--tokens", "8", "--html", "pages/a.html")
     notes = " ".join(result["notes"])
-    for words in ("left out 1 row", "known for 1 chat", "in train.jsonl too", "not measured"):
+    for words in (
+        "left out 1 row",
+        "known for 1 chat",
+        "that the training set has too",
+        "not measured",
+    ):
         assert words in notes
-    assert (result["tuned"]["stops"]["of"], result["tuned"]["guard_agreement"]) == (2, None)
+    assert (result["tuned"]["stops"]["of"], result["tuned"]["guard_agreement"]) == (1, None)
     page = Page(trained.root / "pages/a.html")
     assert (MARKUP in page.texts, page.tags & {"script", "i", "b"}) == (True, set())
+
+
+def test_rows_that_were_trained_are_no_eval_set(trained, gpuready):
+    write_lines(trained.eval, map(row, range(8)))
+    result = gpuready("evaluate", "--json", "--device", "cpu")
+    assert result.code == 1
+    assert "is in the training set too" in result.json["error"]
 
 
 def test_plain_text_has_only_a_loss_and_a_long_document_is_sampled(trained, gpuready, torch_python):

@@ -9,6 +9,7 @@ from gpuready.facts import Facts, Options
 from gpuready.plan.edits import cause_of
 from gpuready.plan.folder import RunFolder
 from gpuready.project import Project
+from gpuready.trainers.recipe.identity import hash_data, identity_of
 from gpuready.workers.checkpoints import checkpoint_path, find_checkpoints, rotate
 
 FILES = ("adapter_config.json", "adapter_model.safetensors", "state.json", "state.safetensors")
@@ -69,6 +70,30 @@ def test_the_record_the_log_and_the_export_go_with_their_run(tmp_path):
     assert RunFolder(aside).unfinished_step() == 3
     assert RunFolder(tmp_path).unfinished_step() is None
     assert RunFolder(tmp_path).set_aside(keep_checkpoints=False) is None  # as a second node would
+
+
+def test_the_printed_command_resumes_a_run_that_can_be_resumed(small_project):
+    def start():
+        facts = Facts(Project.find(), Options(device="cpu"))
+        return facts, facts.commands.start(facts.plan)
+
+    facts, command = start()
+    assert "--resume" not in command
+    folder = RunFolder(facts.plan.output_dir.value)
+    checkpoint(folder.path / "checkpoint-3", 3)
+    folder.write(
+        "run", {"identity": identity_of(facts.trainer, facts.plan, hash_data(facts.project))}
+    )
+    assert "train --resume" in start()[1]
+    small_project.set(training={"learning_rate": 0.5})
+    assert "--resume" not in start()[1]
+
+
+def test_a_resume_that_is_blocked_is_repeated_as_one(gpuready, small_project, torch_python):
+    small_project.set(lora={"target_modules": ["v_porj"]})
+    flags = ("--max-steps", 9, "--json", "--device", "cpu", "--python", torch_python)
+    result = gpuready("train", "--resume", *flags)
+    assert "--resume" in result.json["next"]
 
 
 @pytest.mark.parametrize("name", ["summary.json", "loss.svg", "run.json", "adapter"])

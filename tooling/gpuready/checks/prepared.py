@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gpuready.base.console import plural
 from gpuready.checks.framework import check
-from gpuready.findings import Finding, Place, failed, not_applicable, passed, skipped
+from gpuready.findings import Finding, Place, failed, not_applicable, passed, skipped, warned
 from gpuready.project import Project
 
 if TYPE_CHECKING:
@@ -56,6 +56,15 @@ def fresh(recipe: Recipe, project: Project) -> Finding:
             project.command("prepare", *again),
             [Place.of(project.resolve(name)) for name in changed],
         )
+    if manifest.ignored_fields is None:  # from the first release
+        from gpuready.data.prepare import has_unfinished_run, is_outdated
+
+        if is_outdated(project, manifest, outputs):
+            detail = "an earlier gpuready prepared these rows, and misread some records"
+            fix = project.command("prepare", *again)
+            if has_unfinished_run(project):
+                return warned("data.stale", detail, f"finish the run on them, then run `{fix}`")
+            return failed("data.stale", detail, fix)
     origins = [plural(len(inputs), "unchanged source file")] * bool(inputs)
     origins += [f"{name} at commit {commit:.8}" for name, commit in manifest.datasets.items()]
     return passed(f"prepared from {' and '.join(origins)}")

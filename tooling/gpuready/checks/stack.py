@@ -15,7 +15,7 @@ from gpuready.checks.framework import check
 from gpuready.facts.commands import Commands
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.machine.packages import Packages, parse_version, satisfies
-from gpuready.machine.stack import CORE, FOR_TRACING, conflicts
+from gpuready.machine.stack import CORE, FOR_TRACING, STACK, conflicts
 from gpuready.plan.run_plan import Need, RunPlan
 from gpuready.trainers.trainer import Reading, Trainer
 
@@ -48,6 +48,9 @@ def installed(
             return [failed("stack.missing", detail, commands.install_missing(missing))]
         names = sorted({need.packages[0] for need in needs})
         return [passed(f"that machine will need {', '.join([trainer.name, *names])}")]
+    if trainer.program and (hidden := _from_pythonpath(trainer, environment)):
+        reason = f"the run would import {hidden} from PYTHONPATH, and not the one that is checked"
+        return [skipped(reason, f"unset PYTHONPATH, or install {hidden} into the environment")]
     if missing := lacking(trainer, plan, packages):
         detail = f"not installed: {', '.join(Requirement(line).name for line in missing)}"
         findings = [failed("stack.missing", detail, commands.install_missing(missing))]
@@ -58,6 +61,21 @@ def installed(
     used = (trainer.package, *trainer.imports, *(name for need in needs for name in need.packages))
     found = [str(packages[name]) for name in dict.fromkeys(used) if name and name in packages]
     return findings or [passed(", ".join(found), gist=", ".join(found[:3]))]
+
+
+def _from_pythonpath(trainer: Trainer, environment: Environment) -> Path | None:
+    """We read the environment without that variable, but the user's own command gets it."""
+    known = {folder.resolve() for folder in environment.interpreter.path}
+    if trainer.source and (file := trainer.source.file(f"{trainer.name}/__init__.py")):
+        known.add(file.resolve().parents[1])  # an editable install may not be on the path
+    folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    packages = (
+        Path(folder, name)
+        for folder in folders
+        if Path(folder).resolve() not in known
+        for name in ("torch", *STACK, trainer.name)
+    )
+    return next((path for path in packages if (path / "__init__.py").is_file()), None)
 
 
 def lacking(trainer: Trainer, plan: RunPlan | None, packages: Packages) -> list[str]:

@@ -92,7 +92,7 @@ def conclude(
         cause=cause.code if cause else None,
         next_command=_to_settle(facts, findings, unproven)
         if unproven
-        else _next(title, facts, cause),
+        else _next(title, facts, findings, cause),
         notes=(
             *([f"Plan: {plan.describe()}"] if plan and title == "preflight" else []),
             *([] if has_own_row else python),
@@ -162,20 +162,30 @@ def _own_code(facts: Facts, findings: Sequence[Finding]) -> str:
     return f" --quick still ran the recipe's guard, {safety.guard}." if safety else ""
 
 
+def _start(facts: Facts, findings: Sequence[Finding]) -> str:
+    """Never the bare command, if that would write over a run that could be resumed."""
+    start = facts.commands.start(facts.plan)
+    restart = next((f for f in findings if f.code == "run.starts-again" and not f.ignored), None)
+    return f"{restart.fix}; then: {start}" if restart else start
+
+
 def _to_settle(facts: Facts, findings: Sequence[Finding], unproven: Sequence[Finding]) -> str:
     """A skip that follows from another has the same reason, and that one has the remedy."""
     reasons = {finding.detail for finding in unproven}
     if fix := next((f.fix for f in findings if f.fix and f.detail in reasons), None):
         return fix
-    start = facts.commands.start(facts.plan)
+    start = _start(facts, findings)
     return f"the preflight cannot settle this, so watch the run's first steps yourself: {start}"
 
 
-def _next(title: str, facts: Facts, cause: Finding | None) -> str | None:
+def _next(
+    title: str, facts: Facts, findings: Sequence[Finding], cause: Finding | None
+) -> str | None:
     options, flags = facts.options, facts.options.run_flags
     if cause and isinstance(cause.fix, Command):
         return cause.fix
-    steps = ("--max-steps", str(options.max_steps)) if options.max_steps else ()
+    steps: tuple[str, ...] = ("--max-steps", str(options.max_steps)) if options.max_steps else ()
+    steps += ("--resume",) if options.resume else ()
     judging: tuple[str, ...] = ("--strict",) if options.strict else ()
     judging += () if options.price is None else ("--price", str(options.price))
     if cause:
@@ -185,6 +195,6 @@ def _next(title: str, facts: Facts, cause: Finding | None) -> str | None:
         return facts.commands.ours("preflight", "--config", offered, *flags, *judging)
     if title != "preflight" or options.quick or options.only:
         return facts.commands.ours("preflight", *flags, *judging)
-    if plan := facts.reading.plan:
-        return facts.commands.start(plan)
+    if facts.reading.plan:
+        return _start(facts, findings)
     return facts.commands.ours("gpu-check", *Options(device=options.device).run_flags)

@@ -36,6 +36,7 @@ from gpuready.data.record import BadFile, BadRow, Record, Row
 from gpuready.data.sources import Source, from_root, open_source, require_data
 from gpuready.data.split import Splitter
 from gpuready.data.unsupported import PreferencePair
+from gpuready.plan.folder import RunFolder
 from gpuready.project import Project
 from gpuready.recipe.schema import Data
 
@@ -72,7 +73,7 @@ class Prepared:
         if self.outdated:
             lines.append(
                 "An earlier gpuready wrote these files, and some records now give other rows."
-                " --force writes them again; a run on the old rows cannot then be resumed."
+                " They are kept until the unfinished run on them ends, or you pass --force."
             )
         if not self.unchanged:
             see = f"; see {self.outputs.rejected.name}" if c.rejected else ""
@@ -135,13 +136,9 @@ def prepare(
         skipped = _skipped_files(project, sources, manifest)
         result = Prepared(counts, outputs, ignored or [], skipped, manifest.datasets)
         if manifest == previous and not again and counts.rejected <= limit * counts.read:
-            if ignored is not None:
-                return replace(result, unchanged=True)
-            with _Conversion(project, settings, outputs) as run:
-                outdated = not run.gives_the_same_rows(sources)
-            return replace(
-                result, ignored_fields=run.ignored_fields, unchanged=True, outdated=outdated
-            )
+            outdated = is_outdated(project, manifest, outputs)
+            if not outdated or has_unfinished_run(project):
+                return replace(result, unchanged=True, outdated=outdated)
         if not overwrite:
             refuse_to_lose_work(outputs, previous, manifest.outputs)
         with _Conversion(project, settings, outputs) as run:
@@ -149,6 +146,21 @@ def prepare(
             run.enforce(limit)
             run.write(manifest)
         return replace(result, counts=run.counts, ignored_fields=run.ignored_fields)
+
+
+def is_outdated(project: Project, manifest: Manifest, outputs: Outputs) -> bool:
+    """Whether the first release wrote these files, and read the same sources wrongly."""
+    if manifest.ignored_fields is not None:
+        return False
+    sources = [_open(project, name, outputs) for name in dict.fromkeys(manifest.settings.patterns)]
+    with _Conversion(project, manifest.settings, outputs) as run:
+        return not run.gives_the_same_rows(sources)
+
+
+def has_unfinished_run(project: Project) -> bool:
+    """It can be resumed only on the rows that it began with."""
+    recipe = project.recipe
+    return bool(recipe and RunFolder(project.resolve(recipe.training.output_dir)).unfinished_step())
 
 
 def _skipped_files(project: Project, sources: list[Source], manifest: Manifest) -> dict[str, str]:

@@ -45,7 +45,7 @@ class Commands:
         if self.trainer.program is None and elsewhere:
             return f"on that machine, run {self.project.command('all', elsewhere=True)}"
         if self.trainer.program is None:
-            return self.ours("train", *self.options.run_flags)
+            return self.ours("train", *self.trainer.resume_flags(plan), *self.options.run_flags)
         start = self._launch(plan)
         if overrides := self.project.overrides:
             from gpuready.recipe.overrides import as_lines

@@ -21,6 +21,7 @@ class Options:
     gpu_count: int | None = None  # of that card, if a number was given
     cluster: Cluster | None = None
     max_steps: int | None = None
+    resume: bool = False
     price: float | None = None  # dollars an hour, for all that the run uses
     estimates_time: bool = True
     every_gpu: bool = False  # judge them all, and not only those that the run will use

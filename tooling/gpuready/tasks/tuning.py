@@ -49,6 +49,7 @@ def train(
         ignore=comma_list(ignore),
         cluster=torchrun.read_cluster(cluster),
         max_steps=whole_number("max-steps", max_steps) if max_steps else None,
+        resume=resume,
         estimates_time=False,
     )
     facts = Facts(project, options)

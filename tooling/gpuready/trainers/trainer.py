@@ -144,6 +144,10 @@ class Trainer(ABC):
         """How its program starts this run. None if that takes a script of the user's."""
         return None
 
+    def resume_flags(self, plan: RunPlan) -> tuple[str, ...]:
+        """What `train` needs to go on with an unfinished run of this very plan, if there is one."""
+        return ()
+
     def resume_command(self) -> Command | None:
         return None
 

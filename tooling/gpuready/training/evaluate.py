@@ -9,6 +9,7 @@ from datetime import datetime
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuready.base.commands import short_path
 from gpuready.base.console import plural, say
@@ -103,7 +104,7 @@ def evaluate(
         data=path,
         device=facts.options.device,
         time=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
-        available=int(scan.measured.examples["kept"].sum()),
+        available=_available(facts, scan),
         max_new_tokens=new_tokens if any(row.prompt for row in rows) else None,
         measures=[loss, *_rates(compared)],
         rows=sorted(compared, key=_badness, reverse=True),
@@ -163,12 +164,29 @@ def _read_rows(facts: Facts, most: int) -> tuple[SourceScan, list[EvalRow]]:
         if scan and tally.code in ("data.syntax", "model.no-template"):
             place = scan.places(tally.rows)[0]
             raise UserError(f"{place}: {tally.reason}", tally.fix, code=tally.code)
-    lines = scan.measured.rows["line"][scan.measured.rows["digest"] != 0].tolist() if scan else []
+    lines = []
+    if scan:
+        is_leaked, measured = _leaked(facts, scan), scan.measured.rows
+        lines = measured["line"][(measured["digest"] != 0) & ~is_leaked].tolist()
+        if not lines and is_leaked.any():
+            raise NoEvalRows(f"every row of {short_path(path)} is in the training set too", fix)
     if not (scan and (rows := choose_rows(path, lines, recipe, tokenizer, most))):
         if scan and scan.rows:
             fix = f"`{project.command('preflight', '--only', 'data')}` says what is wrong with them"
         raise NoEvalRows(f"{short_path(path)} has no rows that can be evaluated", fix)
     return scan, rows
+
+
+def _leaked(facts: Facts, scan: SourceScan) -> NDArray[np.bool_]:
+    """Which rows are in the training set too. They would favour the adapter."""
+    (train,) = facts.data.training
+    digests = scan.measured.rows["digest"]
+    trained = train.measured.rows["digest"]
+    return np.isin(digests, trained[trained != 0])
+
+
+def _available(facts: Facts, scan: SourceScan) -> int:
+    return int(scan.measured.examples["kept"].sum() - _leaked(facts, scan).sum())
 
 
 def _limit_answers(
@@ -189,11 +207,13 @@ def _limit_answers(
 def _about_rows(
     facts: Facts, scan: SourceScan, rows: list[EvalRow], new_tokens: int
 ) -> Iterator[str]:
-    measured = scan.measured
-    if len(rows) < (kept := measured.examples["kept"].sum()):
+    measured, leaked = scan.measured, int(_leaked(facts, scan).sum())
+    if len(rows) < (kept := _available(facts, scan)):
         yield f"this is a random {len(rows):,} of {kept:,} rows; --rows takes more."
     if unusable := int((measured.rows["digest"] == 0).sum()):
         yield f"left out {plural(unusable, 'row')} that training could not use either."
+    if leaked:
+        yield f"left out {plural(leaked, 'row')} that the training set has too."
     if unasked := sum(bool(row.messages) and not row.prompt for row in rows):
         yield (
             f"only the loss is known for {plural(unasked, 'chat')}, whose last answer is not"
@@ -201,11 +221,6 @@ def _about_rows(
         )
     if len(rows) < scores.FEWEST_ROWS:
         yield f"fewer than {scores.FEWEST_ROWS} rows cannot show a difference."
-    (train,) = facts.data.training
-    is_leaked = np.isin(measured.rows["digest"], train.measured.rows["digest"])
-    leaked = set(measured.rows["line"][is_leaked].tolist())
-    if count := sum(row.line in leaked for row in rows):
-        yield f"{count:,} of these rows are in {train.name} too, which favours the adapter."
 
 
 def _run_models(

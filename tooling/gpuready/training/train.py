@@ -16,11 +16,10 @@ import msgspec
 from gpuready.base.commands import short_path
 from gpuready.base.console import plural, say
 from gpuready.base.errors import UserError
-from gpuready.base.files import atomic_write, hash_file, locked
+from gpuready.base.files import atomic_write, locked
 from gpuready.base.process import Command
 from gpuready.base.relay import Relay
 from gpuready.base.version import __version__
-from gpuready.data.outputs import Outputs
 from gpuready.findings.codes import CODES
 from gpuready.findings.logs.cause import find_cause
 from gpuready.findings.logs.log import read_log
@@ -33,7 +32,7 @@ from gpuready.plan.edits import cause_of
 from gpuready.plan.folder import RunFolder
 from gpuready.plan.run_plan import RunPlan
 from gpuready.project import Project
-from gpuready.recipe.schema import Model, Recipe
+from gpuready.trainers.recipe.identity import changes, hash_data, identity_of
 from gpuready.trainers.recipe.job import training_job
 from gpuready.trainers.trainer import Trainer
 from gpuready.training.adapter import Adapter, describing_files, sample_hash
@@ -42,19 +41,6 @@ from gpuready.training.prompt_format import PromptFormat
 from gpuready.workers import client
 from gpuready.workers.messages.training import RUN, RunRequest, RunResult
 
-# These may change between a checkpoint and its resumption without changing what is learnt.
-_FREE_TO_CHANGE = (
-    "output_dir",
-    "logging_steps",
-    "save_steps",
-    "save_total_limit",
-    "gradient_checkpointing",
-    "num_train_epochs",
-    "max_steps",
-    "eval_steps",
-    "report_to",
-    "sharding",
-)
 _NOT_THE_RECIPES_FAULT = (
     "host.disk", "host.ram", "host.shm", "gpu.busy", "gpu.unhealthy", "run.fragmented",
     "run.port-in-use", "run.collective-failed",
@@ -105,25 +91,14 @@ class Run:
 
     @cached_property
     def data_hashes(self) -> dict[Path, str]:
-        project = self.trainer.project
-        outputs = Outputs.of(project, project.require_recipe().data)
-        return {path: hash_file(path) for path in (outputs.train, outputs.eval) if path.is_file()}
+        return hash_data(self.trainer.project)
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What must be the same for a checkpoint to continue this run."""
-        return _settings(self.trainer.project.require_recipe()) | {
-            "the data": list(self.data_hashes.values()),
-            "the tokenizer": self.trainer.tokenizer.fingerprint,
-            "the number of processes": self.plan.hardware.world_size,
-        }
+        return identity_of(self.trainer, self.plan, self.data_hashes)
 
     def changed_since(self, earlier: dict[str, Any]) -> dict[str, Any]:
-        """With their values then. A key that the recipe has gained since had its default."""
-        then = _settings(Recipe(model=Model(base_model=""))) | earlier.get("identity", {})
-        return {
-            key: then.get(key) for key, value in self.identity.items() if then.get(key) != value
-        }
+        return changes(earlier, self.identity)
 
     def how_to_resume(self, earlier: dict[str, Any], moved_to: Path | None = None) -> str:
         """The command that finishes that run, after whatever no flag can put back."""
@@ -149,16 +124,6 @@ def with_settings(project: Project, settings: dict[str, Any]) -> Project:
     """As if each had been given with --set."""
     flags = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
     return replace(project, overrides=(*project.overrides, *flags))
-
-
-def _settings(recipe: Recipe) -> dict[str, Any]:
-    sections = msgspec.json.decode(msgspec.json.encode(recipe))  # as they are stored
-    return {
-        f"{section}.{key}": value
-        for section in ("model", "quantization", "lora", "training")
-        for key, value in sections[section].items()
-        if key not in _FREE_TO_CHANGE
-    }
 
 
 def train(run: Run, *, resume: bool = False) -> Trained:

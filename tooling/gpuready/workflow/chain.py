@@ -229,7 +229,9 @@ class Chain:
             say(f"Nothing to evaluate: {error.message}.")
             return Outcome("skipped", error.message)
         say(result.describe())
-        return Outcome("passed", result.summary)
+        if result.verdict == "worse":
+            return Outcome("failed", result.summary, EXIT_BLOCKED)
+        return Outcome("unproven" if result.verdict == "mixed" else "passed", result.summary)
 
     def _build(self) -> Outcome:
         built = build(self.project, force=self.force)

@@ -119,6 +119,16 @@ class Recipe(Trainer):
     def missing(self, packages: Packages) -> list[str]:
         return stack.missing(packages)
 
+    def resume_flags(self, plan: RunPlan) -> tuple[str, ...]:
+        from gpuready.plan.folder import RunFolder
+        from gpuready.trainers.recipe.identity import changes, hash_data, identity_of
+
+        folder = RunFolder(plan.output_dir.value)
+        if not folder.unfinished_step():
+            return ()
+        identity = identity_of(self, plan, hash_data(self.project))
+        return () if changes(folder.read("run"), identity) else ("--resume",)
+
     def resume_command(self) -> Command:
         return self.project.command("train", "--resume")
 
