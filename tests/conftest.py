@@ -16,6 +16,7 @@ from standins import project as small
 from standins.hub import Hub
 from standins.index import Index
 from standins.machine import Machine, compile_driver
+from standins.prices import Catalog
 from standins.warm_workers import WarmWorkers
 from standins.wheels import Environment, on_python_3_11
 
@@ -30,6 +31,7 @@ LONGEST_FIRST = (
 os.environ["OMP_NUM_THREADS"] = "1"
 # A shell's background job ignores SIGINT, which the tests of Ctrl-C send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+os.environ["GPUREADY_PRICES"] = "none"  # no test may ask the real catalog
 
 
 def pytest_configure(config):
@@ -201,5 +203,18 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def catalog(tmp_path, monkeypatch):
+    """It stands in for SkyPilot's, with an empty cache."""
+    server = Catalog()
+    monkeypatch.setattr("gpuready.catalog.prices.CATALOG", server.url)
+    monkeypatch.setattr("gpuready.base.system.cache_folder", lambda: tmp_path / "user's cache")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name in ("GPUREADY_PRICES", "HF_HUB_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
     yield server
     server.close()

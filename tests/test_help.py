@@ -63,7 +63,12 @@ def test_a_config_in_the_folder_is_offered_and_not_used(gpuready, tmp_path, name
 @pytest.mark.parametrize("name", sorted({*COMMANDS} - {"watch", "diagnose"}))
 def test_words_after_two_dashes_are_refused_where_they_have_no_use(gpuready, tmp_path, name):
     result = gpuready(
-        name, *(["torch"] if name in ("explain", "telemetry") else []), "--json", "--", "a", "b c"
+        name,
+        *(["torch"] if name in ("explain", "telemetry", "fit") else []),
+        "--json",
+        "--",
+        "a",
+        "b c",
     )
     assert result.json["error"] == f"{name} does not take words after --: a 'b c'"
     assert list(tmp_path.iterdir()) == []

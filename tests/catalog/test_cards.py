@@ -1,7 +1,7 @@
 import pytest
 
 from gpuready.base.errors import UserError
-from gpuready.catalog.cards import find_card
+from gpuready.catalog.cards import CARDS, find_card
 
 
 @pytest.mark.parametrize(
@@ -33,10 +33,29 @@ def test_a_variant_is_not_taken_for_its_larger_namesake(name):
         ("3060ti", "RTX 3060 Ti 8GB"),
         ("RTX 4070 Ti SUPER", "RTX 4070 Ti Super 16GB"),
         ("L40S", "L40S 48GB"),
+        ("NVIDIA GH200 480GB", "GH200 96GB"),
+        ("GH200 120GB", "GH200 96GB"),
+        ("NVIDIA GH200 144G HBM3e", "GH200 144GB"),
+        ("NVIDIA A100 80GB PCIe", "A100 PCIe 80GB"),
+        ("NVIDIA H100 80GB HBM3", "H100 80GB"),
+        ("H100 PCIe", "H100 PCIe 80GB"),
+        ("RTXA6000", "RTX A6000 48GB"),
+        ("RTXPRO6000WS", "RTX PRO 6000 96GB"),
     ],
 )
 def test_cards_by_the_names_that_people_use(name, card):
     assert find_card(name).name == card
+
+
+def test_a_card_is_found_by_its_own_name():
+    assert [find_card(card.name) for card in CARDS] == list(CARDS)
+
+
+@pytest.mark.parametrize(
+    ("name", "gib"), [("L40", 44.4), ("L4", 22.0), ("T4", 14.6), ("A100 80GB", 79.1)]
+)
+def test_a_card_has_the_memory_that_torch_reports(name, gib):
+    assert find_card(name).total / 2**30 == pytest.approx(gib, abs=0.06)
 
 
 def test_an_unknown_card_gets_a_suggestion():

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuready.checks.driver import diagnose
-from gpuready.machine.driver import Driver
+from gpuready.machine.driver import Driver, read_driver
 from gpuready.machine.gpu import Answer
 from gpuready.machine.host import Host
 from standins.machine import ABSENT, CRASH, HANG
@@ -90,6 +90,13 @@ def test_a_hang_becomes_a_finding(preflight, machine, monkeypatch, source):
     machine.smi("sleep 60")
     machine.gpus(**{"nvml": ABSENT} if source == "nvidia-smi" else {source: HANG})
     assert "no answer in 2 seconds" in preflight().check("driver.unresponsive")["detail"]
+
+
+@pytest.mark.parametrize("nvml", [ABSENT, CRASH])
+def test_the_drivers_reserve_is_not_free(machine, nvml):
+    machine.gpus(nvml=nvml)
+    machine.smi(f'echo "{SMI_ROW}, 8.0, 40448"')
+    assert read_driver().visible[0].free == 40448 << 20
 
 
 @pytest.mark.parametrize("nvml", [ABSENT, CRASH])

@@ -27,7 +27,8 @@ listener.bind(sys.argv[2])
 listener.listen(16)
 os.dup2(2, 1)  # which tells the test that it can connect
 import bitsandbytes, torch.distributed.run, transformers.models.llama.modeling_llama
-for name in ("memory", "run", "merge", "evaluate", "sharding"):
+import gpuready.workers.tracing.trace
+for name in ("run", "merge", "evaluate", "sharding"):
     __import__(f"gpuready.workers.training.{name}")
 transformers.AutoModelForCausalLM, transformers.AutoTokenizer
 gc.freeze()

@@ -24,7 +24,7 @@ def test_a_sound_config_raises_nothing(config, trainer):
             {"sequence_len": ABSENT, "adapter": None},
             {"max_seq_length": 512, "adapter": "full"},
         ),
-        ("axolotl", {"batch_size": 8}, {"batch_size": 2, "gradient_accumulation_steps": 4}),
+        ("axolotl", {"batch_size": 8}, {"batch_size": 2, "gradient_accumulation_steps": 1}),
         ("axolotl", {"adapter": "qlora", "load_in_4bit": True}, {"adapter": "qlora"}),
         ("axolotl", {"load_in_8bit": True, "rl": "ipo"}, {"adapter": "lora", "method": "dpo"}),
         ("axolotl", {"reward_model": True, "max_steps": 7}, {"method": "reward", "steps": 7}),

@@ -1,6 +1,7 @@
 """A base model that bitsandbytes has already saved in 4 bits."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -77,7 +78,15 @@ def test_it_is_judged_and_trained_as_its_original_would_be(
 
 
 @pytest.mark.slow
-def test_layers_kept_whole_leave_memory_unproven(gpuready, quantize, warm_workers):
-    quantize("down_proj")
-    report = gpuready("preflight", "--for-gpu", "T4", "--python", warm_workers, "--json")
-    assert (report.code, report.check("run.memory")["status"]) == (0, "skip"), report.out
+def test_layers_kept_whole_are_counted_in_16_bits(gpuready, quantize, warm_workers):
+    def weights():
+        report = gpuready("preflight", "--for-gpu", "T4", "--python", warm_workers, "--json")
+        assert (report.code, report.check("run.memory")["status"]) == (0, "pass"), report.out
+        return report.json["memory"]["weights"]
+
+    folder = quantize("down_proj")
+    shapes, mixed = read_weights([folder / "model.safetensors"]).shapes, weights()
+    shutil.rmtree(folder)
+    quantize()
+    kept = sum(math.prod(shape) for name, shape in shapes.items() if "down_proj" in name)
+    assert mixed - weights() == pytest.approx(1.5 * kept, rel=0.05)

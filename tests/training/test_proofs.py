@@ -116,7 +116,7 @@ def test_checkpointing_is_off_only_with_room_to_spare_and_no_word_in_the_recipe(
         finding, facts = judge(memory.fits, tuning, for_gpu=card)
         return judged_run(facts, [finding]).plan.gradient_checkpointing.value
 
-    assert (checkpoints(24), checkpoints(1)) == (False, True)
+    assert (checkpoints(24), checkpoints(0.8)) == (False, True)
     tuning.set(training={"gradient_checkpointing": True})
     assert checkpoints(24)
 
@@ -200,5 +200,7 @@ def test_memory_is_predicted_before_there_is_data_or_weights(gpuready, tuning, a
     (tuning.root / absent).unlink()
     flags = ("--config", tuning.recipe, "--python", tuning.python, "--for-gpu", "T4")
     result = gpuready("preflight", "--json", *flags)
-    assert (result.code, len(result.raised), result.check("run.memory")["status"]) == (1, 1, "pass")
+    assert list(result.raised.values()) == ["fail" if absent == "train.jsonl" else "warn"]
+    assert result.check("run.memory")["status"] == "pass"
+    assert (result.json["estimate"] is None) == (absent == "train.jsonl")
     assert result.json["memory"]["weights"] > 0

@@ -41,7 +41,8 @@ MORE = {
 }
 COMPARE = """
 import json, sys, torch, transformers
-from gpuready.workers.training import adapter, memory, model as models, patches
+from gpuready.workers.training import adapter, model as models, patches
+from gpuready.workers.tracing.trace import trace
 step, settings = json.load(sys.stdin)
 job = step["model"] | {"device": "cpu"}
 config = transformers.AutoConfig.for_model(**settings)
@@ -54,8 +55,7 @@ patches.keep_adapter_in_float32(real)
 def size(trained):
     tensors = (*real.parameters(), *real.buffers())
     return sum(t.nbytes for t in tensors if t.requires_grad == trained)
-parts = memory.predict(step, memory._build(step))["parts"]
-print(json.dumps([parts, size(False), size(True)]))
+print(json.dumps([trace(step)["model"], size(False), size(True)]))
 """
 
 
@@ -75,5 +75,54 @@ def test_the_traced_weights_are_the_real_ones(small_project, warm_server, name, 
     if bits == 8:
         step["model"]["quantization"]["bits"] = 8
     parts, frozen, trained = json.loads(warm_server.run(COMPARE, stdin=json.dumps([step, config])))
-    assert frozen <= parts["weights"] <= 1.02 * frozen  # the trace also counts 4-bit scales
-    assert parts["optimizer"] == 2 * trained
+    assert frozen <= parts["frozen"] <= 1.02 * frozen  # the trace also counts 4-bit scales
+    assert parts["trained"] == trained
+
+
+DEEP = TEXT | {"num_hidden_layers": 12, "intermediate_size": 512, "head_dim": 32}
+LLAMA = DEEP | {"model_type": "llama"}
+# The model, and what differs from LoRA on every layer with checkpointing.
+SHORTCUTS = {
+    "lora": (LLAMA, {}),
+    "no checkpointing": (LLAMA, {"gradient_checkpointing": False}),
+    "full, in float32": (LLAMA, {"lora": None, "weights": "float32"}),
+    "the last layers": (
+        LLAMA,
+        {"lora": None, "gradient_checkpointing": False, "trained_names": ["*.[7-9].*", "*.1?.*"]},
+    ),
+    "two kinds of attention": (DEEP | {"model_type": "gemma3_text", "sliding_window": 16}, {}),
+    "dense, then experts": (
+        DEEP | {"model_type": "qwen3_moe", "num_experts": 8, "mlp_only_layers": [0, 1, 2, 3]},
+        {"lora": None, "gradient_checkpointing": False, "weights": "float32"},
+    ),
+    "gpt2": (DEEP | {"model_type": "gpt2"}, {"gradient_checkpointing": False}),
+}
+BOTH_WAYS = """
+import json, sys
+from gpuready.workers.tracing.trace import trace
+step = json.load(sys.stdin)
+print(json.dumps([trace(step | {"every_layer": whole}) for whole in (False, True)]))
+"""
+
+
+@pytest.mark.parametrize("name", SHORTCUTS)
+def test_a_few_layers_stand_for_all(small_project, warm_server, name):
+    config, changes = SHORTCUTS[name]
+    (small_project.model / "config.json").write_text(json.dumps(config))
+    small_project.set(lora={"target_modules": "all-linear"})
+    facts = Facts(Project.find(), Options(device="cpu", for_gpu=find_card("A100")))
+    step = traced_step(facts.plan, facts.trainer.model, 64) | {"is_lean": False}
+    for key, value in changes.items():
+        (step if key in step else step["model"])[key] = value
+    few, whole = json.loads(warm_server.run(BOTH_WAYS, stdin=json.dumps(step)))
+
+    def peak(moments, rows):
+        each = (
+            m["fixed"] + m["gradients"] + rows * (m["activations"] + m["logits"]) for m in moments
+        )
+        return max(each)
+
+    assert few["model"] == whole["model"]
+    for rows in (1, 32):
+        assert peak(few["training"], rows) == pytest.approx(peak(whole["training"], rows), rel=0.02)
+        assert 1 <= peak(few["inference"], rows) / peak(whole["inference"], rows) < 1.15

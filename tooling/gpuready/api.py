@@ -67,6 +67,7 @@ def preflight(
     trainer: str | None = None,
     method: str | None = None,
     price: float | None = None,
+    prices: str | os.PathLike[str] | None = None,
     set: Mapping[str, object] | Sequence[str] = (),
     verbose: bool = False,
     json: bool = False,
@@ -98,6 +99,7 @@ def preflight(
         strict=strict,
         for_gpu=for_gpu,
         price=None if price is None else str(price),
+        prices=os.fspath(prices) if prices else None,
         cluster={name: str(value) for name, value in cluster.items() if value is not None},
         prefer_own_python=True,
     )

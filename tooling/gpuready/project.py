@@ -35,6 +35,7 @@ class Project:
     named_trainer: str | None = None  # by --trainer
     named_method: str | None = None  # by --method
     overrides: tuple[str, ...] = ()  # by --set, each as key=value
+    state_in: Path | None = None  # in place of its own state folder
 
     @classmethod
     def find(
@@ -104,7 +105,7 @@ class Project:
     @property
     def state_folder(self) -> Path:
         """For what can be made again, such as builds and caches. It may not exist yet."""
-        own = self.root / STATE_FOLDER
+        own = self.state_in or self.root / STATE_FOLDER
         if os.access(nearest_existing(own), os.W_OK):
             return own
         return system.cache_folder() / fingerprint(self.root)

@@ -66,6 +66,14 @@ SOUND_CARDS = (
         "RTX PRO 6000", "RTX PRO 6000 Blackwell (Max-Q )?Workstation Edition", 1792, 1147, 503.8
     ),
 )
+# Rated, without tensor cores, which torch leaves unused for float32 unless it is told otherwise.
+FLOAT32_TFLOPS = {
+    "T4": 8.1, "V100 SXM2": 15.7, "V100 PCIe": 14, "A10": 31.2, "A10G": 31.5, "L4": 30.3,
+    "L40": 90.5, "L40S": 91.6, "A40": 37.4, "RTX A5000": 27.8, "RTX A6000": 38.7,
+    "RTX 6000 Ada": 91.1, "A100 PCIe": 19.5, "A100 SXM": 19.5, "H100 PCIe": 51, "H100 NVL": 60,
+    "H100 SXM": 67, "H200 SXM": 67, "H200 NVL": 60, "GH200": 67, "B200": 75, "RTX 3090": 35.6,
+    "RTX 4090": 82.6, "RTX 5090": 104.8, "RTX PRO 6000": 125,
+}  # fmt: skip
 
 
 def sound_card(gpu: Gpu) -> SoundCard | None:

@@ -24,7 +24,9 @@ INPUTS = {
     **dict.fromkeys(("project", "options", "on_gpu", "host", "gpus", "hardware")),
     "driver": None,  # a check that takes it does not apply to a run on the CPU
     **dict.fromkeys(("target_or_error", "any_python", "trainer", "reading", "commands")),
-    **dict.fromkeys(("interpreter", "environment", "kernels", "proofs"), "python.version"),
+    **dict.fromkeys(
+        ("interpreter", "environment", "kernels", "proofs", "sizing"), "python.version"
+    ),
     "torch": "torch.installed",
     **dict.fromkeys(("plan", "recipe"), "config.recipe"),
     "model": "model.files",

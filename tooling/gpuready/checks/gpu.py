@@ -134,7 +134,7 @@ def _occupied(gpu: Gpu) -> Finding | None:
         return failed("gpu.busy", f"{gpu.label} is in exclusive mode, held by {holders}", stop)
     if not gpu.total or not gpu.used or gpu.used < _BUSY_SHARE * gpu.total:
         return None
-    left = gpu.total - gpu.used
+    left = gpu.free or 0
     detail = (
         f"{gpu.label} has {size(left)} of {size(gpu.total)} free; the rest is held by {holders}"
     )

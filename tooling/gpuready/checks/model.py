@@ -43,6 +43,10 @@ def files(plan: RunPlan, trainer: Trainer, commands: Commands) -> Finding:
     count = f"{model.weights.parameters / 1e6:,.0f}M parameters"
     if model.weights.shapes and not model.weights.pickled:
         return passed(f"{model.name}: {count}{download}", gist=f"{count}{download}")
+    if not model.weights.file_sizes and not model.commit:  # which --for-gpu allows
+        detail = f"{model.name} has no weights, so it is judged from its config.json"
+        fix = "put the weights in that folder on the machine that trains"
+        return warned("model.damaged", detail, fix, plan.base_model.where)
     if not model.weights.file_sizes:
         return failed(
             "model.unavailable", f"{model.name} has no PyTorch weights", "name another model"

@@ -22,6 +22,8 @@ MACHINE_FAMILIES = ("python", "gpu", "driver", "torch")
 def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Report:
     if facts.options.for_gpu and facts.project.recipe_path is None:
         facts.plan  # noqa: B018  # raises, and offers the config that was probably meant
+    if facts.options.prices:
+        facts.prices  # noqa: B018  # raises, before any slow check, if they cannot be read
     findings = gather(facts, [*own_checks, *named_checks(facts)])
     if facts.options.cluster and facts.trainer.joins_nodes:
         from gpuready.checks.nodes import check_nodes
@@ -30,24 +32,30 @@ def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Repo
         findings += [
             replace(finding, ignored=finding.code in _ignored(facts)) for finding in across
         ]
-    notes, details = _notes(facts, findings) if facts.project.recipe_path else ([], [])
-    return conclude("preflight", facts, findings, notes, details, _ignored(facts))
+    notes, details, extra = _notes(facts, findings) if facts.project.recipe_path else ([], [], {})
+    report = conclude("preflight", facts, findings, notes, details, _ignored(facts))
+    return replace(report, extra={**report.extra, **extra})
 
 
-def _notes(facts: Facts, findings: Sequence[Finding]) -> tuple[list[str], list[str]]:
-    """Those to show, which help with a problem that was found, and those for `--verbose`."""
-    from gpuready.checks import data, duration, memory
+def _notes(
+    facts: Facts, findings: Sequence[Finding]
+) -> tuple[list[str], list[str], dict[str, object]]:
+    """Those to show, which help with a problem that was found, and those for `--verbose`.
+
+    Last comes what they add to the JSON.
+    """
+    from gpuready.checks import cards, data, memory
 
     notes: list[str] = []
     details: list[str] = []
     lengths = {finding.status for finding in findings if finding.id == data.length.id}
     if lengths & {"pass", "warn", "fail"}:
         (details if lengths == {"pass"} else notes).append(data.length_histogram(facts.data))
-    if cards := duration.cards_that_fit(facts, findings):
+    if others := cards.that_fit(facts, findings):
         fits = any(f.id == memory.fits.id and f.status == "pass" for f in findings)
-        notes += [cards.line] if fits else [cards.table]
-        details += [cards.table] if fits else []
-    return notes, details
+        notes += [others.line] if fits else [others.table]
+        details += [others.table] if fits else []
+    return notes, details, others.fields if others else {}
 
 
 def first_fault(facts: Facts) -> Finding | None:

@@ -32,7 +32,8 @@ def match(plan: RunPlan, model: ModelFiles) -> Iterable[Finding]:
     if lora is None:
         return [not_applicable("the run has no LoRA adapter")]
     if not shapes:
-        return [skipped("pickled weights do not show their layers")]
+        hidden = "pickled" if model.weights.file_sizes else "absent"
+        return [skipped(f"{hidden} weights do not show their layers")]
     if "quantization_config" in model.config:
         shapes = {re.sub(r"\.(qweight|weight_packed)$", ".weight", n): s for n, s in shapes.items()}
     if not (wanted := lora.targets.value):

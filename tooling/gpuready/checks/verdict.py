@@ -188,6 +188,7 @@ def _next(
     steps += ("--resume",) if options.resume else ()
     judging: tuple[str, ...] = ("--strict",) if options.strict else ()
     judging += () if options.price is None else ("--price", str(options.price))
+    judging += ("--prices", options.prices) if options.prices else ()
     if cause:
         again = facts.commands.ours("train" if steps else title, *flags, *steps, *judging)
         return f"apply the fix for {cause.code or cause.id}, then run {again}"

@@ -16,6 +16,8 @@ from gpuready.project import Project
 from gpuready.trainers import open_trainer
 from gpuready.trainers.trainer import Trainer
 
+_ROOM_FOR_WEIGHTS = 0.92  # a batch needs the rest at least
+
 
 def remedy(
     diagnosis: Diagnosis, logs: Sequence[Log], config: Project | None
@@ -39,13 +41,16 @@ def _edit(
     diagnosis: Diagnosis, trainer: Trainer, plan: RunPlan
 ) -> tuple[str, tuple[Place, ...]] | None:
     from gpuready.plan.edits import edit_for
-    from gpuready.plan.memory import least_on_each_gpu, tensor_budget
+    from gpuready.plan.memory import least_on_each_gpu
+    from gpuready.plan.peak import CONTEXT
 
     if diagnosis.code == "run.interrupted" and (resume := trainer.resume_command()):
         return resume, ()
     if diagnosis.code != "run.out-of-memory":
         return edit_for(diagnosis.code, plan)
-    budget = tensor_budget(diagnosis.memory.total) if diagnosis.memory else float("inf")
+    budget = (
+        _ROOM_FOR_WEIGHTS * (diagnosis.memory.total - CONTEXT) if diagnosis.memory else float("inf")
+    )
     try:
         shapes = trainer.model.weights.shapes
     except UserError:  # it is not on this machine

@@ -29,6 +29,7 @@ from gpuready.trainers.trainer import Reading, Trainer
 
 # The rest is imported on first use, which is after the driver has been asked.
 if TYPE_CHECKING:
+    from gpuready.catalog.prices import Prices
     from gpuready.data.scan import DataScan
     from gpuready.facts.rehearsal import Rehearsal
     from gpuready.machine.environment import Environment
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
     from gpuready.observe.run import Observation
+    from gpuready.plan.sizing import Sizing
     from gpuready.recipe.schema import Recipe
 
 
@@ -155,7 +157,9 @@ class Facts:
     @cached_property
     def trainer(self) -> Trainer:
         offline = self.options.quick
-        return open_trainer(self.project, offline=offline, environment=self._environment_if_any)
+        trainer = open_trainer(self.project, offline=offline, environment=self._environment_if_any)
+        trainer.needs_weights = self.options.for_gpu is None
+        return trainer
 
     @cached_property
     def reading(self) -> Reading:
@@ -194,6 +198,20 @@ class Facts:
     @property
     def data(self) -> DataScan:
         return self.trainer.scan(self.plan)
+
+    @cached_property
+    def prices(self) -> Prices:
+        """They are fetched only if --prices asks. Otherwise they are any that `fit` has cached."""
+        from gpuready.catalog.prices import read_prices
+
+        source = self.options.prices
+        return read_prices(source, may_fetch=bool(source) and not self.options.quick)
+
+    @cached_property
+    def sizing(self) -> Sizing:
+        from gpuready.plan.sizing import Sizing
+
+        return Sizing(lambda: self.proofs, lambda: self.model)
 
     @cached_property
     def rehearsal(self) -> Rehearsal:

@@ -23,6 +23,7 @@ class Options:
     max_steps: int | None = None
     resume: bool = False
     price: float | None = None  # dollars an hour, for all that the run uses
+    prices: str | None = None  # a file or URL in the form of SkyPilot's catalog
     estimates_time: bool = True
     every_gpu: bool = False  # judge them all, and not only those that the run will use
 

@@ -71,7 +71,7 @@ def _combine(offered: Gpu, managed: Gpu | None) -> Gpu:
     if managed is None:
         return offered
     if managed.mig:  # NVML describes the whole card, and CUDA our slice of it
-        managed = replace(managed, name=offered.name, total=None, used=None, pids=())
+        managed = replace(managed, name=offered.name, total=None, used=None, reserved=0, pids=())
     return replace(
         managed,
         capability=offered.capability,

@@ -59,6 +59,7 @@ class Gpu:
     default_power_limit: float | None = None
     slot_lanes: int | None = None  # the most that the card and its slot allow
     slot_generation: int | None = None
+    reserved: int = 0  # bytes that the driver keeps, which are neither used nor free
 
     @property
     def memory_fault(self) -> str | None:
@@ -79,7 +80,7 @@ class Gpu:
 
     @property
     def free(self) -> int | None:
-        return None if self.total is None else self.total - (self.used or 0)
+        return None if self.total is None else self.total - (self.used or 0) - self.reserved
 
     @property
     def label(self) -> str:

@@ -31,7 +31,7 @@ def ask(timeout: float) -> Answer:
     if program is None:
         return Answer(_SOURCE, "absent")
     try:
-        done = _query(program, (*_FIELDS, "compute_cap"), timeout)
+        done = _query(program, (*_FIELDS, "compute_cap", "memory.free"), timeout)
         if done.returncode == _BAD_ARGUMENT:
             done = _query(program, _FIELDS, timeout)
     except UserError:
@@ -59,6 +59,8 @@ def _interpret(done: process.Finished) -> Answer:
 
 
 def _gpu(row: list[str]) -> Gpu:
-    total, used = (int(cell) << 20 if cell.isdecimal() else None for cell in row[4:6])
-    has_capability = len(row) > len(_FIELDS) and re.fullmatch(r"\d+\.\d+", row[-1])
-    return Gpu(int(row[0]), row[1], row[2], pair(row[-1]) if has_capability else None, total, used)
+    capability, free_cell = (*row[len(_FIELDS) :], "", "")[:2]
+    total, used, free = (int(c) << 20 if c.isdecimal() else None for c in (*row[4:6], free_cell))
+    reserved = 0 if total is None or used is None or free is None else max(total - used - free, 0)
+    known = pair(capability) if re.fullmatch(r"\d+\.\d+", capability) else None
+    return Gpu(int(row[0]), row[1], row[2], known, total, used, reserved=reserved)

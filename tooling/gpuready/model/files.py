@@ -62,12 +62,17 @@ class ModelFiles:
 
 
 def open_model(
-    project: Project, name: str, *, revision: str | None = None, offline: bool = False
+    project: Project,
+    name: str,
+    *,
+    revision: str | None = None,
+    offline: bool = False,
+    needs_weights: bool = True,
 ) -> ModelFiles:
     """All of a model but its weights. What is cached is used without asking the network."""
     folder = project.resolve(name)
     if folder.is_dir():
-        return _open_folder(name, folder)
+        return _open_folder(name, folder, needs_weights)
     if folder.exists() or not _HUB_NAME.fullmatch(name):
         raise Unavailable(
             f"{name} is neither a folder in {project.root} nor a Hub name",
@@ -85,15 +90,15 @@ def open_model(
     return ModelFiles(name, snapshot, weights, snapshot.name)
 
 
-def _open_folder(name: str, folder: Path) -> ModelFiles:
+def _open_folder(name: str, folder: Path, needs_weights: bool) -> ModelFiles:
     files = weight_files(folder) or pickled_files(folder)
     described = (folder / "config.json").exists()
     if not (files and described) and (folder / hub.ADAPTER_CONFIG).exists():
         raise IsAdapter(name, read_json(folder / hub.ADAPTER_CONFIG))
     if not described:
         raise Damaged(f"{short_path(folder)} has no config.json", "name the folder that holds it")
-    if not files:
-        shards = any(folder.glob("pytorch_model-*.bin"))
+    shards = any(folder.glob("pytorch_model-*.bin"))
+    if not files and (needs_weights or shards or any(folder.glob("*.safetensors"))):
         lacking = PICKLED_INDEX if shards else "model.safetensors, and no index of its shards"
         raise Damaged(f"{short_path(folder)} has no {lacking}")
     return ModelFiles(name, folder, read_weights(files))

@@ -11,8 +11,8 @@ from gpuready.findings.codes import CODES
 from gpuready.findings.logs import cause_in
 from gpuready.findings.signatures import UNKNOWN, recognise
 from gpuready.findings.signatures.frames import last_own
-from gpuready.plan.memory import smaller_runs
 from gpuready.plan.run_plan import RunPlan
+from gpuready.plan.smaller import smaller_runs
 from gpuready.workers.protocol import Error
 
 
@@ -38,7 +38,7 @@ def edit_for(
             lower = f"lower {rate.key} from {rate.value:g}"
             return Edit(f"{instead_of_fp16(plan)}, or {lower}" if in_fp16 else lower, rate.where)
         case "run.out-of-memory":
-            runs = smaller_runs(plan, length.value or 0, (length.value or 0) // 2)
+            runs = smaller_runs(plan)
             if smaller := next((run for run in runs if may_fit(run.plan)), None):
                 return Edit(f"set {smaller.edits}", plan.batch_size.where)
             fix = f"use more memory, or a smaller model in {plan.base_model.key}"

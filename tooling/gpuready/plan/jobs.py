@@ -9,7 +9,8 @@ from gpuready.model.files import ModelFiles
 from gpuready.plan import run_plan as plans
 from gpuready.plan.precision import loaded_dtype, saved_bits
 from gpuready.plan.run_plan import RunPlan
-from gpuready.workers.messages.training import Lora, ModelJob, Quantization, Step
+from gpuready.workers.messages.memory import Step
+from gpuready.workers.messages.training import Dtype, Lora, ModelJob, Quantization
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
@@ -66,26 +67,39 @@ def has_experts(model: ModelFiles) -> bool:
     return any(model.config.get(key) for key in _EXPERT_COUNTS)
 
 
-def traced_step(plan: RunPlan, model: ModelFiles, length: int) -> Step:
+def tuned_job(plan: RunPlan, model: ModelFiles) -> ModelJob:
+    """On the plan's own device, with what its trainer decides once it has seen the model."""
     job = model_job(plan, model, "cuda" if plan.gpus else "cpu")
-    weights = loaded_dtype(plan, model.config)
-    if plan.lora is None and plan.trains_in_float32 and not plan.sharding:
-        weights = "float32"
+    if model.config.get("model_type") in plan.eager_families:
+        job["attention"] = "eager"
     if job["lora"] and plan.lora and not plan.lora.drops_out_experts and has_experts(model):
         job["lora"]["dropout"] = 0
     if not job["quantization"] and (bits := saved_bits(model.config)):
-        compute = job["precision"]
         job["quantization"] = Quantization(
-            bits=bits, quant_type="nf4", double_quant=True, compute_dtype=compute
+            bits=bits, quant_type="nf4", double_quant=True, compute_dtype=job["precision"]
         )
+    return job
+
+
+def traced_step(plan: RunPlan, model: ModelFiles, length: int) -> Step:
+    job, weights = tuned_job(plan, model), loaded_dtype(plan, model.config)
+    job["precision"] = _as_traced(job["precision"] if plan.autocasts else "float32")
+    if quantization := job["quantization"]:
+        quantization["compute_dtype"] = _as_traced(quantization["compute_dtype"])
+    trains_in_float32 = plan.trains_in_float32 and not plan.sharding  # which has master weights
     return {
         "model": job,
-        "batch_size": plan.batch_size.value * plan.sequences_a_row,
         "length": length,
-        "accumulates": plan.gradient_accumulation_steps.value > 1 or plan.sharding is not None,
-        "optimizer": plan.optimizer.value,
-        "weights": weights,
+        "weights": _as_traced(weights),
+        "trains_in_float32": trains_in_float32 or plan.is_lean,
+        "trained_names": None if plan.trained_names is None else list(plan.trained_names),
+        "upcasts": plan.upcasts if quantization or plan.upcasts != "experts" else None,
+        "quantizes_experts": plan.quantizes_experts,
         "is_lean": plan.is_lean,
-        "holds_logits": plan.is_lean or not (plan.chunked_loss or plan.method == "reward"),
-        "reference_pass": plan.has_reference,
+        "every_layer": False,
     }
+
+
+def _as_traced(dtype: Dtype) -> Dtype:
+    """bf16 has the size of fp16, and a CPU has every operation in it."""
+    return "bfloat16" if dtype == "float16" else dtype

@@ -1,50 +1,22 @@
-"""Will a step fit in memory, and if not, with what change would it?"""
+"""What a run needs of memory and disk at the least, from the shapes of its weights alone."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
-from gpuready.base.console import size
 from gpuready.model.layers import (
-    ALL_LINEAR,
     Shapes,
     adaptable,
     adapter_parameters,
     is_quantized_on_loading,
     targeted,
 )
-from gpuready.plan.run_plan import Lora, RunPlan, Setting
+from gpuready.plan.run_plan import RunPlan
+from gpuready.workers.messages.memory import is_trained
 
-# Estimates, not measurements: a CUDA context with cuBLAS's workspaces, or Python with torch
-# loaded, and then what the allocator holds but cannot use.
-_FIXED_OVERHEAD = 3 * 2**28
-_FRAGMENTATION = 0.08
 _SHRINKS_WEIGHTS = "offload|use_kt|quant|gptq|device_map|memory|plugins|init_kwargs"
-
-
-@dataclass(frozen=True)
-class Estimate:
-    tensors: dict[str, int]
-
-    @property
-    def parts(self) -> dict[str, int]:
-        overhead = _FIXED_OVERHEAD + int(_FRAGMENTATION * sum(self.tensors.values()))
-        return {**self.tensors, "overhead": overhead}
-
-    @property
-    def total(self) -> int:
-        return sum(self.parts.values())
-
-    def describe(self) -> str:
-        return ", ".join(f"{name} {size(amount)}" for name, amount in self.parts.items() if amount)
-
-
-def tensor_budget(memory: float) -> float:
-    return (memory - _FIXED_OVERHEAD) / (1 + _FRAGMENTATION)
 
 
 def least_for_weights(plan: RunPlan, shapes: Shapes) -> int:
@@ -63,8 +35,9 @@ def least_for_weights(plan: RunPlan, shapes: Shapes) -> int:
 def trained_parameters(plan: RunPlan, shapes: Shapes) -> int:
     """The least, where the plan does not say which they are."""
     if plan.lora is None:
-        is_whole = plan.adapter == "full" and not plan.unmodelled
-        return sum(map(math.prod, shapes.values())) if is_whole else 0
+        if plan.unmodelled or (plan.other_adapter and plan.trained_names is None):
+            return 0
+        return sum(math.prod(s) for n, s in shapes.items() if is_trained(n, plan.trained_names))
     lora, layers = plan.lora, adaptable(shapes)
     saved = targeted(lora.modules_to_save.value, shapes) if lora.modules_to_save else {}
     whole = sum(math.prod(layers[name]) for names in saved.values() for name in names)
@@ -82,6 +55,8 @@ def least_on_each_gpu(plan: RunPlan, shapes: Shapes) -> int:
     if sharding and sharding.library.value == "deepspeed":
         plan = replace(plan, weights_dtype=None)
     weights = least_for_weights(plan, shapes)
+    if plan.splits_layers:
+        return (weights + gradients) // max(len(plan.gpus), 1)
     return (weights // plan.hardware.world_size if stage == 3 else weights) + gradients
 
 
@@ -109,55 +84,3 @@ def bytes_written(plan: RunPlan, shapes: Shapes, written: int, present: int = 0)
     return trained_parameters(plan, shapes) * (
         kept * checkpoint + (checkpoint if written > kept else weight)
     )
-
-
-# What `Edits.lora` asks for.
-_USUAL_LORA = Lora(
-    rank=Setting(16, ""),
-    alpha=Setting(32.0, ""),
-    dropout=Setting(0.05, ""),
-    targets=Setting(ALL_LINEAR, ""),
-)
-
-
-class SmallerRun(NamedTuple):
-    plan: RunPlan
-    edits: str  # the lines to set for it
-    length: int | None = None  # if its rows are cut shorter
-
-
-def smaller_runs(plan: RunPlan, length: int = 0, shortest: int = 1) -> Iterator[SmallerRun]:
-    """Ever smaller runs. Those that leave the result as it was come first, and cut rows last."""
-    edits: dict[str, str] = {}
-
-    def run(shorter: int | None = None) -> SmallerRun:
-        lines = (line for edit in edits.values() for line in edit.split(" and "))
-        last_of_each_key = {line.partition(":")[0]: line for line in lines}
-        return SmallerRun(plan, " and ".join(last_of_each_key.values()), shorter)
-
-    if plan.edits.half_weights and plan.weights_dtype == "float32" and plan.hardware.has_bf16:
-        quantization = replace(plan.quantization, compute_dtype=plan.precision)
-        plan = replace(plan, weights_dtype="bfloat16", quantization=quantization)
-        edits["weights"] = plan.edits.half_weights or ""
-        yield run()
-    if not plan.gradient_checkpointing.value:
-        plan = replace(plan, gradient_checkpointing=plan.gradient_checkpointing.to(True))
-        edits["checkpointing"] = plan.edits.checkpointing
-        yield run()
-    rows = plan.batch_size.value * plan.gradient_accumulation_steps.value
-    while (batch := plan.batch_size.value) > 1:
-        plan = plan.with_batch(max(n for n in range(1, batch // 2 + 1) if rows % n == 0))
-        for setting in (plan.batch_size, plan.gradient_accumulation_steps):
-            edits[setting.key] = f"{setting.key}: {setting.value}"
-        yield run()
-    if plan.lora is None and plan.edits.lora:
-        edits["lora"], plan = plan.edits.lora, replace(plan, lora=_USUAL_LORA)
-        yield run()
-    if plan.lora and plan.quantization.bits.value != 4:
-        quantization = replace(plan.quantization, bits=plan.quantization.bits.to(4))
-        plan, edits["4-bit"] = replace(plan, quantization=quantization), plan.edits.four_bit
-        yield run()
-    while length > shortest:
-        length = 1 << (length - 1).bit_length() - 1  # the power of two below it
-        edits["length"] = f"{plan.max_seq_length.key}: {length}"
-        yield run(length)

@@ -139,6 +139,9 @@ class Sharding:
     stage: int  # ZeRO's: 1 shards the optimizer's state, 2 the gradients too, 3 the weights too
     offloads_optimizer: bool = False
     offloads_weights: bool = False
+    is_flat: bool = False  # FSDP1, which joins the weights of a layer into one tensor
+    loads_whole: bool = False  # each GPU quantizes the whole model before it keeps its part
+    bucket: int | None = None  # DeepSpeed's reduce_bucket_size; None is "auto", the width squared
     saves_parts: Remedy | None = None  # each rank saves its own, unless this is done
     gathers_at_end: Literal["never", "from a checkpoint", "always"] = "never"  # even so
     reads_own_save: bool = False  # after each save, the trainer opens the whole weights
@@ -173,6 +176,8 @@ class Edits:
     half_weights: str | None = None
     sharding: str | None = None
     fused_loss: str | None = None  # a loss that never holds the logits whole
+    small_optimizer: str | None = None  # Adam in 8 bits
+    quantized_experts: str | None = None
     assignment: str = "{key}: {value}"  # in a script, "{key}={value}"
 
     def assign(self, setting: Setting[object], value: object) -> str:
@@ -206,11 +211,18 @@ class RunPlan:
     other_adapter: Setting[str] | None = None  # such as OFT, or some layers only
     weights_dtype: Dtype | Literal["auto"] | None = None  # as loaded; None is the precision
     trains_in_float32: bool = False  # of the model's own weights; an adapter's always are
-    # Patterns, as for fnmatch, of the parameters that train without an adapter. None is all.
+    autocasts: bool = True  # half precision is mixed, and not the weights' own dtype alone
+    # The parameters that train without an adapter, as patterns for fnmatch or as regular
+    # expressions that begin with ^. None is all.
     trained_names: tuple[str, ...] | None = None
     # After peft's prepare_model_for_kbit_training, "all" unquantized weights are float32.
     upcasts: Literal["all", "norms", "experts"] | None = None
     chunked_loss: bool = False  # the loss is fused, so the logits are never held whole
+    fused_families: tuple[str, ...] | None = None  # the only model types for which it is
+    eager_families: tuple[str, ...] = ()  # model types that get eager attention regardless
+    quantizes_experts: bool = False  # bitsandbytes itself passes over fused ones
+    expands_segments: bool = False  # torch's allocator does, and so hardly fragments
+    is_reentrant: bool = False  # checkpointing's use_reentrant
     offloads_activations: bool = False  # what checkpointing keeps of each layer waits in RAM
     uses_unsloth: bool = False  # its kernels, its fused loss and its way of checkpointing
     splits_layers: bool = False  # one process spreads them over the GPUs, as device_map does
@@ -266,6 +278,7 @@ class RunPlan:
         """Optimizer steps for this many training rows, as transformers' Trainer counts them."""
         if self.schedule.max_steps.value:
             return self.schedule.max_steps.value
+        rows *= self.generation.completions.value if self.generation else 1
         rounded = math.floor if self.drops_last_batch else math.ceil
         batches = rounded(rows / (self.batch_size.value * self.hardware.world_size))
         each_epoch = math.ceil(batches / self.gradient_accumulation_steps.value)

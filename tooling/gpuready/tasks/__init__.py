@@ -14,6 +14,7 @@ from gpuready.tasks import (
     engine,
     environment,
     evaluate,
+    fit,
     gpu_check,
     logs,
     scaffold,
@@ -27,7 +28,7 @@ def collection(module: Mapping[str, object] | None = None) -> Collection:
     declared = module.get("ns", module.get("namespace"))
     own = [value for value in module.values() if isinstance(value, Task)]
     tasks = declared if isinstance(declared, Collection) else Collection(*own)
-    before_training = (scaffold, chain, environment, data, diagnose, gpu_check)
+    before_training = (fit, scaffold, chain, environment, data, diagnose, gpu_check)
     for group in (*before_training, tuning, evaluate, logs, engine):
         for task in group.TASKS:
             if tasks.transform(task.name) not in {*tasks.tasks, *tasks.collections}:

@@ -15,6 +15,7 @@ from gpuready.tasks.common import ANY_CONFIG, choice, comma_list, task
 if TYPE_CHECKING:
     from gpuready.facts import Options
 
+PRICES = "A price list in the form of SkyPilot's catalog, skypilot for that one, or none."
 _DEVICE = "What the run will use (default: cuda)."
 
 
@@ -27,6 +28,7 @@ _DEVICE = "What the run will use (default: cuda)."
     strict="Let warnings block too.",
     for_gpu="Judge the recipe for a card that is not here, such as '4x RTX 4090'.",
     price="Dollars an hour for all that the run uses, such as 0.69, to estimate its cost.",
+    prices=PRICES,
     **torchrun.HELP,
 )
 def preflight(
@@ -42,6 +44,7 @@ def preflight(
     markdown: bool = False,
     junit: str | None = None,
     price: str | None = None,
+    prices: str | None = None,
     verbose: bool = False,
     **cluster: str | None,
 ) -> int:
@@ -60,6 +63,7 @@ def preflight(
         strict=strict,
         for_gpu=for_gpu,
         price=price,
+        prices=prices,
         cluster=cluster,
     )
     facts = Facts(project, options)
@@ -81,6 +85,7 @@ def read_options(
     for_gpu: str | None,
     price: str | None,
     cluster: Mapping[str, str | None],
+    prices: str | None = None,
     prefer_own_python: bool = False,
 ) -> Options:
     """The preflight's flags, read in one way for the task and for `gpuready.preflight`."""
@@ -100,6 +105,7 @@ def read_options(
         ignore=comma_list(ignore),
         strict=strict,
         price=None if price is None else _dollars(price),
+        prices=prices,
         prefer_own_python=prefer_own_python,
     )
 

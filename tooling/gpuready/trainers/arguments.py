@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from gpuready.findings import Finding
 from gpuready.plan.checkpoints import checkpoints_in
-from gpuready.plan.run_plan import Resuming, RunPlan, Saving, Schedule, Setting, Sharding
+from gpuready.plan.run_plan import (
+    Evaluation,
+    Resuming,
+    RunPlan,
+    Saving,
+    Schedule,
+    Setting,
+    Sharding,
+)
 from gpuready.trainers import side_files
 from gpuready.trainers.config_file import Amount, ConfigFile, Count
 from gpuready.workers.messages.training import Dtype
@@ -96,9 +104,19 @@ def fsdp_options(file: ConfigFile) -> dict[str, Any]:
     return side_files.fsdp_options(side_files.read_mapping(file, "fsdp_config"))
 
 
-def sharding(file: ConfigFile) -> Sharding | None:
+def evaluation(file: ConfigFile, *, chunked_loss: bool) -> Evaluation | None:
+    strategy = file[file.first("eval_strategy", "evaluation_strategy")]
+    if strategy in (None, False, "no") and not (file["do_eval"] or file["eval_on_start"]):
+        return None
+    batch = file.get("per_device_eval_batch_size", Count, 8)
+    return Evaluation(batch_size=batch, chunked_loss=chunked_loss)
+
+
+def sharding(file: ConfigFile, fsdp_version: int) -> Sharding | None:
+    """That version is the default of the transformers that the trainer takes."""
     if file["fsdp"]:
-        return side_files.fsdp(file.setting("fsdp", None), fsdp_options(file), file["fsdp"])
+        options = {"version": fsdp_version} | fsdp_options(file)
+        return side_files.fsdp(file.setting("fsdp", None), options, file["fsdp"])
     return side_files.deepspeed(file, "deepspeed")
 
 

@@ -227,7 +227,13 @@ class ConfigTrainer(Trainer):
         name = self.file.get(self.model_key, str, "").value
         written = self.file[self.file.first(*self.revision_keys)]
         revision = None if written in (None, "main") else str(written)
-        return open_model(self.project, name, offline=self.offline, revision=revision)
+        return open_model(
+            self.project,
+            name,
+            offline=self.offline,
+            revision=revision,
+            needs_weights=self.needs_weights,
+        )
 
     @property
     def tokenizer_name(self) -> str | None:

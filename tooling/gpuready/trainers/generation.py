@@ -1,4 +1,4 @@
-"""GRPO's batches, which must hold whole groups of completions."""
+"""GRPO's generation, whose batches must hold whole groups of completions."""
 
 from __future__ import annotations
 
@@ -6,8 +6,26 @@ import math
 from collections.abc import Iterator
 
 from gpuready.findings import Finding
-from gpuready.plan.run_plan import RunPlan
-from gpuready.trainers.config_file import ConfigFile, Count
+from gpuready.plan.run_plan import Generation, RunPlan
+from gpuready.trainers.config_file import Amount, ConfigFile, Count
+
+
+def read(file: ConfigFile, section: str, batch: int, processes: int, mode: str) -> Generation:
+    """`mode` is the trainer's default for vLLM."""
+    whole = file.get(f"{section}generation_batch_size", Count, 0).value // processes
+    batches = file.get(f"{section}steps_per_generation", Count, 0).value
+    is_server = file.get(f"{section}vllm_mode", str, mode).value == "server"
+    uses_vllm = file.flag(f"{section}use_vllm").value
+    return Generation(
+        completions=file.get(f"{section}num_generations", Count, 8),
+        max_new_tokens=file.get(f"{section}max_completion_length", Count, 512),
+        rows=whole or batches * batch or None,
+        vllm=("server" if is_server else "colocate") if uses_vllm else None,
+        vllm_share=file.get(
+            "vllm.gpu_memory_utilization" if section else "vllm_gpu_memory_utilization", Amount, 0.3
+        ),
+        vllm_sleeps=file.flag(f"{section}vllm_enable_sleep_mode").value,
+    )
 
 
 def group_faults(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -19,6 +20,7 @@ from gpuready.trainers.config_file import ConfigFile, Count
 
 # By name in FSDP1, by number in old accelerate files, and as FSDP2's reshard_after_forward.
 _FSDP_STAGES = {"shard_grad_op": 2, "2": 2, "false": 2, "no_shard": 0, "3": 0}
+_DEFAULT_BUCKET = 500_000_000
 _GATHERS = (
     "stage3_gather_16bit_weights_on_model_save", "gather_16bit_weights_on_model_save",
     "stage3_gather_fp16_weights_on_model_save",
@@ -64,6 +66,8 @@ def deepspeed(file: ConfigFile, key: str) -> Sharding | None:
         return None
     zero = read_mapping(file, key).get("zero_optimization")
     stage = _at(zero, "stage")
+    bucket = _at(zero, "reduce_bucket_size") or _DEFAULT_BUCKET
+    bucket = int(bucket) if isinstance(bucket, float) and math.isfinite(bucket) else bucket
     gathers = stage != 3 or any(_at(zero, name) is True for name in _GATHERS)  # "auto" is false
     gather = f'set "{_GATHERS[0]}": true in the DeepSpeed config\'s zero_optimization'
     return Sharding(
@@ -71,6 +75,7 @@ def deepspeed(file: ConfigFile, key: str) -> Sharding | None:
         stage=stage if stage in (1, 2, 3) else 0,
         offloads_optimizer=_offloads(_at(zero, "offload_optimizer", "device")),
         offloads_weights=stage == 3 and _offloads(_at(zero, "offload_param", "device")),
+        bucket=bucket if type(bucket) is int else None,
         saves_parts=None if gathers else Remedy(gather, file.place(key)),
     )
 
@@ -118,6 +123,8 @@ def fsdp(setting: Setting[object], options: Mapping[str, Any], words: Any = ()) 
         stage=min(_FSDP_STAGES.get(str(name).lower(), 3) for name in strategies),
         offloads_optimizer=offloads,
         offloads_weights=offloads,
+        is_flat=str(options.get("version")) != "2",
+        loads_whole=str(options.get("cpu_ram_efficient_loading")).lower() != "true",
     )
 
 
@@ -185,9 +192,10 @@ def read_launcher(file: ConfigFile, path: Path) -> Launcher:
     named = Setting(None, short_path(path), side.place("distributed_type"), is_default=False)
     sharding = None
     if kind == "FSDP":
+        by_default = {"cpu_ram_efficient_loading": True}
         usual = "SHARDED_STATE_DICT" if str(options.get("version")) == "2" else None
         state_dict = options.get("state_dict_type", usual)
-        sharding = with_state_dict(fsdp(named, options), side, state_dict, "fsdp_")
+        sharding = with_state_dict(fsdp(named, by_default | options), side, state_dict, "fsdp_")
     elif kind == "DEEPSPEED":
         stage = side.get("deepspeed_config.zero_stage", int, 2).value
         gathers = side.flag("deepspeed_config.zero3_save_16bit_model")
@@ -195,6 +203,7 @@ def read_launcher(file: ConfigFile, path: Path) -> Launcher:
         sharding = deepspeed(side, "deepspeed_config.deepspeed_config_file") or Sharding(
             library=named.to("deepspeed"),
             stage=stage,
+            bucket=_DEFAULT_BUCKET,
             saves_parts=gather if stage == 3 and not gathers.value else None,
             offloads_optimizer=_offloads(side["deepspeed_config.offload_optimizer_device"]),
             offloads_weights=_offloads(side["deepspeed_config.offload_param_device"]),

@@ -64,6 +64,7 @@ class Trainer(ABC):
         self, project: Project, offline: bool, environment: Callable[[], Environment | None]
     ):
         self.project, self.offline, self.environment = project, offline, environment
+        self.needs_weights = True  # to ask about another machine, config.json is enough
         self._scan: DataScan | None = None
 
     # Its config

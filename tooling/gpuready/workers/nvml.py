@@ -39,6 +39,7 @@ def _describe(device: Device) -> GpuReading:
         "capability": device.get("CudaComputeCapability"),
         "total": total,
         "used": used,
+        "reserved": device.reserved(),
         "compute_mode": device.get("ComputeMode") or 0,
         "pids": [process.pid for process in device.get("ComputeRunningProcesses") or []],
         "mig": bool(mig and mig[0]),

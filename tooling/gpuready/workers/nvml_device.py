@@ -52,6 +52,11 @@ class Device:
         memory = self.get("MemoryInfo", pynvml.nvmlMemory_v2) or self.get("MemoryInfo")
         return (memory.total, memory.used) if memory else (None, None)
 
+    def reserved(self) -> int:
+        """From what is free, since NVIDIA's pages disagree on whether `used` includes it."""
+        memory = self.get("MemoryInfo", pynvml.nvmlMemory_v2)
+        return max(memory.total - memory.used - memory.free, 0) if memory else 0
+
     def clock_reasons(self) -> int | None:
         mask: int | None = self.get_either(
             "CurrentClocksEventReasons", "CurrentClocksThrottleReasons"

@@ -11,6 +11,8 @@ from gpuready.plan.estimate.work import Work
 # An all-reduce's bus bandwidth on a sound machine, in bytes a second, as NVSentinel has it.
 _NVLINK, _PCIE = 150e9, 15e9
 _SLOWER_WITH_PEERS = 1.5  # the top of the range, since no link between processes is timed
+# Parameters a second that Adam updates on a CPU, as the ZeRO-Offload paper measured them.
+_CPU_ADAM = {"deepspeed": 4e9, "fsdp": 0.7e9}
 
 
 @dataclass(frozen=True)
@@ -26,17 +28,17 @@ class TimeEstimate:
         least, most = self.range
         text = f"about {duration(self.seconds)} ({duration(least)} to {duration(most)})"
         if price is not None:
-            cost, low, high = (_dollars(price * s / 3600) for s in (self.seconds, least, most))
+            cost, low, high = (dollars(price * s / 3600) for s in (self.seconds, least, most))
             text += f" and {cost}" + (f" ({low} to {high})" if low != high else "")
         return text
 
     def to_json(self, price: float | None) -> dict[str, Any]:
         return {
             "tokens": self.tokens,
-            "seconds": _rounded(self.seconds),
-            "range": [_rounded(bound) for bound in self.range],
-            "step_seconds": _rounded(self.seconds / self.steps),
-            "cost": None if price is None else _rounded(price * self.seconds / 3600),
+            "seconds": rounded(self.seconds),
+            "range": [rounded(bound) for bound in self.range],
+            "step_seconds": rounded(self.seconds / self.steps),
+            "cost": None if price is None else rounded(price * self.seconds / 3600),
             "basis": self.basis,
             "source": self.source,
         }
@@ -60,8 +62,25 @@ class Pace:
             is_linked = self.card and self.card.nvlink and hardware.nodes == 1
             seconds += _bytes_exchanged(work) / (_NVLINK if is_linked else _PCIE)
             most *= _SLOWER_WITH_PEERS
+        if offloading := _offloading_seconds(work):
+            seconds += offloading
+            most *= _SLOWER_WITH_PEERS
         bounds = (least * seconds, most * seconds)
         return TimeEstimate(work.steps, work.tokens, seconds, bounds, self.basis, self.source)
+
+
+def _offloading_seconds(work: Work) -> float:
+    """Gradients go down and weights come up, and all the ranks of a machine share its CPU."""
+    plan, sharding = work.plan, work.plan.sharding
+    if not (sharding and sharding.offloads_optimizer and plan.gpus):
+        return 0
+    share, weights = 1 / plan.hardware.world_size, work.size.parameters + work.size.head
+    moved = 2 * work.trained * (work.batches + work.steps)
+    if sharding.offloads_weights:
+        bits = plan.quantization.bits.value or 16
+        moved += weights * bits / 8 * (2 + work.forward_passes) * work.batches
+    updating = work.steps * work.trained / plan.hardware.nodes / _CPU_ADAM[sharding.library.value]
+    return moved * share / _PCIE + updating
 
 
 def _bytes_exchanged(work: Work) -> float:
@@ -71,8 +90,8 @@ def _bytes_exchanged(work: Work) -> float:
     weights = parameters * (plan.quantization.bits.value or 16) / 8
     gathered = (2 + work.forward_passes) * weights * work.batches if stage == 3 else 0
     # Whole gradients go round twice a step, and sharded ones once a batch.
-    rounds = 0 if plan.lora else work.batches if stage >= 2 else 2 * work.steps
-    return (gathered + 2 * parameters * rounds) * (1 - 1 / plan.hardware.world_size)
+    rounds = work.batches if stage >= 2 else 2 * work.steps
+    return (gathered + 2 * work.trained * rounds) * (1 - 1 / plan.hardware.world_size)
 
 
 def duration(seconds: float) -> str:
@@ -83,9 +102,9 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:,.{int(seconds < 10 * 3600)}f} h"
 
 
-def _dollars(amount: float) -> str:
+def dollars(amount: float) -> str:
     return "under $0.01" if 0 < amount < 0.005 else f"${amount:,.{2 * (amount < 100)}f}"
 
 
-def _rounded(number: float) -> float:
+def rounded(number: float) -> float:
     return float(f"{number:.3g}")

@@ -10,7 +10,8 @@ from gpuready.catalog.speeds import sound_card
 from gpuready.model.files import ModelFiles
 from gpuready.plan.estimate.pace import Pace
 from gpuready.plan.estimate.work import Work
-from gpuready.plan.jobs import traced_step
+from gpuready.plan.jobs import tuned_job
+from gpuready.plan.precision import loaded_dtype
 from gpuready.workers.messages.timing import Timing, TimingRequest
 
 
@@ -39,14 +40,15 @@ def timing_request(work: Work, model: ModelFiles) -> TimingRequest:
     vocabulary = min(size.vocabulary, int(limits.parameters / size.width))
     each_token = work.head_flops * vocabulary / size.vocabulary
     head_tokens = min(batch.head_tokens, limits.flops / each_token, _MOST_LOGITS / vocabulary)
-    step = traced_step(work.plan, model, 0)
-    if step["model"]["attention"] != "eager":  # a kernel from the Hub cannot be had offline
-        step["model"]["attention"] = None
-    if lora := step["model"]["lora"]:
+    plan, job = work.plan, tuned_job(work.plan, model)
+    is_upcast = plan.lora is None and plan.trains_in_float32 and not plan.sharding
+    if job["attention"] != "eager":  # a kernel from the Hub cannot be had offline
+        job["attention"] = None
+    if lora := job["lora"]:
         lora["token_ids"] = []  # they would bring the whole vocabulary back
     return {
-        "model": step["model"],
-        "weights": step["weights"],
+        "model": job,
+        "weights": "float32" if is_upcast else loaded_dtype(plan, model.config),
         "layers": layers,
         "rows": rows,
         "length": math.ceil(tokens / rows),

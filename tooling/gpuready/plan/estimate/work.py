@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from gpuready.model.layers import Shapes
@@ -31,6 +33,7 @@ class Size:
     vocabulary: int
     parameters: float  # in all the layers
     active: float  # of those, what one token passes through
+    heads: int = 0
 
     @property
     def head(self) -> int:
@@ -55,7 +58,14 @@ class Size:
         layers, width = first("num_hidden_layers", "n_layer"), first("hidden_size", "n_embd")
         if not (total and layers and width and first("vocab_size")):
             raise Unknown("the sizes of the model's layers are unknown")
-        return cls(layers, width, first("vocab_size"), total, total - idle * routed)
+        return cls(
+            layers,
+            width,
+            first("vocab_size"),
+            total,
+            total - idle * routed,
+            first("num_attention_heads", "n_head"),
+        )
 
 
 def _parameters(name: str, shape: tuple[int, ...], bits: int) -> float:
@@ -80,6 +90,13 @@ class Sequences(NamedTuple):
     @property
     def total(self) -> int:
         return sum(self.lengths.values())
+
+    def cut(self, limit: int) -> Sequences:
+        lengths: Counter[int] = Counter()
+        for length, count in self.lengths.items():
+            lengths[min(length, limit)] += count
+        share = sum(n * c for n, c in lengths.items()) / sum(n * c for n, c in self.lengths.items())
+        return Sequences(lengths, round(self.tokens * share), round(self.trained_tokens * share))
 
     def longest_of(self, rows: int, power: int = 1) -> float:
         """The expected length, to that power, of the longest among so many drawn at random."""
@@ -107,6 +124,17 @@ class Work:
     plan: RunPlan
     size: Size
     sequences: Sequences
+    trained_share: float = 1  # of the weights, if there is no adapter
+
+    @property
+    def trained(self) -> float:
+        """Parameters. An adapter's are too few to count."""
+        return 0 if self.plan.lora else self.trained_share * (self.size.parameters + self.size.head)
+
+    @property
+    def _examples(self) -> int:
+        generation = self.plan.generation
+        return self.sequences.total * (generation.completions.value if generation else 1)
 
     @property
     def steps(self) -> int:
@@ -115,7 +143,7 @@ class Work:
     @property
     def _batches_an_epoch(self) -> int:
         plan = self.plan
-        share = self.sequences.total / (plan.batch_size.value * plan.hardware.world_size)
+        share = self._examples / (plan.batch_size.value * plan.hardware.world_size)
         return max(math.floor(share) if plan.drops_last_batch else math.ceil(share), 1)
 
     @property
@@ -128,15 +156,19 @@ class Work:
     @property
     def _rows(self) -> float:
         batches = self._batches_an_epoch * self.plan.hardware.world_size
-        return min(self.sequences.total / batches, self.plan.batch_size.value)
+        return min(self._examples / batches, self.plan.batch_size.value)
 
     @property
     def tokens(self) -> int:
         """Of the data, over the whole run."""
         rows = self._rows * self.batches * self.plan.hardware.world_size
-        return round(rows * self.sequences.tokens / self.sequences.total)
+        return round(rows * (self.sequences.tokens / self.sequences.total + self._new_tokens))
 
     @property
+    def _new_tokens(self) -> int:
+        return self.plan.generation.max_new_tokens.value if self.plan.generation else 0
+
+    @cached_property
     def batch(self) -> Batch:
         plan, sequences = self.plan, self.sequences
         rows, drawn = self._rows * plan.sequences_a_row, math.ceil(self._rows)
@@ -145,6 +177,7 @@ class Work:
         # Even a flat batch is padded for attention.
         length = sequences.longest_of(1 if plan.is_lean else drawn)
         context = sequences.longest_of(drawn, power=2) / length
+        length, context = length + self._new_tokens, context + self._new_tokens
         share = sequences.trained_tokens / sequences.tokens if plan.is_lean else 1
         head_tokens = rows if plan.method == "reward" else rows * length * share
         return Batch(rows, length, context, head_tokens)
@@ -161,7 +194,7 @@ class Work:
 
     def layer_flops(self, context: float) -> float:
         """For a token, in all the layers. Frozen weights need no gradient of their own."""
-        size, products = self.size, self.passes + (self.plan.lora is None)
+        size, products = self.size, self.passes + (0 if self.plan.lora else self.trained_share)
         # Causal attention is 2 FLOP a position and channel, and its backward pass 2.5 times that.
         return 2 * size.active * products + 2 * context * size.width * size.layers * (
             self.passes + 1.5

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from gpuready.model.layers import ALL_LINEAR
 from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import (
     Edits,
+    Evaluation,
     Lora,
     Method,
     Need,
@@ -18,7 +20,7 @@ from gpuready.plan.run_plan import (
     Setting,
     Sharding,
 )
-from gpuready.trainers import arguments, needs, side_files
+from gpuready.trainers import arguments, generation, needs, side_files
 from gpuready.trainers.axolotl.cache import prepared_rows
 from gpuready.trainers.config_file import Amount, ConfigFile, Count
 from gpuready.workers.messages.training import Dtype
@@ -46,6 +48,7 @@ _SMALL_SAVINGS = (
     "liger_glu_activation", "liger_swiglu",
 )  # fmt: skip
 _CONTEXT_PARALLEL = ("context_parallel_size", "sequence_parallel_degree")  # and its old name
+_LIGER = "axolotl.integrations.liger.LigerPlugin"
 _UNDERSTOOD_PLUGINS = {"liger", "cut_cross_entropy", "swanlab", "lm_eval"}
 
 
@@ -77,7 +80,11 @@ def read(
     fsdp = side_files.fsdp_options(file["fsdp_config"])
     checkpoints = file["gradient_checkpointing"] or fsdp.get("activation_checkpointing")
     batch = file.get("micro_batch_size", Count, 1)
-    whole_batch = file.get("batch_size", Count, batch.value).value
+    sharding = _sharding(file) or launcher.sharding
+    quantizes_experts = file.flag("quantize_moe_experts").value
+    is_whole = not sharding or (sharding.library.value == "deepspeed" and sharding.stage < 3)
+    offloads = file["gradient_checkpointing"] in ("offload", "offload_disk")
+    offloads |= bool(file["activation_offloading"])
     output = file.get("output_dir", str, "./model-out")
     is_lora = adapter.value in ("lora", "qlora")
     file.acknowledge(*_SMALL_SAVINGS, "fsdp_version", "bf16", "bfloat16", "pad_to_sequence_len")
@@ -97,9 +104,7 @@ def read(
         learning_rate=file.get("learning_rate", Amount, 0.0),
         max_seq_length=file.get("sequence_len", Count, 512),
         batch_size=batch,
-        gradient_accumulation_steps=file.get(
-            "gradient_accumulation_steps", Count, max(whole_batch // batch.value, 1)
-        ),
+        gradient_accumulation_steps=file.get("gradient_accumulation_steps", Count, 1),
         schedule=_schedule(file),
         output_dir=output.to(file.resolve(output.value)),
         saving=arguments.saving(file, _saves_every(file), limit=4),
@@ -110,12 +115,23 @@ def read(
         pushes=_switched_on(file, "hub_model_id", "push_dataset_to_hub"),
         needs_gpu=tuple(s for s in _switched_on(file, "bf16", "bfloat16") if s.value is True),
         hardware=hardware,
-        edits=_edits(file, attention),
+        edits=_edits(file, attention, kind),
+        trained_names=None if is_lora else _unfrozen(file),
+        # It prepares a quantized model as peft does, and casts back all but fused experts.
+        upcasts="experts" if is_whole and not quantizes_experts else None,
+        quantizes_experts=quantizes_experts,
+        expands_segments=True,
+        is_reentrant=file["gradient_checkpointing_kwargs.use_reentrant"] is not False,
+        offloads_activations=offloads,
+        evaluation=_evaluation(file, batch),
+        generation=generation.read(file, "trl.", batch.value, hardware.world_size, "server")
+        if kind == "grpo"
+        else None,
         chunked_loss=kind in ("sft", "pretrain") and _chunks_loss(file),
         fills_rows=bool(file["sample_packing"] or file["pad_to_sequence_len"]),
         drops_last_batch=kind == "sft" and file["dataloader_drop_last"] is not False,
-        has_reference=kind in ("dpo", "kto"),
-        sharding=_sharding(file) or launcher.sharding,
+        has_reference=kind in ("dpo", "kto") or (kind == "grpo" and bool(file["trl.beta"])),
+        sharding=sharding,
         extends_context=bool(file[file.first("model_config", "overrides_of_model_config")]),
         unmodelled=tuple(
             setting.to(setting.value)
@@ -141,6 +157,22 @@ def _lora(file: ConfigFile) -> Lora:
         target_parameters=(parameters,) if isinstance(parameters, str) else parameters,
         modules_to_save=file.get("lora_modules_to_save", tuple[str, ...], ()),
         drops_out_experts=False,
+    )
+
+
+def _unfrozen(file: ConfigFile) -> tuple[str, ...] | None:
+    """In its patterns a dot is literal unless + follows. A range of rows still trains the whole."""
+    patterns: tuple[str, ...] = file.get("unfrozen_parameters", tuple[str, ...], ()).value
+    names = (re.sub(r"\[[0-9]*(:[0-9]*)?\]$", "", pattern) for pattern in patterns)
+    return tuple("^" + re.sub(r"\.(?!\+)", r"\\.", name) for name in names) or None
+
+
+def _evaluation(file: ConfigFile, batch: Setting[int]) -> Evaluation | None:
+    if not (file["val_set_size"] or file["test_datasets"]):
+        return None
+    return Evaluation(
+        batch_size=file.get("eval_batch_size", Count, batch.value),
+        chunked_loss="cut_cross_entropy" in plugins(file) and _chunks_loss(file),
     )
 
 
@@ -204,10 +236,10 @@ def _sharding(file: ConfigFile) -> Sharding | None:
     if file[key]:
         options = side_files.fsdp_options(file["fsdp_config"])
         options.pop("sharding_strategy", None)  # its schema drops this one
+        options["version"] = file["fsdp_version"] or options.get("version")
         sharding = side_files.fsdp(file.setting(key, None), options, file["fsdp"])
         kind, final = options.get("state_dict_type"), options.get("final_state_dict_type")
-        is_fsdp2 = str(file["fsdp_version"] or options.get("version")) == "2"
-        gathers = final == "FULL_STATE_DICT" or (is_fsdp2 and file["adapter"])
+        gathers = final == "FULL_STATE_DICT" or (not sharding.is_flat and file["adapter"])
         return replace(
             side_files.with_state_dict(sharding, file, kind),
             gathers_at_end="always" if gathers else "from a checkpoint",
@@ -215,9 +247,12 @@ def _sharding(file: ConfigFile) -> Sharding | None:
     return side_files.deepspeed(file, "deepspeed")
 
 
-def _edits(file: ConfigFile, attention: Setting[str | None]) -> Edits:
+def _edits(file: ConfigFile, attention: Setting[str | None], kind: Method) -> Edits:
     eight = " and load_in_8bit: false" if file["load_in_8bit"] else ""
     flag = f" and {attention.key}: false" if attention.key in ATTENTION_FLAGS else ""
+    listed = dict.fromkeys([*(setting.value for setting in plugins(file).values()), _LIGER])
+    fused = f"plugins: [{', '.join(listed)}] and liger_fused_linear_cross_entropy: true"
+    fused += " and liger_cross_entropy: false" if file.values.get("liger_cross_entropy") else ""
     return Edits(
         checkpointing="gradient_checkpointing: true",
         four_bit=f"adapter: qlora and load_in_4bit: true{eight}",
@@ -227,6 +262,9 @@ def _edits(file: ConfigFile, attention: Setting[str | None]) -> Edits:
         float32="bf16: false and fp16: false",
         sdpa=f"attn_implementation: sdpa{flag}",
         lora="adapter: lora and lora_r: 16 and lora_alpha: 32 and lora_target_linear: true",
+        fused_loss=fused if kind in ("sft", "pretrain") else None,
+        small_optimizer="optimizer: adamw_8bit",
+        quantized_experts="quantize_moe_experts: true",
     )
 
 

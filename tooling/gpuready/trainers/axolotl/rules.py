@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpuready.base.suggestions import suggest
@@ -62,6 +63,15 @@ def faults(file: ConfigFile, plan: RunPlan) -> Iterator[Finding]:
     for one, other in _EXCLUSIVE:
         if written(one) and written(other):
             yield file.fault(one, f"{one} and {other} cannot both be set", f"remove {one}")
+    whole, batch = file["batch_size"], plan.batch_size.value
+    if (
+        isinstance(whole, int)
+        and whole >= 2 * batch
+        and plan.gradient_accumulation_steps.is_default
+    ):
+        detail = f"axolotl derives no accumulation from batch_size, so a GPU's step is {batch} rows"
+        fix = f"replace it with gradient_accumulation_steps: {whole // batch}"
+        yield replace(file.fault("batch_size", detail, fix), status="warn")
     for key, other, example in _DEPENDS:
         if written(key) and not written(other):
             yield file.fault(key, f"{key} needs {other}", f"add it, as in {other}: {example}")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from gpuready.model.layers import ALL_LINEAR
 from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import (
     Edits,
+    Evaluation,
     Lora,
     Method,
     Need,
@@ -32,6 +34,12 @@ _PREFERENCE_LOSSES: dict[str, Method] = {"orpo": "orpo", "simpo": "other"}
 _ATTENTION = {
     "disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3",
 }  # fmt: skip
+# For any other it only warns, and trains without Liger.
+_LIGER_FAMILIES = (
+    "gemma", "gemma2", "gemma3", "gemma3_text", "glm", "glm4", "glm4v", "gpt_oss", "granite",
+    "llama", "llava", "mistral", "mixtral", "mllama", "olmo2", "paligemma", "phi3", "qwen2",
+    "qwen2_5_vl", "qwen2_vl", "qwen3", "qwen3_5", "qwen3_moe", "qwen3_next",
+)  # fmt: skip
 _SWITCHES = {
     "use_unsloth": "unsloth", "enable_liger_kernel": "liger-kernel", "use_galore": "galore-torch",
     "use_apollo": "apollo-torch", "use_badam": "badam", "use_adam_mini": "adam-mini",
@@ -57,7 +65,13 @@ def names(file: ConfigFile, key: str, default: str = "") -> Setting[tuple[str, .
     return setting.to(tuple(filter(None, map(str.strip, listed))))
 
 
-def read(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
+def read(
+    file: ConfigFile,
+    hardware: Hardware,
+    kind: Method,
+    model_config: Callable[[], dict[str, Any]],
+    has_flash_attn: bool,
+) -> RunPlan:
     tuning = file.get("finetuning_type", str, "lora")
     pure, precision = file.flag("pure_bf16"), arguments.precision(file, bf16=False)
     precision = pure.to("bfloat16") if pure.value else precision
@@ -68,9 +82,14 @@ def read(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
     packs = (
         file["packing"] or file["neat_packing"] or (kind == "pretrain" and file["packing"] is None)
     )
-    file.acknowledge("do_train", "gradient_checkpointing", "upcast_layernorm")
+    file.acknowledge("do_train", "gradient_checkpointing")
     has_value_head = file["stage"] in ("rm", "ppo")
-    sharding = arguments.sharding(file)
+    sharding = arguments.sharding(file, fsdp_version=1)
+    may_fuse = kind in ("sft", "pretrain")
+    eager = {
+        "gemma2": attention.value in ("auto", "fa2") and not has_flash_attn,
+        **dict.fromkeys(("youtu", "youtu_vl"), attention.value in ("auto", "sdpa")),
+    }
     plan = RunPlan(
         trainer="llamafactory",
         config=file.path,
@@ -102,10 +121,19 @@ def read(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
         pushes=arguments.pushes(file),
         needs_gpu=(*arguments.needs_gpu(file, bf16=False), *([pure] if pure.value else [])),
         hardware=hardware,
-        edits=_edits(file),
+        edits=_edits(file, may_fuse),
         weights_dtype="auto",
         trains_in_float32=not pure.value,
-        chunked_loss=file.flag("enable_liger_kernel").value and kind in ("sft", "pretrain"),
+        autocasts=not pure.value or file.flag("bf16").value,
+        trained_names=_unfrozen(file, model_config()) if tuning.value == "freeze" else None,
+        upcasts="norms" if file.flag("upcast_layernorm").value else None,
+        chunked_loss=file.flag("enable_liger_kernel").value and may_fuse,
+        fused_families=_LIGER_FAMILIES,
+        eager_families=tuple(family for family, is_eager in eager.items() if is_eager),
+        is_reentrant=file.flag("use_reentrant_gc", True).value,
+        offloads_activations=file.flag("use_unsloth_gc").value,
+        uses_unsloth=file.flag("use_unsloth").value,
+        evaluation=_evaluation(file),
         fills_rows=bool(packs),
         has_reference=kind in ("dpo", "kto"),
         sharding=sharding and replace(sharding, reads_own_save=has_value_head),
@@ -113,6 +141,30 @@ def read(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
         unmodelled=() if is_bnb or not bits.value else (file.setting("quantization_method", True),),
     )
     return replace(plan, needs=tuple(_needs(file, plan)))
+
+
+def _unfrozen(file: ConfigFile, config: dict[str, Any]) -> tuple[str, ...] | None:
+    """None while the model's depth is unknown."""
+    if not isinstance(depth := config.get("num_hidden_layers"), int) or file["use_llama_pro"]:
+        return None
+    count = file.get("freeze_trainable_layers", int, 2).value
+    layers = range(max(depth - count, 0), depth) if count > 0 else range(min(-count, depth))
+    modules = [
+        "" if n == "all" else n for n in names(file, "freeze_trainable_modules", "all").value
+    ]
+    others = (f"*{name}*" for name in names(file, "freeze_extra_modules").value)
+    return (*(f"*.{layer}.{module}*" for layer in layers for module in modules), *others)
+
+
+def _evaluation(file: ConfigFile) -> Evaluation | None:
+    """Liger's loss is fused only in training. The accuracy keeps token ids, from the logits."""
+    evaluation, accuracy = (
+        arguments.evaluation(file, chunked_loss=False),
+        file.flag("compute_accuracy"),
+    )
+    if evaluation and accuracy.value:
+        return replace(evaluation, keeps_logits=accuracy, kept_bytes_a_token=8)
+    return evaluation
 
 
 def _resuming(file: ConfigFile, can_resume: bool) -> Resuming:
@@ -145,7 +197,7 @@ def _targets(file: ConfigFile, key: str) -> Setting[str | tuple[str, ...]]:
     return targets.to(ALL_LINEAR) if targets.value == ("all",) else targets
 
 
-def _edits(file: ConfigFile) -> Edits:
+def _edits(file: ConfigFile, may_fuse: bool) -> Edits:
     impure = " and pure_bf16: false" if file["pure_bf16"] else ""
     return Edits(
         checkpointing="disable_gradient_checkpointing: false",
@@ -156,6 +208,8 @@ def _edits(file: ConfigFile) -> Edits:
         float32=f"bf16: false and fp16: false{impure}",
         sdpa="flash_attn: sdpa",
         lora="finetuning_type: lora and lora_rank: 16",
+        fused_loss="enable_liger_kernel: true" if may_fuse else None,
+        small_optimizer="optim: adamw_8bit",
     )
 
 

@@ -63,7 +63,10 @@ class LlamaFactory(ConfigTrainer):
         return planning.method(self.file)
 
     def plan(self, hardware: Hardware, launcher: side_files.Launcher) -> RunPlan:
-        return (planning.read_v1 if self.is_v1 else planning.read)(self.file, hardware, self.method)
+        if self.is_v1:
+            return planning.read_v1(self.file, hardware, self.method)
+        has_flash_attn = bool(self.source and "flash-attn" in self.source.environment.packages)
+        return planning.read(self.file, hardware, self.method, self.model_config, has_flash_attn)
 
     def not_training(self) -> tuple[str, str] | None:
         values = self.file.values

@@ -9,6 +9,7 @@ from gpuready.plan.hardware import Hardware
 from gpuready.plan.precision import overflows_fp16
 from gpuready.plan.run_plan import (
     Edits,
+    Evaluation,
     Lora,
     Need,
     Quantization,
@@ -54,6 +55,7 @@ def read(
     warmup = "warmup_ratio" if training.warmup_ratio else "warmup_steps"
     attention = setting("model.attn_implementation", model.attn_implementation)
     tracker = setting("training.report_to", training.report_to)
+    batch = setting("training.per_device_train_batch_size", training.per_device_train_batch_size)
     return RunPlan(
         trainer="gpuready",
         config=loaded.path,
@@ -88,9 +90,7 @@ def read(
         optimizer=setting("training.optim", training.optim),
         learning_rate=setting("training.learning_rate", training.learning_rate),
         max_seq_length=setting("model.max_seq_length", model.max_seq_length),
-        batch_size=setting(
-            "training.per_device_train_batch_size", training.per_device_train_batch_size
-        ),
+        batch_size=batch,
         gradient_accumulation_steps=setting(
             "training.gradient_accumulation_steps", training.gradient_accumulation_steps
         ),
@@ -110,6 +110,7 @@ def read(
         sharding=sharding,
         chunked_loss=True,
         is_lean=True,
+        evaluation=Evaluation(batch_size=batch, chunked_loss=True),
         chooses_checkpointing="training.gradient_checkpointing" not in loaded.lines,
         needs=(
             *attention_needs(attention, _EDITS.sdpa),

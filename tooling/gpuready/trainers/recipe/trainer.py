@@ -72,7 +72,9 @@ class Recipe(Trainer):
         from gpuready.model.files import open_model
 
         name = self.project.require_recipe().model.base_model
-        return open_model(self.project, name, offline=self.offline)
+        return open_model(
+            self.project, name, offline=self.offline, needs_weights=self.needs_weights
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -19,7 +19,7 @@ from gpuready.plan.run_plan import (
     Setting,
     Sharding,
 )
-from gpuready.trainers import arguments, needs, side_files
+from gpuready.trainers import arguments, generation, needs, side_files
 from gpuready.trainers.config_file import Amount, ConfigFile, Count
 from gpuready.workers.messages.training import Dtype
 
@@ -41,7 +41,7 @@ _EDITS = Edits(
     float32="bf16: false and fp16: false",
     sdpa="attn_implementation: sdpa",
     lora="use_peft: true and lora_target_modules: all-linear",
-    half_weights="dtype: bfloat16",
+    small_optimizer="optim: adamw_8bit",
 )
 
 
@@ -72,6 +72,13 @@ def read(
     )
     liger = file.flag(file.first("use_liger_kernel", "use_liger")).value
     eight = " and load_in_8bit: false" if file["load_in_8bit"] else ""
+    chunked = (fused or liger) and not file["label_smoothing_factor"]
+    may_fuse = method == "sft" and not file["label_smoothing_factor"]
+    batch, generates = arguments.batch_size(file), None
+    if method == "grpo":
+        generates = generation.read(file, "", batch.value, hardware.world_size, "colocate")
+        file.acknowledge(*(key for key in file.values if key.startswith("vllm_server")))
+    compares = method in ("dpo", "kto") and not file["precompute_ref_log_probs"]
     plan = RunPlan(
         trainer="trl",
         config=file.path,
@@ -91,7 +98,7 @@ def read(
         optimizer=file.get("optim", str, "adamw_torch_fused"),
         learning_rate=file.get("learning_rate", Amount, _RATES.get(method, 1e-6)),
         max_seq_length=_length(file, method),
-        batch_size=arguments.batch_size(file),
+        batch_size=batch,
         gradient_accumulation_steps=file.get("gradient_accumulation_steps", Count, 1),
         schedule=arguments.schedule(file),
         output_dir=arguments.output_dir(file),
@@ -100,18 +107,27 @@ def read(
         pushes=arguments.pushes(file),
         needs_gpu=arguments.needs_gpu(file, bf16=True),
         hardware=hardware,
-        edits=replace(_EDITS, four_bit=_EDITS.four_bit + eight),
+        edits=replace(
+            _EDITS,
+            four_bit=_EDITS.four_bit + eight,
+            half_weights=f"{weights.key}: bfloat16",
+            fused_loss="use_liger_kernel: true" if may_fuse else None,
+        ),
         weights_dtype=weights.value,
-        chunked_loss=(fused or liger) and not file["label_smoothing_factor"],
+        chunked_loss=chunked,
+        is_reentrant=file["gradient_checkpointing_kwargs.use_reentrant"] is True,
+        offloads_activations=file.flag("activation_offloading").value,
+        evaluation=arguments.evaluation(file, chunked_loss=chunked),
+        generation=generates,
         fills_rows=file.flag("packing").value,
-        has_reference=method in ("dpo", "kto") and not file["precompute_ref_log_probs"],
+        has_reference=compares or (method == "grpo" and file.get("beta", Amount, 0.0).value > 0),
         sharding=_sharding(file) or launcher.sharding,
     )
     return replace(plan, needs=tuple(_needs(file, plan)))
 
 
 def _sharding(file: ConfigFile) -> Sharding | None:
-    if (sharding := arguments.sharding(file)) and file["fsdp"]:
+    if (sharding := arguments.sharding(file, fsdp_version=2)) and file["fsdp"]:
         kind = arguments.fsdp_options(file).get("state_dict_type")
         return side_files.with_state_dict(sharding, file, kind)
     return sharding

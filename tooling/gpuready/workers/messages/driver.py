@@ -16,6 +16,7 @@ class GpuReading(TypedDict, total=False):
     capability: list[int] | None
     total: int | None
     used: int | None
+    reserved: int
     compute_mode: int
     pids: list[int]
     mig: bool

@@ -1,4 +1,4 @@
-"""Training and its memory trace."""
+"""Training."""
 
 from __future__ import annotations
 
@@ -96,32 +96,4 @@ class RunResult(TypedDict):
     peak_ram_bytes: int
 
 
-class Step(TypedDict):
-    model: ModelJob
-    batch_size: int
-    length: int
-    accumulates: bool
-    optimizer: str
-    weights: (
-        Dtype  # as they are loaded, which is the model's own precision unless it says otherwise
-    )
-    is_lean: bool  # our own trainer's forward pass, where the model allows it
-    holds_logits: bool  # for every position at once
-    reference_pass: bool  # a second forward pass, without gradients
-
-
-class TraceRequest(TypedDict):
-    steps: list[Step]  # each is traced in turn, until one needs no more than `budget`
-    budget: float
-
-
-class Trace(TypedDict):
-    parts: dict[str, int]  # bytes at the peak
-    trained: int  # parameters
-    largest_unit: int  # parameters of the largest layer or embedding, which sharding gathers whole
-    gathered: int  # bytes that sharding adds to the peak, by holding some weights whole
-    obstacle: str | None  # what fake tensors cannot do, although real ones can
-
-
 RUN: Worker[RunRequest, RunResult] = Worker("training.run")
-MEMORY_TRACE: Worker[TraceRequest, Trace] = Worker("training.memory")

@@ -87,30 +87,25 @@ def take_shortcuts(model: Any, shortcuts: Shortcuts) -> None:
         input_ids: Any = None,
         attention_mask: Any = None,
         labels: Any = None,
-        is_full: bool = False,
         **options: Any,
     ) -> Any:
-        """`is_full` is for a trace, whose tensors cannot say that every token is trained."""
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
         if labels is None:
             return own(**inputs, **options)
         if shortcuts.flat_rows:
-            count, width = input_ids.shape
-            # A trace's last row is one short, since uneven rows take a copy more.
-            full = [width] * (count - 1) + [width - (count > 1)]
-            rows = Rows(full if is_full else attention_mask.sum(1).tolist(), labels.device)
+            rows = Rows(attention_mask.sum(1).tolist(), labels.device)
             # Nothing predicts a row's first token, and least of all the row before it.
             labels = rows.flatten(labels).masked_fill(rows.positions == 0, IGNORED_LABEL)
             inputs = {"input_ids": rows.flatten(input_ids), "position_ids": rows.positions[None]}
             options["rows"] = rows
         if not shortcuts.chunked_loss:
             return own(**inputs, labels=labels, **options)
-        return CausalLMOutput(loss=_loss(model, own, inputs | options, labels, is_full))
+        return CausalLMOutput(loss=_loss(model, own, inputs | options, labels))
 
     model.forward = forward
 
 
-def _loss(model: Any, own: Any, inputs: dict[str, Any], labels: Any, is_full: bool) -> Any:
+def _loss(model: Any, own: Any, inputs: dict[str, Any], labels: Any) -> Any:
     head, config, caught = model.get_output_embeddings(), model.config.get_text_config(), []
 
     def catch(_: Any, arguments: tuple[Any, ...]) -> Any:
@@ -122,9 +117,8 @@ def _loss(model: Any, own: Any, inputs: dict[str, Any], labels: Any, is_full: bo
     with head.register_forward_pre_hook(catch):
         outputs = own(**inputs)
     hidden, targets = caught.pop()[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
-    if not is_full:
-        trained = (targets != IGNORED_LABEL).nonzero()[:, 0]
-        hidden, targets = hidden[trained], targets[trained]
+    trained = (targets != IGNORED_LABEL).nonzero()[:, 0]
+    hidden, targets = hidden[trained], targets[trained]
     loss = summed_loss(head, config, hidden, targets) / (len(targets) if items is None else items)
     if torch.is_tensor(balance := getattr(outputs, "aux_loss", None)):
         loss = loss + config.router_aux_loss_coef * balance
