@@ -53,7 +53,8 @@ def run(streams, arguments, variables, folder):
         elif first == "-m":
             runpy.run_module(rest[0], run_name="__main__")
         else:
-            runpy.run_path(first, run_name="__main__")
+            sys.path[0] = os.path.dirname(os.path.abspath(first))
+            runpy.run_path(os.path.abspath(first), run_name="__main__")
     except SystemExit as ending:
         code = ending.code or 0
     except BaseException:

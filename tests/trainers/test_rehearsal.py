@@ -80,7 +80,7 @@ def test_the_batches_give_the_tokens_and_the_padding(trl):
         for n in (1, 2)
     )
     detail = rehearse(project).check("data.batches")["detail"]
-    assert f"2 examples have {short + long} tokens and {long - short} of padding" in detail
+    assert f"2 examples: {short + long} tokens and {long - short} of padding" in detail
 
 
 def test_the_run_sees_its_real_world_size(trl):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +27,7 @@ USUAL_NAMES = ("config.yaml", "config.yml")
 STATE_FOLDER = ".gpuready"
 _ROOT_MARKERS = ("tasks.py", "pyproject.toml", ".git")
 _METHODS = ("sft", "dpo", "kto", "orpo", "grpo", "reward")
+_TAKE_A_COMMAND = ("preflight", "inspect", "watch")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Project:
     named_method: str | None = None  # by --method
     overrides: tuple[str, ...] = ()  # by --set, each as key=value
     state_in: Path | None = None  # in place of its own state folder
+    words: tuple[str, ...] = ()  # of the user's own command, which stands in place of a config
 
     @classmethod
     def find(
@@ -54,6 +57,30 @@ class Project:
                 "--set changes a recipe, and there is none here", "name one with --config"
             )
         return project
+
+    def running(self, words: Sequence[str]) -> Project:
+        """For the words after `--`. One that only starts a trainer's config is that config."""
+        match words:
+            case ["axolotl" | "llamafactory-cli" as program, "train", config] if os.path.isfile(
+                config
+            ):
+                return Project.find(config, program.removesuffix("-cli"), None, self.overrides)
+            case ["trl", method, "--config", config] if method in _METHODS and os.path.isfile(
+                config
+            ):
+                return Project.find(config, "trl", method, self.overrides)
+        if self.overrides or self.named_trainer or self.named_method:
+            flags = "--set, --trainer and --method are for a config"
+            raise UserError(f"{flags}, and not for a command", "change the command itself")
+        if all(re.match(r"\w+=", word) for word in words):
+            raise UserError(
+                "the command after -- has no program", "add one, such as python train.py"
+            )
+        return Project(_root_above(Path.cwd()), words=tuple(words))
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self.recipe_path or self.words)
 
     @cached_property
     def _config(self) -> tuple[Loaded | None, Document | None]:
@@ -95,7 +122,9 @@ class Project:
 
     def resolve(self, path: str | Path) -> Path:
         """A path as written in the config. Other trainers start theirs at the working folder."""
-        return (Path.cwd() if self.other_config else self.root) / Path(path).expanduser()
+        return (Path.cwd() if self.other_config or self.words else self.root) / Path(
+            path
+        ).expanduser()
 
     @property
     def import_path(self) -> list[Path]:
@@ -130,6 +159,7 @@ class Project:
         arguments += self.override_flags if "set" in takes else ()
         if self.recipe_path and self.recipe_path != _locate(None)[1]:
             arguments += ("--config", short_path(self.recipe_path))
+        arguments += ("--", *self.words) if self.words and task in _TAKE_A_COMMAND else ()
         return command(task, *arguments, elsewhere=elsewhere)
 
 

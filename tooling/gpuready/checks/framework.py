@@ -33,7 +33,7 @@ INPUTS = {
     "tokenizer": "model.tokenizer",
     "data": "config.data",
     "rehearsal": "model.files",
-    "observation": "run.rehearsal",
+    **dict.fromkeys(("observation", "training"), "run.rehearsal"),
     "findings": None,  # of the checks before it
 }
 
@@ -146,6 +146,18 @@ def with_prerequisites(
         if item.id in ids:
             ids.update(item.needs, item.after, item.unless_failed)
     return [item for item in checks if item.id in ids]
+
+
+def standing_alone(checks: Iterable[Check[FactsT]]) -> list[Check[FactsT]]:
+    """Each then waits only for those of them that come before it."""
+    alone: dict[str, Check[FactsT]] = {}
+    for item in checks:
+        waits = {
+            name: tuple(other for other in getattr(item, name) if other in alone)
+            for name in ("needs", "after", "unless_failed")
+        }
+        alone[item.id] = replace(item, **cast(Any, waits))
+    return list(alone.values())
 
 
 def _obstacle(

@@ -32,7 +32,7 @@ _OTHER_ACCELERATORS = {
 @check("gpu.present", title="The machine has an NVIDIA GPU")
 def present(driver: Driver, host: Host, project: Project, commands: Commands) -> Finding:
     # With a config, someone on a laptop wants it judged for the card that they will rent.
-    is_laptop = not system.is_linux() and project.recipe_path
+    is_laptop = not system.is_linux() and project.has_run
     flags = ("--for-gpu", "RTX 4090") if is_laptop else ("--device", "cpu")
     instead = commands.ours("preflight", *flags)
     if system.is_windows():

@@ -12,13 +12,14 @@ from gpuready.checks.end_tokens import untrained_end_tokens
 from gpuready.checks.framework import check
 from gpuready.checks.row_faults import MOST_LOST
 from gpuready.data.scan import DataScan, Totals
-from gpuready.findings import Finding, failed, not_applicable, passed, warned
+from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.model.files import ModelFiles
-from gpuready.observe.run import Observation
+from gpuready.observe.observation import Observation
 from gpuready.plan.edits import more_steps
 from gpuready.plan.run_plan import RunPlan
+from gpuready.trainers.command.settings import place_of
 from gpuready.trainers.trainer import Trainer
-from gpuready.workers.messages.observer import Batches, Saved
+from gpuready.workers.messages.observer import Batches, Saved, Training
 
 _SHOWN_BY_BATCHES = (
     "model.template",
@@ -40,66 +41,108 @@ def measured(data: DataScan, findings: Sequence[Finding]) -> tuple[Totals | None
 
 @check("data.batches", title="The trainer's real batches have answers to learn, and their ends")
 def batches(
-    observation: Observation, data: DataScan, plan: RunPlan, model: ModelFiles, trainer: Trainer
+    observation: Observation,
+    training: Training,
+    data: DataScan,
+    plan: RunPlan,
+    model: ModelFiles,
+    trainer: Trainer,
 ) -> Iterator[Finding]:
-    real = observation.record["batches"]
+    real = training["batches"]
     if not real["examples"]:
-        yield not_applicable("the trainer makes its own answers, so its batches have no tokens")
+        yield not_applicable("its batches have no input_ids")
         return
     tokens = sum(length * count for length, count in real["lengths"].items())
-    is_whole = real["is_whole"] and "rows_read" not in observation.record
-    fine = f"{'' if is_whole else 'the first '}{plural(real['examples'], 'example')}"
-    fine += f" have {tokens:,} tokens and {real['padding']:,} of padding"
+    is_whole = real["share"] == 1 and "rows_read" not in observation.record
+    fine = f"{'' if is_whole else 'a sample of '}{plural(real['examples'], 'example')}"
+    fine += f": {tokens:,} tokens and {real['padding']:,} of padding"
     fine += "" if real["trained_tokens"] is None else f"; {real['trained_tokens']:,} are trained"
     first, *rest = [
-        *_label_faults(real, data, plan, trainer),
+        *filter(None, [beyond_embedding(real, trainer)]),
+        *_label_faults(training, data, plan, trainer),
         *untrained_end_tokens(data, plan, model, offline=False, real=real["end_tokens"]),
     ] or [passed(fine)]
-    if is_whole and not (data.totals and data.totals.exact):
-        totals = _totals(real, tokens, data.totals, plan)
-        first = replace(first, figures={"data": asdict(totals), "lengths": real["lengths"]})
-        if observation.world_size == plan.hardware.world_size:
-            first = replace(first, figures={**first.figures, "steps": observation.record["steps"]})
+    if data.totals is None or (is_whole and not data.totals.exact and plan.method != "grpo"):
+        scale = 1 / (real["share"] or 1)
+        lengths = {length: round(count * scale) for length, count in real["lengths"].items()}
+        totals = replace(_totals(real, lengths, data.totals, plan), exact=is_whole)
+        first = replace(first, figures={"data": asdict(totals), "lengths": lengths})
+        if observation.world_size == plan.hardware.world_size and "steps" in training:
+            first = replace(first, figures={**first.figures, "steps": training["steps"]})
     yield from (first, *rest)
 
 
-def _totals(real: Batches, tokens: int, scanned: Totals | None, plan: RunPlan) -> Totals:
+def _totals(
+    real: Batches, lengths: dict[int, int], scanned: Totals | None, plan: RunPlan
+) -> Totals:
+    scale = 1 / (real["share"] or 1)
     return Totals(
-        rows=real["examples"] // plan.sequences_a_row,
+        rows=round(real["examples"] * scale) // plan.sequences_a_row,
         dropped=scanned.dropped if scanned else 0,
-        tokens=tokens,
-        trained_tokens=real["trained_tokens"] or 0,
-        sequences=sum(real["lengths"].values()) // plan.sequences_a_row,
-        longest=max(real["lengths"]),
+        tokens=sum(length * count for length, count in lengths.items()),
+        trained_tokens=round((real["trained_tokens"] or 0) * scale),
+        sequences=sum(lengths.values()) // plan.sequences_a_row,
+        longest=max(real["widths"]),
         eval_rows=scanned.eval_rows if scanned else 0,
         complete=True,
         exact=True,
     )
 
 
+def beyond_embedding(real: Batches, trainer: Trainer) -> Finding | None:
+    if (token := real["largest_id"]) < (rows := real["embedding_rows"]):
+        return None
+    text = real["largest_token"]
+    detail = f"the batches use token {token} ({text}), and the embedding has {rows:,} rows"
+    if not trainer.is_observed:
+        return failed("model.vocab-mismatch", detail, "remove that token from the rows")
+    added = trainer.setting_for("new tokens")
+    fix = "call model.resize_token_embeddings(len(tokenizer)) after adding tokens"
+    return failed("model.vocab-mismatch", detail, fix, added.where if added else ())
+
+
 def _label_faults(
-    real: Batches, data: DataScan, plan: RunPlan, trainer: Trainer
+    training: Training, data: DataScan, plan: RunPlan, trainer: Trainer
 ) -> Iterator[Finding]:
-    examples, length = real["examples"], plan.max_seq_length
-    if real["largest_id"] >= real["embedding_rows"]:
-        token, rows = real["largest_id"], real["embedding_rows"]
-        detail = f"the batches use token {token}, and the embedding has {rows:,} rows"
-        yield failed("model.vocab-mismatch", detail, "remove that token from the rows")
+    real, length = training["batches"], plan.max_seq_length
+    examples, inspect = real["examples"], trainer.project.command("inspect")
     if untrained := real["untrained"]:
-        detail = f"{untrained:,} of {plural(examples, 'real example')} have no trained token"
-        fix = (
-            f"see what is masked with `{trainer.project.command('inspect')}`, or raise {length.key}"
-        )
+        detail = f"{untrained:,} of {plural(examples, 'real example')} train nothing"
+        detail += ": every label is -100"
+        fix = f"see what is masked with `{inspect}`, or raise {length.key}"
         report = failed if untrained > MOST_LOST * examples else warned
-        yield report("run.nothing-learnt", detail, fix, length.where)
-    is_chat = any(scan.template for scan in data.training)
-    if is_chat and plan.method != "pretrain" and 0 < real["unended"] == examples - untrained:
+        masking = training["lines"].get("response_part")
+        yield report(
+            "run.nothing-learnt", detail, fix, [place_of(masking)] if masking else length.where
+        )
+    if not 0 < real["unended"] == examples - untrained or plan.method == "pretrain":
+        return
+    never = "so the model never learns to stop"
+    if any(scan.template for scan in data.training):
         setting = trainer.setting_for("template") or length
-        detail = "no real example ends in a trained end token, so the model never learns to stop"
         fix = (
             f"set {setting.key} to a template that ends each answer with one, or raise {length.key}"
         )
-        yield failed("data.no-eos", detail, fix, setting.where)
+        yield failed(
+            "data.no-eos",
+            f"no real example ends in a trained end token, {never}",
+            fix,
+            setting.where,
+        )
+    elif training["values"].get("is_causal") and len(real["lengths"]) > 1:
+        # A script may mean to teach plain text, so these only warn.
+        where = [
+            place_of(line) for key, line in training["lines"].items() if key == "data_collator"
+        ]
+        masks = real["pads_with_eos"] and real["masked_ends"]
+        detail = f"no real example ends in {real['eos']}, {never}"
+        fix = "add tokenizer.eos_token to the end of each text"
+        if masks:
+            detail = f"{real['eos']} is also the pad token, and its label is masked, {never}"
+        if real["pads_with_eos"]:
+            pad = "use another pad token, or mask the labels by attention_mask"
+            fix = pad if masks else f"{fix}, and {pad}"
+        yield warned("data.no-eos", detail, fix, where)
 
 
 @check(
@@ -107,33 +150,54 @@ def _label_faults(
     title="The run learns, and what it saves loads on the base model",
     after=["data.batches"],
 )
-def result(
-    observation: Observation, data: DataScan, plan: RunPlan, trainer: Trainer
-) -> list[Finding]:
-    record = observation.record
-    losses, steps = record.get("losses", []), record["steps"]
+def result(training: Training, data: DataScan, plan: RunPlan, trainer: Trainer) -> list[Finding]:
+    if "saved" not in training:
+        return [skipped("the rehearsal did not reach the end")]
+    faults = [*_learning_faults(training, plan, trainer)]
+    if not any(fault.blocks() for fault in faults):
+        faults += _save_faults(training["saved"], data, plan, trainer)
+    if training["saved"].get("is_unread"):
+        return faults or [
+            passed("the loss is finite and the weights move; what it saves was not loaded")
+        ]
+    return faults or [
+        passed("the loss is finite, and what is saved loads and holds the trained weights")
+    ]
+
+
+def _learning_faults(training: Training, plan: RunPlan, trainer: Trainer) -> Iterator[Finding]:
+    losses, rate = training["losses"], plan.learning_rate
     if not all(map(math.isfinite, losses)):
         detail = (
             f"on a small copy of the model, the losses are {', '.join(f'{n:.3g}' for n in losses)}"
         )
-        return [
-            failed(
-                "run.diverged", detail, f"lower {plan.learning_rate.key}", plan.learning_rate.where
+        own = trainer.is_observed and training["values"]["has_own_loss"]
+        yield failed(
+            "run.diverged", detail, "correct the loss" if own else f"lower {rate.key}", rate.where
+        )
+    elif "constant_rewards" in training:  # a random model earns none, and rightly learns nothing
+        for name, line in training["constant_rewards"]:
+            detail = (
+                f"the reward function {name} gives the dataset's own answers the same score as junk"
             )
-        ]
-    # A random model earns no reward, so there it rightly learns nothing.
-    if not record["learns_from_rewards"]:
-        if not any(losses):
-            fix = f"see what is trained with `{trainer.project.command('inspect')}`"
-            return [failed("run.nothing-learnt", "the loss is zero at every step", fix)]
-        if not record["has_moved"]:
-            rate = plan.learning_rate
-            fix = more_steps(plan) if rate.value else f"set {rate.key} above 0"
-            detail = f"no weight has changed after {plural(steps, 'step')}"
-            return [failed("run.nothing-learnt", detail, fix, rate.where)]
-    return list(_save_faults(record["saved"], data, plan, trainer)) or [
-        passed("the loss is finite, and what is saved loads and holds the trained weights")
-    ]
+            fix = "call it on a right answer, and check the types and the format that it compares"
+            yield warned("run.nothing-learnt", detail, fix, [place_of(line)])
+    elif losses and not any(losses):
+        fix = f"see what is trained with `{trainer.project.command('inspect')}`"
+        yield failed("run.nothing-learnt", "the loss is zero at every step", fix)
+    elif not training["has_moved"]:
+        fix, where = more_steps(plan) if rate.value else f"set {rate.key} above 0", rate.where
+        if training["values"].get("trained_dtypes") == []:
+            fix = "set requires_grad on the weights that should train"
+            if loading := training["lines"].get("PeftModel.from_pretrained"):
+                fix, where = (
+                    "pass is_trainable=True where the adapter is loaded",
+                    (place_of(loading),),
+                )
+        elif trainer.is_observed and rate.value and training["steps"] > 1:
+            fix = "give the optimizer the weights that the loss depends on"
+        detail = f"no weight has changed after {plural(training['steps'], 'step')}"
+        yield failed("run.nothing-learnt", detail, fix, where)
 
 
 def _save_faults(
@@ -141,7 +205,10 @@ def _save_faults(
 ) -> Iterator[Finding]:
     where = plan.output_dir.where
     whole = plan.lora.modules_to_save if plan.lora else None
-    if saved.get("is_absent"):
+    if saved.get("is_absent") and trainer.is_observed:  # it may be meant only to measure
+        fix = "call trainer.save_model() or model.save_pretrained() after training"
+        yield warned("run.bad-save", "the run saves no model", fix, where)
+    elif saved.get("is_absent"):
         fix = "save checkpoints, and use the last one"
         yield failed(
             "run.bad-save", f"the run ends with no model in {plan.output_dir.key}", fix, where
@@ -156,6 +223,8 @@ def _save_faults(
             f"what the run saves lacks {plural(len(lost), 'trained tensor')}, such as {lost[0]}"
         )
         fix = f"name that layer in {whole.key}" if whole else "train that model with an adapter"
+        if trainer.is_observed:
+            fix = "save the model that was trained, as trainer.save_model() does"
         yield failed("run.bad-save", detail, fix, whole.where if whole else where)
     if (count := saved.get("new_tokens")) and (setting := trainer.setting_for("new tokens")):
         detail = (

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpuready.base.errors import UserError
+from gpuready.base.errors import EXIT_OK, UserError
 from gpuready.base.suggestions import suggest
 from gpuready.checks import config, host
 from gpuready.checks.framework import Check, require_distinct_ids, run_checks, with_prerequisites
@@ -15,11 +16,17 @@ from gpuready.checks.verdict import conclude, root_cause
 from gpuready.facts import Facts
 from gpuready.findings import Finding, Report
 from gpuready.findings.codes import CODES, is_misspelt
+from gpuready.workers.messages.observer import VARIABLE as OBSERVER
 
 MACHINE_FAMILIES = ("python", "gpu", "driver", "torch")
 
 
 def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Report:
+    if OBSERVER in os.environ:
+        summary = "nothing was checked, since this is inside a rehearsal."
+        return Report("preflight", "ready", EXIT_OK, summary, ())
+    if facts.project.words:
+        return _of_command(facts)
     if facts.options.for_gpu and facts.project.recipe_path is None:
         facts.plan  # noqa: B018  # raises, and offers the config that was probably meant
     if facts.options.prices:
@@ -34,6 +41,26 @@ def run_preflight(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> Repo
         ]
     notes, details, extra = _notes(facts, findings) if facts.project.recipe_path else ([], [], {})
     report = conclude("preflight", facts, findings, notes, details, _ignored(facts))
+    return replace(report, extra={**report.extra, **extra})
+
+
+def _of_command(facts: Facts) -> Report:
+    from gpuready.checks import command
+    from gpuready.checks.config_checks import BEFORE_A_PLAN, FOR_EACH_TRAINING
+
+    options, ignored = facts.options, _ignored(facts)
+    wanted = _select([*BEFORE_A_PLAN, *FOR_EACH_TRAINING], options.only, has_config=True)
+    later = with_prerequisites(FOR_EACH_TRAINING, wanted)
+    first = with_prerequisites(BEFORE_A_PLAN, wanted | ({"run.rehearsal"} if later else set()))
+    findings = run_checks(first, facts, ignored, delays=lambda _: not options.quick)
+    views = command.trainings(facts, findings)
+    if not root_cause(findings, replace(options, strict=False)):
+        findings += command.judge(views, later, ignored)
+    facts = views[0] if views else facts
+    findings = [f for f in findings if f.id in {*wanted, "run.rehearsal"} or f.blocks()]
+    notes, details, extra = _notes(facts, findings)
+    notes = [*command.notes(findings), *notes]
+    report = conclude("preflight", facts, findings, notes, details, ignored)
     return replace(report, extra={**report.extra, **extra})
 
 
@@ -68,9 +95,6 @@ def gather(facts: Facts, own_checks: Sequence[Check[Facts]] = ()) -> list[Findin
     checks += tuple(dict.fromkeys(own_checks))  # one may be both passed in and named in the recipe
     require_distinct_ids(checks, taken=("run.nodes", "run.collective"))
     wanted = _select(checks, options.only, facts.project.recipe_path is not None)
-    for code in options.ignore:
-        if is_misspelt(code):
-            raise UserError(f"--ignore does not know {code!r}", suggest(code, CODES))
     selected = with_prerequisites(checks, wanted)
 
     def delays(fault: Finding) -> bool:
@@ -102,6 +126,9 @@ def _built_in(facts: Facts) -> tuple[Check[Facts], ...]:
 
 
 def _ignored(facts: Facts) -> set[str]:
+    for code in facts.options.ignore:
+        if is_misspelt(code):
+            raise UserError(f"--ignore does not know {code!r}", suggest(code, CODES))
     recipe = facts.project.loaded and facts.project.loaded.recipe
     return {*facts.options.ignore, *(recipe.preflight.ignore if recipe else ())}
 

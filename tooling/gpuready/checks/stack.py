@@ -43,12 +43,14 @@ def installed(
     plan, packages = reading.plan, environment.packages
     needs = [need for need in plan.needs if need.packages] if plan else []
     if plan and plan.hardware.is_elsewhere:
-        if missing := [name for name in FOR_TRACING if name not in packages]:
+        tracing = trainer.imports if trainer.is_observed else FOR_TRACING
+        if missing := [name for name in tracing if name not in packages]:
             detail = f"tracing memory needs {', '.join(missing)}"
             return [failed("stack.missing", detail, commands.install_missing(missing))]
         names = sorted({need.packages[0] for need in needs})
-        return [passed(f"that machine will need {', '.join([trainer.name, *names])}")]
-    if trainer.program and (hidden := _from_pythonpath(trainer, environment)):
+        own = [] if trainer.is_observed else [trainer.name]
+        return [passed(f"that machine will need {', '.join([*own, *names])}")]
+    if trainer.package and (hidden := _from_pythonpath(trainer, environment)):
         reason = f"the run would import {hidden} from PYTHONPATH, and not the one that is checked"
         return [skipped(reason, f"unset PYTHONPATH, or install {hidden} into the environment")]
     if missing := lacking(trainer, plan, packages):

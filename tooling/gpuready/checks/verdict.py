@@ -140,7 +140,7 @@ def _ready_summary(title: str, facts: Facts, findings: Sequence[Finding]) -> str
         summary += ". That machine itself is not checked"
     if title == "preflight" and facts.options.only:
         return f"{summary}. Only {', '.join(facts.options.only)} was checked."
-    if title == "preflight" and facts.project.recipe_path is None:
+    if title == "preflight" and not facts.project.has_run:
         return f"{summary}. There is no recipe here, so only the machine was checked."
     return f"{summary}."
 
@@ -174,7 +174,7 @@ def _to_settle(facts: Facts, findings: Sequence[Finding], unproven: Sequence[Fin
     reasons = {finding.detail for finding in unproven}
     if fix := next((f.fix for f in findings if f.fix and f.detail in reasons), None):
         return fix
-    start = _start(facts, findings)
+    start = quote(words) if (words := facts.project.words) else _start(facts, findings)
     return f"the preflight cannot settle this, so watch the run's first steps yourself: {start}"
 
 

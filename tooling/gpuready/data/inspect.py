@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+import json
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpuready.base.console import paint, printable
@@ -52,6 +54,7 @@ class Inspection:
     sequences: list[ShownSequence]  # two for a pair, and more for a long text
     dropped: bool
     notes: list[str]
+    texts: list[str] = field(default_factory=list)  # by which to find it in the real batches
 
     def render(self, *, colour: bool) -> str:
         shown = [sequence.render(colour=colour) for sequence in self.sequences] or [self.where]
@@ -60,8 +63,9 @@ class Inspection:
     def to_json(self) -> dict[str, Any]:
         """The first sequence is at the top too."""
         each = [sequence.to_json() for sequence in self.sequences]
+        own = {"where": self.where, "dropped": self.dropped, "notes": self.notes}
         empty = ShownSequence(self.where, [], [], [], 0).to_json()
-        return {**(each or [empty])[0], **vars(self), "sequences": len(each), "each": each}
+        return {**(each or [empty])[0], **own, "sequences": len(each), "each": each}
 
 
 def inspect_row(data: DataScan, line: int, *, evaluation: bool, file: str = "") -> Inspection:
@@ -124,7 +128,10 @@ def _describe(data: DataScan, form: Format, judged: Judged, where: str) -> Inspe
         for number, example in enumerate(examples, 1)
         for name, tokens in _named(example, f", part {number}" if len(examples) > 1 else "")
     ]
-    return Inspection(where, sequences, dropped, notes)
+    kept = "".join(text for s in sequences[:1] for kind, text in s.parts if kind != "cut")
+    written = json.dumps(judged.row.value, ensure_ascii=False, default=str)
+    texts = [text.strip()[:80] for text in re.findall(r'(?<=: ")[^"\\]+', written)]
+    return Inspection(where, sequences, dropped, notes, [text for text in texts if text in kept])
 
 
 def _why(data: DataScan, fault: Fault) -> str:

@@ -53,6 +53,7 @@ class Commands:
             file = short_path(plan.config)
             start = f"set {as_lines(overrides)} in {file}, as --set did not, then run {start}"
         check = self.project.command("preflight", elsewhere=True)
+        start = "that command itself" if elsewhere and self.project.words else start
         return f"on that machine, run {check}, then {start}" if elsewhere else start
 
     def _launch(self, plan: RunPlan) -> str:
@@ -82,10 +83,10 @@ class Commands:
 
     def install_missing(self, requirements: Collection[str]) -> str:
         """`setup` installs what our own trainer needs, in the versions that were tested."""
-        if self.trainer.package is None:
+        if self.trainer.program is None:
             python = short_path(self.environment().interpreter.executable)
             return self.project.command("setup", "--python", python)
-        if self.trainer.package in requirements:
+        if self.trainer.package and self.trainer.package in requirements:
             install = self.environment().interpreter.pip_install(self.trainer.package)
             return f"name the Python that has it with --python, or run `{install}`"
         return self.install(*requirements)

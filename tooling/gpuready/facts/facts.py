@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -36,9 +37,10 @@ if TYPE_CHECKING:
     from gpuready.machine.torch_build import TorchBuild
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
-    from gpuready.observe.run import Observation
+    from gpuready.observe.observation import Observation
     from gpuready.plan.sizing import Sizing
     from gpuready.recipe.schema import Recipe
+    from gpuready.workers.messages.observer import Training
 
 
 class Facts:
@@ -49,6 +51,7 @@ class Facts:
         self.project = project
         self.options = options
         self.on_gpu = options.device == "cuda"
+        self._training = 0  # which of the rehearsal's is judged
 
     # The machine
 
@@ -93,12 +96,16 @@ class Facts:
         try:
             return choose_target(
                 self.project,
-                self.options.python,
+                self.options.python or self._python_of_command(),
                 prefer_own=self.options.prefer_own_python,
                 program=self.trainer.program,
             )
         except UserError as error:
             return error
+
+    def _python_of_command(self) -> str | None:
+        first = Path(next(iter(self.project.words), ""))
+        return str(first) if first.name.startswith("python") and first.parent.name else None
 
     @property
     def target_if_chosen(self) -> Target | None:
@@ -163,7 +170,7 @@ class Facts:
 
     @cached_property
     def reading(self) -> Reading:
-        if self.project.recipe_path is None:
+        if not self.project.has_run:
             return Reading()
         reading = self.trainer.read(self._offered)
         if (plan := reading.plan) and (steps := self.options.max_steps):
@@ -179,7 +186,7 @@ class Facts:
         if offered := offered_config(self.project):
             fix = f"to use the file that is here, add {quote(['--config', offered])}"
             raise UserError("no config is named, and there is no recipe here", fix)
-        if self.reading.plan is None and self.project.other_config is None:
+        if self.reading.plan is None and not (self.project.other_config or self.project.words):
             self.project.require_recipe()  # which says all that is wrong with it
         return self.reading.require_plan()
 
@@ -217,9 +224,22 @@ class Facts:
     def rehearsal(self) -> Rehearsal:
         from gpuready.facts.rehearsal import Rehearsal
 
-        return Rehearsal(self.trainer, self.plan, self.proofs)
+        return Rehearsal(self.trainer, self.reading.plan, self.hardware, self.proofs)
 
     @property
     def observation(self) -> Observation:
         assert self.rehearsal.observation, "run.rehearsal comes first"
         return self.rehearsal.observation
+
+    @property
+    def training(self) -> Training:
+        return self.observation.trainings[self._training]
+
+    def of_training(self, number: int) -> Facts:
+        """For a command of the user's own, whose plan is that of this training."""
+        view = copy.copy(self)
+        for name in ("reading", "commands", "sizing"):
+            vars(view).pop(name, None)
+        view._training = number
+        view.trainer = self.trainer.observed(self.observation, view.training)
+        return view

@@ -25,6 +25,7 @@ class Options:
     price: float | None = None  # dollars an hour, for all that the run uses
     prices: str | None = None  # a file or URL in the form of SkyPilot's catalog
     estimates_time: bool = True
+    uncontained: bool = False  # run the user's command even where the kernel cannot confine it
     every_gpu: bool = False  # judge them all, and not only those that the run will use
 
     @property
@@ -41,4 +42,5 @@ class Options:
         else:
             flags = () if self.device == "cuda" else ("--device", "cpu")
         flags += tuple(self.cluster.flags) if self.cluster else ()
+        flags += ("--uncontained",) if self.uncontained else ()
         return flags + (("--ignore", ",".join(self.ignore)) if self.ignore else ())

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from gpuready.base.console import say
 from gpuready.base.files import hash_file
 from gpuready.machine.proofs import Proofs
-from gpuready.observe.run import Observation, Observer
+from gpuready.observe.observation import Observation
+from gpuready.observe.run import Observer, Program
+from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import RunPlan
 from gpuready.project import STATE_FOLDER
 from gpuready.trainers.trainer import Trainer
@@ -25,14 +26,20 @@ _WANTS_MORE_LAYERS = re.compile(
 @dataclass(frozen=True)
 class Rehearsal:
     trainer: Trainer
-    plan: RunPlan
+    plan: RunPlan | None  # None for a command of the user's own
+    hardware: Hardware
     proofs: Proofs
 
     @cached_property
     def _observer(self) -> Observer | None:
-        trainer, plan, model = self.trainer, self.plan, self.trainer.model
+        trainer, plan = self.trainer, self.plan
+        state = trainer.project.root / STATE_FOLDER
+        if plan is None:
+            own = Program(trainer.project.words, result=None)
+            return Observer(own, self.hardware, self.proofs, hidden=[state])
         if not (program := trainer.rehearsal(plan, self.proofs.environment.interpreter.executable)):
             return None
+        model = trainer.model
         # Each scan that is kept has a name that changes with the data and the config.
         scans = [scan.folder for scan in trainer.scan(plan).scans]
         files = [
@@ -46,7 +53,7 @@ class Rehearsal:
             self.proofs,
             [plan.base_model.value, str(model.folder)],
             {} if "quantization_config" in model.config else model.weights.shapes,
-            hidden=[plan.output_dir.value, trainer.project.root / STATE_FOLDER],
+            hidden=[plan.output_dir.value, state],
             depends_on=[scans, files] if all(scans) else None,
         )
 
@@ -56,6 +63,8 @@ class Rehearsal:
         if (observer := self._observer) is None:
             return None
         say(f"Rehearsing the whole run with {self.trainer.title}, on a small copy of the model...")
+        if self.plan is None:  # its code may name any layer
+            return observer.observe(every_layer=True)
         targets = self.plan.lora.targets.value if self.plan.lora else ""
         every_layer = isinstance(targets, str) and bool(re.search(r"\d", targets))
         seen = observer.observe(every_layer=every_layer)
@@ -68,16 +77,18 @@ class Rehearsal:
             seen.record["substituted"].append("the other processes")
         return seen
 
-    def find(self, texts: Sequence[str]) -> Observation | None:
-        """No further than the first batch that holds them."""
+    def find(self, wanted: list[str] | int) -> Observation | None:
+        """No further than the example that holds these texts, or has this number."""
         observer = self._observer
-        return observer.observe(every_layer=True, alone=True, find=texts) if observer else None
+        return observer.observe(every_layer=True, alone=True, find=wanted) if observer else None
 
 
 def _may_want_more_layers(seen: Observation) -> bool:
     failure, record = seen.record.get("failure"), seen.record
     if failure is None:
-        return record.get("has_moved") is False and not record.get("learns_from_rewards")
+        return any(
+            t.get("has_moved") is False and "constant_rewards" not in t for t in seen.trainings
+        )
     return "layers" in record and bool(_WANTS_MORE_LAYERS.search(failure["message"]))
 
 

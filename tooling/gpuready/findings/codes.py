@@ -148,6 +148,10 @@ CODES = {
         "The trainer, or a package that the run needs, is not installed.",
         "Run the command in the finding. `setup --python` adds only what is missing.",
     ),
+    "stack.other-versions": Code(
+        "A script or its requirements ask for other versions than it was rehearsed with.",
+        "Use the rehearsed versions on the GPU machine, or install the others and check again.",
+    ),
     "stack.incompatible": Code(
         "The packages are installed, but cannot work with this torch or with each other.",
         "Install the tested set with the command in the finding.",
@@ -351,6 +355,10 @@ CODES = {
     "run.nothing-learnt": Code(
         "In the rehearsal, the weights that should train do not move, or the loss is zero.",
         "Check which tokens are trained, which layers are adapted, and the learning rate.",
+    ),
+    "run.deletes-files": Code(
+        "The command would delete or move files that are there now. It only warns.",
+        "Copy what you want to keep, or give the run another folder.",
     ),
     "run.bad-save": Code(
         "What the run saves does not load on the base model, lacks the trained weights, or prompts"

@@ -63,7 +63,7 @@ class Proofs:
     ) -> client.Reply[Answer]:
         """Call a worker in the target interpreter. Only success is kept."""
         # Without a config there is no project, so nothing is left in the working folder.
-        has_state = self.project.recipe_path or self.project.state_in
+        has_state = self.project.has_run or self.project.state_in
         file = has_state and self.file(worker.module, request, depends_on)
         if file and file.exists():
             return client.Reply(worker.module, json.loads(file.read_bytes()), Finished(0, "", ""))

@@ -42,7 +42,7 @@ _SILENT = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_XET": "1", "HF_HUB_ENABLE_HF_TRANSFER": "0",
     "AXOLOTL_DO_NOT_TRACK": "1", "WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false",
     "SWANLAB_MODE": "disabled", "COMET_MODE": "DISABLED", "COMET_START_ONLINE": "0",
-    "CLEARML_OFFLINE_MODE": "1", "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1", "NEPTUNE_MODE": "debug", "MPLBACKEND": "Agg",
     "PYTHONDONTWRITEBYTECODE": "1", "GIT_OPTIONAL_LOCKS": "0",  # both would write through a link
 }  # fmt: skip
 # Trackers, other hubs, launchers and agents; and folders, which then fall under HOME.
@@ -89,20 +89,21 @@ class Sandbox:
     ) -> None:
         from huggingface_hub import constants
 
-        self._root, self._home, self._tmp = scratch / "root", scratch / "home", scratch / "tmp"
+        self.root, self._home, self._tmp = scratch / "root", scratch / "home", scratch / "tmp"
         self._python, self._hub = python, hub
         self._before: shadow.Listing | None = None
-        self.scratch, self.shadow = scratch, shadow.under(self._root, folder)
+        self.scratch, self.shadow = scratch, shadow.under(self.root, folder)
         self.sends = hub.sends
         self.refused = hub.refused  # what it asked for in vain, which may be why it failed
+        self.programs = scratch / "bin"  # first on PATH
         self._tmp.mkdir()
-        shadow.shadow_folder(folder, self._root, hidden, home := Path.home().resolve())
+        shadow.shadow_folder(folder, self.root, hidden, home := Path.home().resolve())
         caches = self._home / ".cache/huggingface"
         shadow.shadow_cache(cache_folder(), caches / "hub", [".locks"])
         datasets = os.environ.get("HF_DATASETS_CACHE") or Path(constants.HF_HOME, "datasets")
         shadow.shadow_cache(Path(datasets).expanduser(), caches / "datasets", _NOT_FROM_HUB)
         # ~/data still reads. Settings and credentials, whose names begin with a dot, stay behind.
-        for entry in shadow.under(self._root, home).glob("[!.]*"):
+        for entry in shadow.under(self.root, home).glob("[!.]*"):
             shadow.link(entry, self._home / entry.name)
 
     def run(
@@ -115,7 +116,7 @@ class Sandbox:
     ) -> process.Finished:
         """On Linux, no process that it started outlives it. Elsewhere, a daemon can."""
         if self._before is None:
-            self._before = shadow.listing(self._root)
+            self._before = shadow.listing(self.root)
         variables = {**self._variables(), **env}
         if is_windows():
             words = [shutil.which(command[0], path=variables["PATH"]) or command[0], *command[1:]]
@@ -126,7 +127,7 @@ class Sandbox:
 
     def writes(self) -> list[str]:
         """What changed in the shadow since the first command started."""
-        after = shadow.listing(self._root)
+        after = shadow.listing(self.root)
         return shadow.changes(after if self._before is None else self._before, after, self.shadow)
 
     def _variables(self) -> dict[str, str | None]:
@@ -157,5 +158,7 @@ class Sandbox:
             "PYTHONPATH": own.get("PYTHONPATH"),
             # HOME would have moved it.
             "PYTHONUSERBASE": str(python.user_site.parents[1 if is_windows() else 2]),
-            "PATH": os.pathsep.join([str(python.executable.parent), *os.get_exec_path()]),
+            "PATH": os.pathsep.join(
+                [str(self.programs), str(python.executable.parent), *os.get_exec_path()]
+            ),
         }

@@ -49,6 +49,26 @@ def shadow_folder(folder: Path, root: Path, hidden: Collection[Path], home: Path
     _mirror(folder, under(root, folder), left_out, ways, is_cache=False)
 
 
+def open_way(root: Path, path: Path) -> None:
+    """Put real folders in place of the links that lead to a path, and shadow what is there."""
+    copy = root
+    for depth, part in enumerate(path.parts[1:], 1):
+        real = Path(os.path.realpath(copy := copy / part))
+        if depth == 1 and not os.path.lexists(copy):
+            copy.mkdir()
+        if not copy.is_symlink() or real.is_relative_to(root):
+            continue
+        copy.unlink()
+        if not os.path.isdir(real):
+            _copy_or_link(real, copy, SMALL_FILE)
+        elif 1 < depth == len(path.parts) - 1:
+            _mirror(real, copy, {root.parent}, set(), is_cache=False)
+        else:
+            copy.mkdir()
+            for entry in _entries(real):
+                link(Path(entry), copy / entry.name)
+
+
 def shadow_cache(cache: Path, copy: Path, without: Collection[str]) -> None:
     """A library adds to its cache, so a folder that is past the limits is left out, not linked."""
     cache = cache.resolve()

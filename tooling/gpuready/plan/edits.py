@@ -60,9 +60,9 @@ def edit_for(
     return None
 
 
-def cause_of(problem: str, error: Error | None, plan: RunPlan) -> Cause:
+def cause_of(problem: str, error: Error | None, plan: RunPlan | None) -> Cause:
     """For a worker that failed: its own diagnosis, or else that of its message or traceback."""
-    if error and (code := error["code"]):
+    if error and plan and (code := error["code"]):
         edit = edit_for(code, plan)
         where = plan.lora.targets.where if plan.lora and code == "model.unknown-target" else ()
         return Cause(
@@ -74,11 +74,11 @@ def cause_of(problem: str, error: Error | None, plan: RunPlan) -> Cause:
     where = (Place.of(Path(own.file), own.line),) if own else ()
     if not signature or signature.code == UNKNOWN:
         return Cause(None, None, where)
-    on_cpu = signature.code == "host.ram" and signature.role == "error" and not plan.gpus
+    on_cpu = signature.code == "host.ram" and signature.role == "error" and plan and not plan.gpus
     code = "run.out-of-memory" if on_cpu else signature.code
-    if edit := edit_for(code, plan):
+    if plan and (edit := edit_for(code, plan)):
         return Cause(code, edit.text, edit.where or where)
-    return Cause(code, signature.fix(plan.keys) or CODES[code].remedy, where)
+    return Cause(code, signature.fix(plan.keys if plan else None) or CODES[code].remedy, where)
 
 
 def instead_of_fp16(plan: RunPlan) -> str:

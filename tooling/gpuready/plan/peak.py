@@ -150,7 +150,7 @@ class _Run:
     def _with_logits(self, tokens: int, is_chunked: bool) -> float:
         """How many tokens have their logits at one time."""
         plan, families = self.plan, self.plan.fused_families
-        if plan.method == "reward":
+        if plan.scores_rows:
             return 0
         if plan.is_lean:
             chunk = _LOGITS_A_CHUNK / (self.vocabulary or 1)
@@ -263,7 +263,7 @@ class _Run:
         # Every process gathers those of all the others.
         each_step = evaluation.batch_size.value * self.plan.hardware.world_size
         steps = evaluation.accumulation_steps.value or evaluation.rows
-        length = 1 if self.plan.method == "reward" else evaluation.length or self.length
+        length = 1 if self.plan.scores_rows else evaluation.length or self.length
         return each_token * length, min(evaluation.rows, steps * each_step)
 
     def evaluation(self) -> Iterator[Parts]:

@@ -17,7 +17,9 @@ from gpuready.workers.messages.training import Dtype
 T = TypeVar("T", covariant=True)
 NewT = TypeVar("NewT")
 
-Method = Literal["sft", "pretrain", "dpo", "kto", "orpo", "grpo", "reward", "other"]
+Method = Literal[
+    "sft", "pretrain", "dpo", "kto", "orpo", "grpo", "reward", "classification", "other"
+]
 Adapter = Literal["lora", "qlora", "full", "other"]
 
 
@@ -259,6 +261,11 @@ class RunPlan:
     def sequences_a_row(self) -> int:
         """A preference pair's two sides go through the model together."""
         return 2 if self.method in ("dpo", "orpo", "reward") else 1
+
+    @property
+    def scores_rows(self) -> bool:
+        """The model gives a few numbers for each row, and no logits for each token."""
+        return self.method in ("reward", "classification")
 
     @property
     def needs_bitsandbytes(self) -> bool:

@@ -202,3 +202,10 @@ def column_mapping(columns: str | None) -> dict[str, str]:
             f"--columns cannot be {columns!r}", "write it as prompt=NAME,completion=NAME"
         )
     return {part.strip().lower(): name for part, _, name in pairs}
+
+
+def running(project: Project, command: Sequence[str]) -> Project:
+    """The project of the command after `--`, if there is one."""
+    if command and "--config" in plain_words.own_words():
+        raise UserError("--config and a command after -- both name the run", "give one of them")
+    return project.running(command) if command else project

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpuready.base import console
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_OK, UserError
 from gpuready.project import Project
 from gpuready.report.output import print_json, show_result
-from gpuready.tasks.common import ANY_CONFIG, OVERRIDES, column_mapping, task, whole_number
+from gpuready.tasks.common import ANY_CONFIG, OVERRIDES, column_mapping, running, task, whole_number
 
 
 @task(
@@ -63,7 +64,11 @@ def _share(text: str | None) -> float | None:
 
 @task(
     takes=ANY_CONFIG,
-    row="The row's line in the file, as findings give it (default 1).",
+    words="command",
+    row="The row's line in the file, as findings give it, or a command's example (default 1).",
+    quick="Read the files alone, without starting the trainer.",
+    for_gpu="The card that the run is shown (default: A100).",
+    uncontained="Run a command even where the system cannot keep it from writing elsewhere.",
     eval="Take it from the eval set.",
     file="Where the config names several files, part of the name of this one.",
 )
@@ -74,15 +79,27 @@ def inspect(
     json: bool = False,
     file: str | None = None,
     python: str | None = None,
+    quick: bool = False,
+    for_gpu: str = "A100 80GB",
+    uncontained: bool = False,
+    command: Sequence[str] = (),
 ) -> None:
     """Show a row as the model sees it, with the trained tokens marked."""
-    from gpuready.data.inspect import inspect_row
+    from gpuready.catalog.cards import find_card, split_count
     from gpuready.facts import Facts, Options
+    from gpuready.facts.inspection import inspect as inspect_row
 
-    line = whole_number("row", row)
-    facts = Facts(project, Options(python=python, device="cpu"))
-    facts.plan, facts.tokenizer  # noqa: B018  # each raises the reason, if there is none to be had
-    inspection = inspect_row(facts.data, line, evaluation=eval, file=file or "")
+    line, (count, card) = whole_number("row", row), split_count(for_gpu)
+    options = Options(
+        python=python,
+        device="cpu",
+        quick=quick,
+        for_gpu=find_card(card),
+        gpu_count=count,
+        uncontained=uncontained,
+    )
+    facts = Facts(running(project, command), options)
+    inspection = inspect_row(facts, line, evaluation=eval, file=file or "")
     if json:
         print_json(inspection.to_json())
     else:

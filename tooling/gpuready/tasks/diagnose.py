@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpuready.base.errors import UserError
 from gpuready.project import Project
 from gpuready.report.output import show_report, show_result
 from gpuready.tasks import torchrun
-from gpuready.tasks.common import ANY_CONFIG, choice, comma_list, task
+from gpuready.tasks.common import ANY_CONFIG, choice, comma_list, running, task
 
 if TYPE_CHECKING:
     from gpuready.facts import Options
@@ -21,6 +22,8 @@ _DEVICE = "What the run will use (default: cuda)."
 
 @task(
     takes=ANY_CONFIG,
+    words="command",
+    uncontained="Rehearse a command even where the system cannot keep it from writing elsewhere.",
     device=_DEVICE,
     quick="Import no torch and use no network. The recipe's guard and own checks still run.",
     only="Only these families or checks, such as gpu,driver,torch or data.length.",
@@ -46,10 +49,13 @@ def preflight(
     price: str | None = None,
     prices: str | None = None,
     verbose: bool = False,
+    uncontained: bool = False,
+    command: Sequence[str] = (),
     **cluster: str | None,
 ) -> int:
     """Will this run work here? If not, the reason and its remedy.
 
+    The run is a config, or any command after --: a script, a launcher or a notebook.
     Exits 0 if it will, 1 if not, 2 if the GPU is unusable, and 3 if unproven.
     """
     from gpuready.facts import Facts
@@ -66,7 +72,7 @@ def preflight(
         prices=prices,
         cluster=cluster,
     )
-    facts = Facts(project, options)
+    facts = Facts(running(project, command), replace(options, uncontained=uncontained))
     facts.start_asking()
     from gpuready.checks.preflight import run_preflight  # while the answers come
 

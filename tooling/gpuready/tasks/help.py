@@ -16,6 +16,7 @@ from gpuready.base.console import WIDTH
 GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
     "The three that matter": {
         "preflight": (
+            '--for-gpu "RTX 4090" -- python train.py --epochs 3',
             '--config qlora.yml --for-gpu "RTX 4090"',
             '--for-gpu "4x H100" --price 10',
             "--quick --only gpu,driver,torch",
@@ -28,7 +29,7 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
         "init": ("--model Qwen/Qwen3-8B --data chats.jsonl",),
         "setup": ("--device cpu", "--python /opt/venv"),
         "prepare": ("--source chats.jsonl", "--columns prompt=question,completion=answer"),
-        "inspect": ("--row 3", "--config qlora.yml --row 3"),
+        "inspect": ("--row 3", "--config qlora.yml --row 3", "-- python train.py"),
         "threshold": ("--json",),
     },
     "On the machine": {

@@ -26,6 +26,11 @@ def _split() -> tuple[Sequence[str], Sequence[str]]:
     return words[:end], words[end + 1 :]
 
 
+def own_words() -> list[str]:
+    """Those before `--`, each without its value."""
+    return [word.partition("=")[0] for word in _split()[0]]
+
+
 def _count_after(task: str, flags: Sequence[Argument]) -> int | None:
     """The words after its name that are no flags of its own. None if it is not named."""
     own, _ = _split()
@@ -65,8 +70,6 @@ def refuse_remainder(task: str | None) -> None:
     if not (remainder := _split()[1]):
         return
     fix = f"remove them, and see `gpuready {task} --help`" if task else "see `gpuready --help`"
-    if task in ("preflight", "inspect"):
-        fix = f"{task} needs the run's config, not its command: name it with --config FILE"
     shown = redact(shlex.join(remainder))
     raise UserError(f"{task or 'gpuready'} does not take words after --: {shown:.80}", fix)
 

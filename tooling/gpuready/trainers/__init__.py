@@ -35,6 +35,10 @@ def trainer_class(name: str) -> type[Trainer]:
 
 def recognise(project: Project) -> type[Trainer]:
     """Our own trainer also answers for no file at all, and for one that no trainer claims."""
+    if project.words:
+        from gpuready.trainers.command.trainer import OwnCommand
+
+        return OwnCommand
     named = trainer_class(project.named_trainer) if project.named_trainer else None
     if (config := project.other_config) is None:
         return trainer_class("gpuready")
@@ -53,7 +57,7 @@ def open_trainer(
 
 def offered_config(project: Project) -> str | None:
     """With no config, the file in the working folder that was probably meant."""
-    files = [] if project.recipe_path else sorted(Path.cwd().glob("*.y*ml"))
+    files = [] if project.has_run else sorted(Path.cwd().glob("*.y*ml"))
     named = [file for file in files if file.name in USUAL_NAMES and file.is_file()]
     likely = named or filter(_describes_a_run, files[:_MOST_OFFERED])
     return next((file.name for file in likely), None)

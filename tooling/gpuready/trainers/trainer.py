@@ -23,9 +23,11 @@ if TYPE_CHECKING:
     from gpuready.machine.packages import Packages
     from gpuready.model.files import ModelFiles
     from gpuready.model.tokenizer import Tokenizer
+    from gpuready.observe.observation import Observation
     from gpuready.observe.run import Program
     from gpuready.plan.run_plan import RunPlan, Setting
     from gpuready.trainers.source import Source
+    from gpuready.workers.messages.observer import Training
 
 NAME_ANOTHER = "name the training config with --config"
 
@@ -58,6 +60,7 @@ class Trainer(ABC):
     program: ClassVar[str | None] = None  # that starts a run; None if gpuready does
     package: ClassVar[str | None] = None  # that has that program
     joins_nodes: ClassVar[bool] = False  # its machines meet through our torchrun flags
+    is_observed: ClassVar[bool] = False  # it has no plan until it has been rehearsed
     imports: ClassVar[tuple[str, ...]]  # the packages that every run of it imports
 
     def __init__(
@@ -152,9 +155,17 @@ class Trainer(ABC):
     def resume_command(self) -> Command | None:
         return None
 
-    @abstractmethod
     def rehearsal(self, plan: RunPlan, python: Path) -> Program | None:
         """The run itself, with its outputs sent to `observe.run.OUTPUTS`. None if there is none."""
+        return None
+
+    def observed(self, seen: Observation, training: Training) -> Trainer:
+        """As one of the rehearsal's trainings showed it."""
+        return self
+
+    def reword(self, fix: str) -> str:
+        """A remedy that is written for a YAML file, as its own user would type it."""
+        return fix
 
     def setting_for(self, role: Literal["template", "new tokens"]) -> Setting[object] | None:
         """What the user wrote that could make the saved model differ from its base in that way."""

@@ -179,7 +179,7 @@ class Work:
         context = sequences.longest_of(drawn, power=2) / length
         length, context = length + self._new_tokens, context + self._new_tokens
         share = sequences.trained_tokens / sequences.tokens if plan.is_lean else 1
-        head_tokens = rows if plan.method == "reward" else rows * length * share
+        head_tokens = rows if plan.scores_rows else rows * length * share
         return Batch(rows, length, context, head_tokens)
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -10,95 +11,153 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from gpuready.workers.messages.observer import Batches, Example
-from gpuready.workers.observer.record import note, settings, wrap
+from gpuready.workers.observer import script
+from gpuready.workers.observer.record import CannotObserve, settings, wrap
 from gpuready.workers.token_store import IGNORED_LABEL
 
-# Of each dataset. The trainer's own preparation takes about a second for each megabyte.
-_MOST_ROWS, _MOST_BYTES = 10_000, 16 * 2**20
 _MOST_SECONDS = 10  # of CPU time, for reading batches
 _LAST_TOKENS = 3  # among which an answer's end token is looked for
 _SHOWN = 8
+_tokenizers: list[Any] = []  # the last that was made
 
 
 class Sequence(NamedTuple):
-    ids: Any
-    trained: Any | None  # a mask; None if the batch has no labels
+    ids: list[int]
+    trained: list[bool] | None  # None if the batch has no labels
 
 
-def limit_datasets(module: Any) -> None:
-    def limited(rows: Any) -> Any:
-        most = min(_MOST_ROWS, _MOST_BYTES * len(rows) // max(rows.data.nbytes, 1) + 1)
-        if len(rows) <= most or settings["find"]:
-            return rows
-        note(rows_read=(most, len(rows)))
-        return rows.select(range(most))
+def follow_tokenizers(module: Any) -> None:
+    """A program need not give its tokenizer to the trainer."""
 
-    def alone(run: Any, *args: Any, **kwargs: Any) -> Any:
-        """Each further process would import the whole trainer again."""
-        return run(*args, **{key: value for key, value in kwargs.items() if key != "num_proc"})
+    @wrap(module.PreTrainedTokenizerBase, "__init__")
+    def _(make: Any, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
+        make(tokenizer, *args, **kwargs)
+        _tokenizers[:] = [tokenizer]
 
-    for name in ("map", "filter", "save_to_disk"):
-        wrap(module.Dataset, name)(alone)
-    wrap(module.DatasetBuilder, "download_and_prepare")(alone)
+    def marked(add: Any, *args: Any, **kwargs: Any) -> Any:
+        if script.is_users(script.caller()):
+            script.mark("add_tokens")
+        return add(*args, **kwargs)
 
-    @wrap(module.DatasetBuilder, "as_dataset")
-    def _(build: Any, *args: Any, **kwargs: Any) -> Any:
-        built = build(*args, **kwargs)
-        if isinstance(built, dict):
-            built.update({split: limited(rows) for split, rows in built.items()})
-        return limited(built) if isinstance(built, module.Dataset) else built
+    for name in ("add_tokens", "add_special_tokens"):
+        wrap(module.PreTrainedTokenizerBase, name)(marked)
+
+
+class Tally:
+    def __init__(self, model: Any, batch_size: int, tokenizer: Any = None):
+        """`model` is the transformers model within whatever wraps it."""
+        known = getattr(tokenizer, "tokenizer", tokenizer)
+        if not (
+            known := known if hasattr(known, "eos_token_id") else next(iter(_tokenizers), None)
+        ):
+            raise CannotObserve("it has no tokenizer of transformers'")
+        self._tokenizer, self._batch_size = known, batch_size
+        self._rows = model.get_input_embeddings().weight.shape[0]
+        listed = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        self._stops = {known.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+        added = known.added_tokens_decoder
+        self._special = {number for number in added if added[number].special} | self._stops
+        self._lengths, self._widths = Counter[int](), set[int]()
+        self._counts, self._ends, self._largest = Counter[str](), dict[int, str](), 0
+        self.first: list[Example] = []
+        self.found: list[Example] = []
+
+    def add(self, batch: Any) -> None:
+        if isinstance(batch, list) and all(isinstance(r, Mapping) and "prompt" in r for r in batch):
+            for row in batch:  # the trainer makes its own answers
+                ids = self._tokenizer(_as_text(row["prompt"], self._tokenizer))["input_ids"]
+                self._lengths[len(ids)] += 1
+                self._widths.add(len(ids))
+                self._add_example(Sequence(ids, None))
+        rows = list(_rows(batch, self._tokenizer.pad_token_id))
+        # A batch without padding is one row that holds all of its own.
+        is_flat = len(rows) == 1 and "position_ids" in batch and len(rows[0][2]) > 1
+        parts = min(self._batch_size, len(rows[0][2])) if is_flat else 1
+        for length, padding, examples in rows:
+            self._lengths.update((length + part) // parts for part in range(parts))
+            self._widths.add(-(-(length + padding) // parts))
+            self._counts["padding"] += padding
+            for example in examples:
+                self._add_example(example)
+
+    def _add_example(self, example: Sequence) -> None:
+        counts, tokenizer, wanted = self._counts, self._tokenizer, settings["find"]
+        counts["examples"] += 1
+        self._largest = max([self._largest, *example.ids])
+        if len(self.first) < _SHOWN:
+            self.first.append(_shown(example, tokenizer))
+        if wanted and (
+            counts["examples"] == wanted
+            if isinstance(wanted, int)
+            else all(map(tokenizer.decode(example.ids).__contains__, wanted))
+        ):
+            self.found.append(_shown(example, tokenizer))
+        if example.trained is None:
+            return
+        places = [place for place, is_trained in enumerate(example.trained) if is_trained]
+        counts.update(labelled=1, trained=len(places), untrained=int(not places))
+        last = [example.ids[place] for place in places[-_LAST_TOKENS:]]
+        if last := [token for token in last if token in self._special]:
+            end = next((token for token in last if token in self._stops), last[-1])
+            self._ends[end] = self._ends.get(end) or tokenizer.decode([end])
+        elif places:
+            counts["unended"] += 1
+            counts["masked"] += bool(self._stops & {*example.ids[places[-1] + 1 :][:_LAST_TOKENS]})
+
+    def batches(self, share: float) -> Batches:
+        counts, tokenizer = self._counts, self._tokenizer
+        return {
+            "share": share,
+            "examples": counts["examples"],
+            "lengths": self._lengths,
+            "widths": sorted(self._widths),
+            "padding": counts["padding"],
+            "trained_tokens": counts["trained"] if counts["labelled"] else None,
+            "untrained": counts["untrained"],
+            "unended": counts["unended"],
+            "masked_ends": counts["masked"],
+            "end_tokens": self._ends,
+            "eos": tokenizer.eos_token,
+            "pads_with_eos": tokenizer.pad_token_id in self._stops,
+            "largest_id": self._largest,
+            "largest_token": tokenizer.decode([self._largest]),
+            "embedding_rows": self._rows,
+            "found": self.found,
+        }
 
 
 def read_batches(trainer: Any, model: Any) -> tuple[Batches, list[Example]]:
-    """And the first few examples. `model` is the transformers model within the trainer's."""
-    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-    listed = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    stops = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
-    special = {n for n, token in tokenizer.added_tokens_decoder.items() if token.special} | stops
-    lengths, tally, ends = Counter[int](), Counter[str](), dict[int, str]()
-    first: list[Example] = []
-    found: list[Example] = []
-    largest, deadline, is_whole = 0, time.process_time() + _MOST_SECONDS, True
-    for batch in _one_epoch(trainer):
-        for row, padding, examples in _rows(batch, tokenizer.pad_token_id):
-            lengths[row] += 1
-            tally["padding"] += padding
-            for example in examples:
-                tally["examples"] += 1
-                largest = max(largest, int(example.ids.max()))
-                first += [_shown(example, tokenizer)] if len(first) < _SHOWN else []
-                if settings["find"] and _holds(tokenizer.decode(example.ids), settings["find"]):
-                    found.append(_shown(example, tokenizer))
-                if example.trained is None:
-                    continue
-                trained = example.ids[example.trained]
-                last = [n for n in trained[-_LAST_TOKENS:].tolist() if n in special]
-                tally.update(labelled=1, trained=len(trained), untrained=int(not len(trained)))
-                tally["unended"] += bool(len(trained) and not last)
-                end = next((n for n in last if n in stops), last[-1] if last else None)
-                if end is not None and end not in ends:
-                    ends[end] = tokenizer.decode([end])
-        if found or (time.process_time() > deadline and not settings["find"]):
-            is_whole = False
-            break
-    batches: Batches = {
-        "is_whole": is_whole,
-        "examples": tally["examples"],
-        "lengths": lengths,
-        "padding": tally["padding"],
-        "trained_tokens": tally["trained"] if tally["labelled"] else None,
-        "untrained": tally["untrained"],
-        "unended": tally["unended"],
-        "end_tokens": ends,
-        "stop_ids": sorted(stops),
-        "largest_id": largest,
-        "embedding_rows": model.get_input_embeddings().weight.shape[0],
-        "found": found,
-    }
-    return batches, first
+    """And the first few examples."""
+    tokenizer = getattr(trainer, "processing_class", None)
+    tally = Tally(model, trainer.args.per_device_train_batch_size, tokenizer)
+    loader, deadline = _train_loader(trainer), time.process_time() + _MOST_SECONDS
+    batches = loader
+    if settings["find"] and isinstance(
+        settings["find"], int
+    ):  # in the dataset's order, which the sampler shuffles
+        batches = (loader.collate_fn([row]) for row in loader.dataset)
+    for count, batch in enumerate(batches, 1):
+        tally.add(batch)
+        if tally.found or (time.process_time() > deadline and not settings["find"]):
+            return tally.batches(count / (length_of(loader) or math.inf)), tally.first
+    return tally.batches(1), tally.first
 
 
-def _one_epoch(trainer: Any) -> Any:
+def _as_text(prompt: Any, tokenizer: Any) -> Any:
+    if isinstance(prompt, str) or not tokenizer.chat_template:
+        return str(prompt)
+    return tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
+
+
+def length_of(loader: Any) -> int | None:
+    """None for a stream."""
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def _train_loader(trainer: Any) -> Any:
     """Without accelerate, which would give this process only its share, and move it to the GPU."""
 
     def unchanged(loader: Any, **_: Any) -> Any:
@@ -113,7 +172,7 @@ def _one_epoch(trainer: Any) -> Any:
             dataloader_persistent_workers=False,
         ),
     ):
-        return iter(trainer.get_train_dataloader())
+        return trainer.get_train_dataloader()
 
 
 def sides(batch: Any) -> Iterator[tuple[str, Any, Any | None, Any | None]]:
@@ -139,26 +198,22 @@ def _rows(batch: Any, pad_id: int | None) -> Iterator[tuple[int, int, list[Seque
         positions = batch.get(f"{prefix}position_ids")
         for number, row in enumerate(ids):
             real = slice(None) if mask is None else mask[number] != 0
-            row, marks = row[real], None if trained is None else trained[number][real]
+            row = row[real].tolist()
+            marks = None if trained is None else trained[number][real].tolist()
             starts = [0]
             if getattr(positions, "shape", None) == ids.shape:
                 starts = (positions[number][real] == 0).nonzero().flatten().tolist() or [0]
             examples = [
                 Sequence(row[start:end], None if marks is None else marks[start:end])
                 for start, end in itertools.pairwise([*starts, len(row)])
-                if len(starts) == 1 or (row[start:end] != pad_id).any()  # a packed row's padding
+                if len(starts) == 1 or {*row[start:end]} != {pad_id}  # a packed row's padding
             ]
             length = sum(len(example.ids) for example in examples)
             yield length, ids.shape[1] - length, examples
 
 
-def _holds(text: str, parts: list[str]) -> bool:
-    return all(part in text for part in parts)
-
-
 def _shown(example: Sequence, tokenizer: Any) -> Example:
-    ids = example.ids.tolist()
-    marks = [False] * len(ids) if example.trained is None else example.trained.tolist()
+    ids, marks = example.ids, example.trained or [False] * len(example.ids)
     runs = itertools.groupby(zip(marks, ids, strict=True), lambda pair: pair[0])
     return {
         "input_ids": ids,

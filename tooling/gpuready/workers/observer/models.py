@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib.util
 import os
 import subprocess
 import sys
+import zlib
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 from gpuready.workers.messages.training import ModelJob
+from gpuready.workers.observer import script
 from gpuready.workers.observer.record import (
+    STARTED,
     CannotObserve,
     begin,
     do_without,
     note,
     record,
     settings,
+    wrap,
 )
+from gpuready.workers.observer.steps import Library
 from gpuready.workers.protocol import KnownFault
 
-_MARK = "is_rehearsal_copy"  # in its config, so that what the program saves is not shrunk again
+_MARK = "rehearsal_copy_of"  # in its config, so that what the program saves is not shrunk again
+_MOST_PARAMETERS = 500_000_000
 _WHERE_FROM = ("subfolder", "revision", "variant", "gguf_file", "use_safetensors", "_commit_hash")
 
 
@@ -43,20 +51,97 @@ def patch_loading(module: Any) -> None:
         name, config = pretrained_model_name_or_path, kwargs.get("config")
         if name is None:  # the weights are given
             return original(cls, name, *args, **kwargs)
-        if _is_copy(name):
-            return original(cls, name, *args, **_for_this_device(kwargs))
-        if record["stage"] == "starting":
-            begin("loading the model")
-        small = copies.get(str(name)) or _make_copy(str(name), cls, kwargs.get("revision"))
-        kwargs = {key: value for key, value in kwargs.items() if key not in _WHERE_FROM}
-        if config is not None and not isinstance(config, str):
-            kwargs["config"] = _shrunk(copy.deepcopy(config), small.real, small.small)
-        loaded = original(cls, small.folder, *args, **_for_this_device(kwargs))
+        asked, folder = _as_asked(cls, kwargs), name
+        if not _is_copy(name):
+            if record["stage"] == "starting":
+                begin("loading the model")
+            small = copies.get(str(name)) or _make_copy(str(name), cls, kwargs.get("revision"))
+            kwargs = {key: value for key, value in kwargs.items() if key not in _WHERE_FROM}
+            if config is not None and not isinstance(config, str):
+                kwargs["config"] = _shrunk(copy.deepcopy(config), small.real, small.small)
+            folder = small.folder
+        loaded = original(cls, folder, *args, **_for_this_device(kwargs))
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.name_or_path = model.config.name_or_path = str(name)
+        if settings["root"]:
+            _follow(model, asked)
         return loaded
 
     module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+
+    @wrap(module.PreTrainedModel, "__init__")
+    def _(make: Any, model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        """For a model that is made from a config, with new weights."""
+        text = config.get_text_config() if hasattr(config, "get_text_config") else config
+        layers, width = (getattr(text, key, 0) or 0 for key in ("num_hidden_layers", "hidden_size"))
+        is_large = settings["root"] and 12 * layers * width**2 > _MOST_PARAMETERS
+        if is_large and not module.torch.empty(0).is_meta:
+            raise CannotObserve(
+                "it makes a large model from a config, and we shrink only those loaded"
+            )
+        make(model, config, *args, **kwargs)
+
+
+def _as_asked(kind: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    config, quantization = kwargs.get("config"), kwargs.get("quantization_config")
+    described = getattr(quantization, "to_dict", lambda: quantization or {})()
+    return {
+        **{key: value for key, value in described.items() if "bit" in key},
+        **{key: kwargs[key] for key in ("load_in_4bit", "load_in_8bit") if key in kwargs},
+        "other_quantization": described.get("quant_method", "bitsandbytes") != "bitsandbytes",
+        # The Auto classes move it into the config.
+        "attn_implementation": kwargs.get("attn_implementation")
+        or getattr(config, "_attn_implementation", None),
+        "device_map": str(kwargs.get("device_map")),
+        "revision": kwargs.get("revision"),
+        "trust_remote_code": not kind.__module__.startswith("transformers."),
+    }
+
+
+def _follow(model: Any, asked: dict[str, Any]) -> None:
+    from gpuready.workers.observer.loops import watch_forward
+
+    dtype = str(model.get_input_embeddings().weight.dtype).removeprefix("torch.")
+    real = {"model": getattr(model.config, _MARK), "dtype": dtype}
+    model.as_loaded = asked | real, script.mark("model")
+    for key in ("load_in_4bit", "load_in_8bit"):  # by which peft and TRL choose their types
+        if asked.get(key):
+            setattr(model, key.replace("load", "is_loaded"), True)
+    watch_forward(model)
+
+
+def patch_quantization(module: Any) -> None:
+    @wrap(module.BitsAndBytesConfig, "post_init")
+    def _(check: Any, config: Any) -> None:
+        script.mark("quantization")
+        with contextlib.suppress(ImportError):  # some releases look for bitsandbytes here
+            check(config)
+
+
+def mark_adapters(module: Any) -> None:
+    @wrap(module.PeftConfig, "__post_init__")
+    def _(check: Any, config: Any) -> None:
+        script.mark("adapter")
+        check(config)
+
+
+def patch_adapters(module: Any) -> None:
+    """An adapter of the real model does not fit the copy, which gets a new one of the same kind."""
+
+    @wrap(module, "load_peft_weights")
+    def _(load: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
+        script.mark("PeftModel.from_pretrained")
+        files = list(Path(model_id).glob("adapter_model.*"))
+        is_new = all(file.stat().st_mtime >= STARTED for file in files)
+        if os.path.isdir(model_id) and is_new:
+            return load(model_id, *args, **kwargs)
+        do_without("the weights of an earlier adapter")
+        return {}
+
+    @wrap(module, "set_peft_model_state_dict")
+    def _(place: Any, model: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
+        nothing = SimpleNamespace(missing_keys=[], unexpected_keys=[])
+        return place(model, weights, *args, **kwargs) if weights else nothing
 
 
 def _is_copy(name: Any) -> bool:
@@ -70,7 +155,8 @@ def _make_copy(name: str, kind: Any, revision: str | None) -> Copy:
     # The program has been allowed to import this class, so its code is trusted already.
     trusted = not kind.__module__.startswith("transformers.")
     job = cast(ModelJob, {"folder": name, "trust_remote_code": trusted, "attention": None})
-    folder = os.path.join(settings["scratch"], f"model-{os.getpid()}-{len(copies)}")
+    folder = os.path.join(settings["scratch"], f"model-{zlib.crc32(name.encode())}")
+    real = _real_config(job, revision)
 
     def fails_alone() -> bool:
         """A trainer's patches may keep any plain model from being built or run."""
@@ -78,9 +164,10 @@ def _make_copy(name: str, kind: Any, revision: str | None) -> Copy:
         return subprocess.run([sys.executable, "-c", code], check=False).returncode != 0
 
     try:
-        save_copy(job, revision, folder)
+        if not os.path.isdir(folder):  # or an earlier program of the same command has made it
+            save_copy(job, revision, folder)
     except Exception as error:
-        if isinstance(error, KnownFault) or fails_alone():
+        if not settings["root"] and (isinstance(error, KnownFault) or fails_alone()):
             raise
     else:
         if not os.path.isdir(folder):
@@ -90,7 +177,7 @@ def _make_copy(name: str, kind: Any, revision: str | None) -> Copy:
     small = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
     if not copies:
         note(layers=getattr(small.get_text_config(), "num_hidden_layers", 0))
-    copies[name] = Copy(folder, _real_config(job, revision), small)
+    copies[name] = Copy(folder, real, small)
     return copies[name]
 
 
@@ -110,14 +197,16 @@ def save_copy(job: ModelJob, revision: str | None, folder: str) -> None:
 
     if settings["shapes"] and job["folder"] in settings["names"]:
         load_on_meta(job, settings["shapes"])
-    real, every_layer = _real_config(job, revision), settings["every_layer"]
-    dtype = None if settings["stands_in"] else getattr(real, "dtype", None)
+    real = _real_config(job, revision)
+    dtype = getattr(real, "dtype", None) or getattr(real, "torch_dtype", None)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        model = make_small_model(job, real=real, whole_vocabulary=True, every_layer=every_layer)
-    if model is not None:
-        setattr(model.config, _MARK, True)
-        model.to(dtype or torch.float32).save_pretrained(folder)
+        for every_layer in dict.fromkeys((settings["every_layer"], False)):
+            torch.manual_seed(0)
+            model = make_small_model(job, real=real, whole_vocabulary=True, every_layer=every_layer)
+            if model is not None:
+                setattr(model.config, _MARK, job["folder"])
+                Library.running(model.to(dtype or torch.float32).save_pretrained, folder)
+                return
 
 
 def _shrunk(config: Any, real: Any, small: Any) -> Any:
@@ -137,17 +226,20 @@ def _for_this_device(kwargs: dict[str, Any]) -> dict[str, Any]:
         return kwargs
     import torch
 
-    config, kwargs = kwargs.get("config"), dict(kwargs)
-    for key in ("device_map", "max_memory", "torch_dtype"):
-        kwargs.pop(key, None)
-    kwargs["dtype"] = torch.float32
-    # The Auto classes move it into the config.
-    attention = kwargs.get("attn_implementation") or getattr(config, "_attn_implementation", None)
-    if attention not in (None, "sdpa", "eager"):
+    kwargs = {
+        key: value for key, value in kwargs.items() if key not in ("device_map", "max_memory")
+    }
+    if not settings["root"]:  # a trainer that we know has its types in its config
+        kwargs.pop("torch_dtype", None)
+        kwargs["dtype"] = torch.float32
+    if (attention := _as_asked(dict, kwargs)["attn_implementation"]) not in (None, "sdpa", "eager"):
         do_without(str(attention))
         kwargs["attn_implementation"] = "sdpa"
     if quantization := kwargs.get("quantization_config"):
-        if quantization.to_dict().get("load_in_4bit") and importlib.util.find_spec("bitsandbytes"):
+        if getattr(quantization, "load_in_4bit", False) and importlib.util.find_spec(
+            "bitsandbytes"
+        ):
+            kwargs["quantization_config"] = quantization = copy.copy(quantization)
             quantization.bnb_4bit_compute_dtype = torch.float32
         else:
             do_without("quantization")

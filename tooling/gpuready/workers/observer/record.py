@@ -6,16 +6,18 @@ import functools
 import json
 import os
 import sys
-import traceback
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
-from gpuready.workers.messages.observer import VARIABLE, Failure, Record, Settings, Stage
-from gpuready.workers.protocol import describe
+from gpuready.workers.messages.observer import VARIABLE, Record, Settings, Stage, Training
 
 settings: Settings = json.loads(Path(os.environ[VARIABLE]).read_bytes())
-record: Record = {"stage": "starting", "reached": [], "substituted": []}
+record: Record = {"stage": "starting", "reached": [], "substituted": [], "trainings": []}
+STARTED = os.stat(os.environ[VARIABLE]).st_mtime
+_PROCESS = os.getpid()
+_FILE = Path(settings["scratch"], f"record-{time.time_ns()}-{_PROCESS}.json")
 
 
 class CannotObserve(Exception):
@@ -24,9 +26,15 @@ class CannotObserve(Exception):
 
 def note(**fields: Any) -> None:
     record.update(cast(Record, fields))
-    file = Path(settings["scratch"], f"record-{os.getpid()}.json")
-    file.with_suffix(".new").write_text(json.dumps(record), encoding="utf-8")
-    file.with_suffix(".new").replace(file)
+    if os.getpid() == _PROCESS:  # and not a dataloader's fork
+        _FILE.with_suffix(".new").write_text(json.dumps(record, default=str), encoding="utf-8")
+        _FILE.with_suffix(".new").replace(_FILE)
+
+
+def note_training(**fields: Any) -> None:
+    """Of the one that began last."""
+    record["trainings"][-1].update(cast(Training, fields))
+    note()
 
 
 def begin(stage: Stage) -> None:
@@ -35,22 +43,12 @@ def begin(stage: Stage) -> None:
 
 
 def do_without(*names: str) -> None:
-    note(substituted=list(dict.fromkeys([*record["substituted"], *names])))
+    if not set(names) <= set(record["substituted"]):
+        note(substituted=list(dict.fromkeys([*record["substituted"], *names])))
 
 
-def failure_of(error: BaseException) -> Failure:
-    root = error
-    while root.__cause__ and not isinstance(root, CannotObserve):
-        root = root.__cause__
-    frames = traceback.extract_tb(root.__traceback__)
-    file, line = (frames[-1].filename, frames[-1].lineno) if frames else ("", 0)
-    said = f"{type(error).__name__}: {error}"
-    return {
-        "error": describe(error),
-        "message": said if str(root) in said else f"{said}, from {type(root).__name__}: {root}",
-        "place": f"{file.rpartition('-packages' + os.sep)[2]}:{line}",
-        "is_ours": isinstance(root, CannotObserve) or Path(file).parent == Path(__file__).parent,
-    }
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
 
 
 def finish() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 from collections.abc import Iterable
@@ -9,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from gpuready.workers.messages.observer import Example, Saved
-from gpuready.workers.observer import models
-from gpuready.workers.observer.record import begin, note, record, settings
+from gpuready.workers.observer import models, saves
+from gpuready.workers.observer.record import begin, note_training, record, settings
+from gpuready.workers.observer.steps import Library
 from gpuready.workers.protocol import explain
 
 _SAMPLED = 4096  # numbers of each tensor
 _ROUNDING = 0.02  # of a tensor's length, which saving it in bf16 stays within
+_ADAPTER = "adapter_config.json"
 _ASKED, _ANSWERED = "\ue000", "\ue001"
 
 Samples = dict[str, tuple[Any, Any]]  # each tensor's shape, and some of its numbers
@@ -30,49 +33,70 @@ def sample_weights(model: Any) -> Samples:
     return {name: _sample(p) for name, p in model.named_parameters() if p.requires_grad}
 
 
+def moved(before: Samples, after: Samples) -> list[str]:
+    return [
+        name for name in after if name not in before or not after[name][1].equal(before[name][1])
+    ]
+
+
 class Result:
-    def __init__(self, trainer: Any, base: Any, history: list[Samples], examples: list[Example]):
-        """`history` has the weights before training, and at each evaluation."""
+    """Of a training that has just ended. It is judged as the program exits."""
+
+    def __init__(self, base: Any, history: list[Samples], examples: list[Example], output: str):
+        """`history` has the weights before training, at each evaluation, and after it."""
         self._kind, self._examples = type(base), examples
         self._rows = base.get_input_embeddings().weight.shape[0]
-        self._name = base.name_or_path
-        self._labels = base.config.num_labels
-        self._folder = Path(trainer.args.output_dir, settings["result"]).absolute()
-        before, *evaluated = history
+        self._name, self._labels = base.name_or_path, base.config.num_labels
+        self._output = self._folder = Path(output, settings["result"] or "").absolute()
+        self._training, self._number = record["trainings"][-1], len(record["trainings"])
+        self._has_adapter = bool(self._training["values"].get("peft_type"))
         # The best of those that were evaluated may be saved in place of the last.
         self._trained = {
-            name: [sample, *(weights[name] for weights in evaluated if name in weights)]
-            for name, sample in sample_weights(trainer.model).items()
-            if name not in before or not sample[1].equal(before[name][1])
+            name: [weights[name] for weights in history[1:] if name in weights]
+            for name in moved(history[0], history[-1])
         }
-        self.has_moved = bool(self._trained)
+        note_training(has_moved=bool(self._trained))
+        begin("the code after training" if settings["root"] else "the final save")
+        _results.append(self)
 
     def judge(self) -> None:
-        """As the program exits, when it has saved all that it will."""
-        if "failure" in record:
-            return
-        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # no thread can start now
         saved: Saved = {}
         try:
-            loaded = self._load(saved)
+            if settings["result"] is not None or self._find(saved):
+                Library.running(self._compare, saved)
         except Exception as error:
             saved["error"] = explain(error)
-        else:
-            saved["is_absent"] = loaded is None
-            saved["lost"] = self._lost(loaded) if loaded else []
-            self._compare_prompts(saved)
-        note(saved=saved)
-        begin("the end")
+        self._training["saved"] = saved
 
-    def _load(self, saved: Saved) -> Any | None:
-        if not (self._folder / "adapter_config.json").exists():
-            has_weights = any(self._folder.glob("*model*.safetensors")) or any(
-                self._folder.glob("*model*.bin")
+    def _find(self, saved: Saved) -> bool:
+        """The last model that a script saved, an adapter first; or else its last checkpoint."""
+        own = [path for path, trainings in reversed(saves.saved) if trainings >= self._number]
+        latest = [path for path, trainings in reversed(saves.saved) if trainings == self._number]
+        checkpoints = self._output.glob(f"checkpoint-{self._training['steps']}")
+        whole = [folder for folder in latest or checkpoints if _holds_a_model(folder)]
+        if whole:
+            self._folder = max(whole, key=lambda folder: (folder / _ADAPTER).exists())
+        else:
+            saved["is_unread" if own else "is_absent"] = True
+        return bool(whole)
+
+    def _compare(self, saved: Saved) -> None:
+        if not _holds_a_model(self._folder):
+            saved["is_absent"] = True
+        elif (self._folder / _ADAPTER).exists():
+            saved["lost"] = self._lost(self._load_adapter(saved))
+        else:
+            loaded, loading = self._kind.from_pretrained(self._folder, output_loading_info=True)
+            # A merged adapter has no weights of its own to look for.
+            saved["lost"] = (
+                sorted(loading["missing_keys"]) if self._has_adapter else self._lost(loaded)
             )
-            return self._kind.from_pretrained(self._folder) if has_weights else None
+        self._compare_prompts(saved)
+
+    def _load_adapter(self, saved: Saved) -> Any:
         import peft
 
-        plain = (models.copies.get(self._name) or next(iter(models.copies.values()))).folder
+        plain = models.copies[self._name].folder if self._name in models.copies else self._name
         base = self._kind.from_pretrained(plain, num_labels=self._labels)
         if (rows := base.get_input_embeddings().weight.shape[0]) != self._rows:
             saved["new_tokens"] = self._rows - rows
@@ -116,6 +140,27 @@ class Result:
         if texts and not any(_squeezed(between) in _squeezed(text) for text in texts):
             saved["unseen_prompt"] = between.strip()
             saved["fitting_templates"] = _fitting_templates(opening, between)
+
+
+_results: list[Result] = []
+
+
+@atexit.register
+def _judge_all() -> None:
+    """As the program exits, when it has saved all that it will."""
+    if _results and "failure" not in record:
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # no thread can start now
+        sys.settrace(None)
+        for result in _results:
+            result.judge()
+        begin("the end")
+
+
+def _holds_a_model(folder: Path) -> bool:
+    is_described = any((folder / name).is_file() for name in (_ADAPTER, "config.json"))
+    return is_described and any(
+        any(folder.glob(f"*model*.{end}")) for end in ("safetensors", "bin")
+    )
 
 
 def _is_among(sample: tuple[Any, Any], others: Iterable[tuple[Any, Any]]) -> bool:

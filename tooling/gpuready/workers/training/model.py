@@ -40,10 +40,12 @@ def auto_class(config: Any) -> Any:
 
 def build(job: ModelJob, config: Any, device: str = "meta", **options: Any) -> Any:
     """With random weights, or on the meta device with none."""
+    kind = auto_class(config)
+    if type(config) not in kind._model_mapping:  # a user's script may train such a model
+        others = (transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForMaskedLM)
+        kind = next((other for other in others if type(config) in other._model_mapping), kind)
     with torch.device(device):
-        return auto_class(config).from_config(
-            config, trust_remote_code=job["trust_remote_code"], **options
-        )
+        return kind.from_config(config, trust_remote_code=job["trust_remote_code"], **options)
 
 
 def load_model(job: ModelJob) -> Any:

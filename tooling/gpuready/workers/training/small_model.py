@@ -47,7 +47,9 @@ def make_small_model(
             if _kinds_of_weight(empty) >= kinds and empty.num_parameters() <= _MOST_PARAMETERS:
                 model = build(job, config, "cpu", dtype=torch.float32, attn_implementation=eager)
                 with torch.no_grad():
-                    model(input_ids=torch.arange(8)[None])
+                    ids = torch.arange(8)[None]
+                    answer = {"decoder_input_ids": ids} if config.is_encoder_decoder else {}
+                    model(input_ids=ids, **answer)
                 return model
     return None
 

@@ -1,0 +1,39 @@
+"""A large dataset is prepared from a sample of its rows, and keeps its real length."""
+
+from __future__ import annotations
+
+import uuid
+from typing import Any
+
+from gpuready.workers.observer.record import note, record, settings, wrap
+
+# Of each dataset. A trainer's own preparation takes about a second for each megabyte.
+_MOST_ROWS, _MOST_BYTES = 10_000, 16 * 2**20
+
+
+def limit_datasets(module: Any) -> None:
+    def alone(run: Any, *args: Any, **kwargs: Any) -> Any:
+        """Each further process would import the whole trainer again."""
+        return run(*args, **{key: value for key, value in kwargs.items() if key != "num_proc"})
+
+    def sampled(run: Any, rows: Any, function: Any = None, *args: Any, **kwargs: Any) -> Any:
+        # Otherwise it pickles the function with its tokenizer, to look in a cache that is empty.
+        kwargs["new_fingerprint"] = uuid.uuid4().hex
+        most = min(_MOST_ROWS, _MOST_BYTES * len(rows.data) // max(rows.data.nbytes, 1) + 1)
+        if len(rows) <= most or function is None or settings["find"]:
+            return alone(run, rows, function, *args, **kwargs)
+        note(rows_read=max(record.get("rows_read", (0, 0)), (most, len(rows)), key=lambda n: n[1]))
+        result = alone(run, _resampled(rows, most), function, *args, **kwargs)
+        return _resampled(result, round(len(result) * len(rows) / most))
+
+    wrap(module.Dataset, "map")(sampled)
+    wrap(module.Dataset, "filter")(sampled)
+    wrap(module.Dataset, "save_to_disk")(alone)
+    wrap(module.DatasetBuilder, "download_and_prepare")(alone)
+
+
+def _resampled(rows: Any, count: int) -> Any:
+    """Evenly spaced, or each repeated."""
+    import numpy
+
+    return rows.select(numpy.arange(count) * len(rows) // count) if count else rows

@@ -1,0 +1,83 @@
+"""A training's settings as it starts, under the libraries' own names, for the plan."""
+
+from __future__ import annotations
+
+import enum
+import os
+import re
+import sys
+from typing import Any
+
+from gpuready.workers.messages.observer import Line
+from gpuready.workers.observer import launchers, script
+from gpuready.workers.observer.card import visible_cards
+from gpuready.workers.observer.devices import widen
+from gpuready.workers.observer.record import begin, note, record, settings
+
+_OF_ADAPTERS = (
+    "r", "lora_alpha", "lora_dropout", "bias", "target_modules", "target_parameters",
+    "modules_to_save", "peft_type", "use_dora",
+)  # fmt: skip
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, list | tuple | set):
+        return sorted(map(_plain, value), key=str)
+    return value if isinstance(value, str | int | float | dict | None) else str(value)
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def start_training(whole: Any, base: Any, given: dict[str, Any]) -> None:
+    """`base` is the transformers model in `whole`. `given` has the trainer's own settings."""
+    values: dict[str, Any] = {}
+    loaded, places = vars(base).get("as_loaded") or (dict[str, Any](), dict[str, Line]())
+    if settings["root"]:
+        values = {
+            **given,
+            **script.values,
+            **launchers.precision(),
+            **loaded,
+            **_of_model(whole, base),
+        }
+        values |= {"launched": launchers.launched(), "folder": os.getcwd()}
+        values["flags"] = [word.partition("=")[0] for word in sys.argv if word.startswith("--")]
+        if (head := base.get_output_embeddings()) is not None:
+            head.register_forward_hook(_note_logits)
+        values["gpus"] = visible_cards() or sys.modules["torch"].cuda.device_count()
+    plain = {key: _plain(value) for key, value in values.items() if "token" not in key.split("_")}
+    training = {"values": plain, "lines": script.lines | places, "losses": []}
+    note(trainings=[*record["trainings"], training])
+    begin("reading the batches")
+    widen(whole)
+
+
+def _note_logits(head: Any, inputs: Any, logits: Any) -> None:
+    """A fused loss takes the head's weight, or calls it on a few tokens at a time."""
+    if logits.ndim == 3 and logits.requires_grad:
+        record["trainings"][-1]["values"]["holds_logits"] = True
+
+
+def _of_model(whole: Any, base: Any) -> dict[str, Any]:
+    trained = {name: p for name, p in whole.named_parameters() if p.requires_grad}
+    own = dict(base.named_parameters())
+    adapters: dict[str, Any] = next(
+        filter(None, (vars(m).get("peft_config") for m in whole.modules())), {}
+    )
+    adapter = next(iter(adapters.values()), None)
+    is_partial = adapter is None and not all(p.requires_grad for p in own.values())
+    is_causal = base.can_generate() and not base.config.is_encoder_decoder
+    return {
+        **{name: getattr(adapter, name, None) for name in _OF_ADAPTERS},
+        "embedding_dtype": dtype_name(base.get_input_embeddings().weight.dtype),
+        "trained_dtypes": {dtype_name(p.dtype) for p in trained.values()},
+        "trained_names": [name for name in own if own[name].requires_grad] if is_partial else None,
+        "is_checkpointed": base.is_gradient_checkpointing,
+        "is_causal": is_causal,
+        "is_classifier": bool(re.search("Classif|QuestionAnswering", type(base).__name__)),
+        "layers": getattr(base.config.get_text_config(), "num_hidden_layers", None),
+    }
