@@ -27,6 +27,7 @@ SHARDS = "Loading checkpoint shards: 100%|██| 2/2 [00:04<00:00,  2.10s/it]\n
 NO_TRL = crash("ModuleNotFoundError: No module named 'trl'")
 LAUNCH = "Setting OMP_NUM_THREADS environment variable for each process to be 1 in default\n"
 LOOP = "step 1 loss 2.1\nstep 2 loss 1.9\n"
+CAUGHT = crash("ValueError: no answer").replace("<module>", "reward")
 
 
 def bar(*done, total=40, label=""):
@@ -67,6 +68,13 @@ ENDINGS = {
     "a loop that saved a checkpoint": (LOOP + "Saved checkpoint-200\n", CUT),
     "a loop that saves as it goes": ((LOOP + "Model saved\n") * 2, CUT),
     "one epoch's own ending": (LOOP + "Finished training epoch 1\n", CUT),
+    "a summary that names a loss": (LOOP + "Training complete\nMean loss: 2.0\n", None),
+    "a test after the last step": (LOOP + "Test accuracy: 0.8\n", None),
+    "one of many evaluations": ((LOOP + "Test accuracy: 0.8\n") * 2, CUT),
+    "a loss of the script's own naming": ("training time: 3\nrl_loss: 0.123\n" * 2, CUT),
+    "Keras": ("Epoch 2/2\n 31/983 [>.........] - ETA: 38s - loss: 0.3\nsaved\n", CUT),
+    "a bar without its body": ("100% 438/438 [04:54<00:00,  1.49it/s]\n", None),
+    "an error that it has outlived before": ((CAUGHT + LOOP) * 2 + CAUGHT, CUT),
     "Lightning": (LOOP + "`Trainer.fit` stopped: `max_epochs=1` reached.\n", None),
     "verl": (bar(0, 39, label="Training Progress: ") + "'Final validation metrics: {}'\n", None),
     "in Chinese": (LOOP + "训练完成\n", None),

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from gpuready.findings.logs.course import shape_of
 from gpuready.findings.logs.events import Event
 from gpuready.findings.logs.gpu_memory import GpuMemory, read_gpu_memory
 from gpuready.findings.logs.lines import Line
@@ -89,16 +91,16 @@ def _ending(log: Log) -> list[Event]:
     """The errors that the run did not outlive, each chain of exceptions as its best link."""
     course = log.course
     went_on, finished = max(course.stepped_at, course.finished_at), course.has_finished
-    late = [event for event in log.events if event.position > went_on]
+    events = _not_survived(log)
+    late = [event for event in events if event.position > went_on]
     if finished:
         late = [event for event in late if _matters_after_the_end(event, log)]
-    # A library prints some exceptions, and goes on.
-    kept = {e for e in late if e.kind != "raised" or e.position > course.moved_at or e.line.rank}
+    kept = set(late)
     failures = [event for event in kept if _fails(event)]
     if not finished:  # other ranks can log one more step
         kept |= {e for e in log.events if e.role == "fatal" and course.steps - e.steps_before <= 1}
     # Losses wait in stdout's buffer until the exit, so they can come after the crash.
-    crashes = [e for e in log.events if e.kind == "uncaught" and e.position < went_on]
+    crashes = [e for e in events if e.kind == "uncaught" and e.position < went_on]
     if crashes and all(failure.is_vague for failure in failures):
         last = crashes[-1]
         bar_before = course.count and course.count.at < last.position
@@ -107,6 +109,26 @@ def _ending(log: Log) -> list[Event]:
         if all_flushed or (not finished and (failures or went_no_further)):
             kept |= {e for e in log.events if e.steps_before == last.steps_before}
     return [_best_link(event) for event in log.events if event in kept]
+
+
+def _not_survived(log: Log) -> list[Event]:
+    """Libraries and scripts print errors that they have caught, and go on: some again and again."""
+    went_on = max(log.course.moved_at, log.course.stepped_at)
+    caught = {
+        event: event.frames or shape_of(event.line.text)
+        for event in log.events
+        if event.role == "error" and not (event.entry or event.line.rank)
+    }
+    before = Counter(kind for event, kind in caught.items() if event.position < went_on)
+    return [
+        event
+        for event in log.events
+        if event not in caught
+        or (
+            before[caught[event]] < 2
+            and not (event.is_exception and event.position < log.course.moved_at)
+        )
+    ]
 
 
 def _matters_after_the_end(event: Event, log: Log) -> bool:

@@ -9,7 +9,8 @@ from gpuready.findings.logs.lines import Line
 from gpuready.findings.logs.marks import Mark
 
 _BAR = re.compile(
-    r"%\|[^|]{0,300}\| {0,3}(\d{1,9})/(\d{1,9})(?![\w.])(?: \[([\d:]{1,12})([^\]]{0,40}))?"
+    r"%(?:\|[^|]{0,300}\|| (?=\d+/\d+ \[)) {0,3}(\d{1,9})/(\d{1,9})(?![\w.])"
+    r"(?: \[([\d:]{1,12})([^\]]{0,40}))?"
 )
 _LABEL = re.compile(r"([^\]\)]{1,60}): {1,3}\d{1,3}$")
 _TRAINING = re.compile(
@@ -21,11 +22,15 @@ _OTHER_WORK = re.compile(
 )
 _OF = r"[ :=\[(]{0,9}(\d{1,9}) {0,3}(?:/|of) {0,9}(\d{1,9})\b"
 _STEP = re.compile(
-    rf"(?:step|iter|iteration|batch){_OF}|\[ {{0,9}}(\d{{1,9}})/(\d{{1,9}}) \d+:", re.I
+    rf"(?:step|iter|iteration|batch){_OF}"
+    r"|\[ {0,9}(\d{1,9})/(\d{1,9}) \d+:"  # Trainer in a notebook
+    r"|(?<![\d/])(\d{1,9})/(\d{1,9}) (?:\[[=.>]{9}|━)",  # Keras
+    re.I,
 )
 _EPOCH = re.compile(rf"epoch{_OF}", re.I)
 _PERIODIC = re.compile(r"(?:checkpoint|ckpt|step|epoch|iter)\W{0,2}_?\d|\bbest\b|\bstate\b", re.I)
 _FINAL = re.compile(r"final|\blast\b", re.I)
+_SUMMARY = re.compile(r"final|\bbest\b|initial")
 _OF_A_PART = re.compile(r"(?:epoch|step|batch|iter\w*|fold|round|chunk)\W{0,3}\d", re.I)
 _MODEL = re.compile(r"model|adapter|lora|weights|模型", re.I)
 _CHECKPOINT = re.compile(r"[^\s'\"`=]{0,300}(?:checkpoint-|global_step_?)\d{1,9}\b")
@@ -71,13 +76,14 @@ class Course:
         self._first_epoch = 1
         self._steps_at_count = self._steps_at_epoch = self._steps_in_an_epoch = 0
         self._saves: dict[str, int] = {}
+        self._labels: dict[str, str] = {}  # of losses, each with its first line
         self._is_trainer = False
 
     def read_counts(self, line: Line, position: int) -> bool:
         """Whether a bar shows new work."""
         self.last_at = position
         moved = False
-        if "%|" in line.whole:
+        if "%|" in line.whole or ("% " in line.whole and _BAR.search(line.whole)):
             for bar in _BAR.finditer(line.whole):
                 moved |= self._read_bar(line.whole[: bar.start()][-70:], bar, position)
         elif (step := _STEP.search(line.whole)) and not _OTHER_WORK.search(
@@ -135,9 +141,15 @@ class Course:
     def note_beginning(self, position: int) -> None:
         self._began_at = self.moved_at = position
 
-    def note_step(self, line: Line, position: int) -> None:
+    def note_step(self, line: Line, position: int) -> bool:
+        """Whether it is one: a summary of the run names a loss too, in words of its own."""
+        label = shape_of(line.text.lower().partition("loss")[0])
+        is_new = self._labels.setdefault(label, line.text) == line.text
+        if is_new and (self.has_finished or _SUMMARY.search(label)):
+            return False
         self.steps, self.stepped_at = self.steps + 1, position
         self._is_trainer = line.text.startswith("{'loss'") and "'epoch'" in line.text
+        return True
 
     def believes(self, line: Line) -> bool:
         """A script's own word that training is over. A shell may echo it whatever happened."""
@@ -170,7 +182,8 @@ class Course:
     @property
     def reached_its_end(self) -> bool:
         bar, count, epoch = self._last_bar, self.count, self._epoch
-        in_a_bar = bar and bar.at >= self.last_at - 1 and not (bar.is_full or bar.is_nearly_full)
+        is_open = bar and not (bar.is_full or bar.is_nearly_full)
+        in_a_bar = is_open and bar and bar.at >= self.last_at - 1
         if self.has_finished:  # A bar that was stopped early is drawn once more.
             return not (in_a_bar and self._new_bar_at > self.finished_at)
         if in_a_bar or (epoch and not epoch.is_full and (count or self.steps)):
@@ -180,6 +193,8 @@ class Course:
         if count and count.is_full and self.steps - self._steps_at_count <= _LATE_STEPS:
             return bool(self.steps) or self._began_at < count.at
         if self._is_trainer:  # which always ends with train_runtime
+            return False
+        if is_open and bar and bar.at > max(self.stepped_at, self.last_at - _LAST_LINES):
             return False
         in_last_epoch = self.steps - self._steps_at_epoch
         if epoch and not count and in_last_epoch >= self._steps_in_an_epoch > 0:

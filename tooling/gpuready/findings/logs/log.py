@@ -33,6 +33,7 @@ _FIRST_FRAME = re.compile(r'File "[^"]{1,400}", line \d{1,9}(?:, in |$)')
 _ENTRY_POINT = re.compile(r"__main__|/cli/|/launcher|/run\.py")
 _NEW_RECORD = re.compile(
     r"[\[{]|[EWI]\d{4} |wandb:|s(?:run|lurmstepd)|frame #|- \w+ - |(?:INFO|ERROR)\b|[=-]{9}"
+    r"|Original exception was|Set the environment variable HYDRA"
 )
 _SOURCE_COLUMN = re.compile(r"  [\w.]{1,60}\.py:\d{1,9}$")  # which rich's logging adds
 _HOST = re.compile(r"host +: (\S+)|^([\w.-]{1,99}):\d{1,9}:\d{1,9} \[")
@@ -272,8 +273,7 @@ class _Reader:
                 self.landmarks.append(Landmark(position, Sign.FINISH))
                 if not course.steps:  # its summary is all that it says of the loss
                     losses.add(line)
-        elif losses.add(line):
-            course.note_step(line, position)
+        elif losses.add(line) and course.note_step(line, position):
             self.landmarks.append(Landmark(position, Sign.STEP))
             self._crashed, process.frames, process.cut = None, None, None
         else:

@@ -14,6 +14,11 @@ _NOT_TRAINING = "".join(f"(?<!{name}[ /-])" for name in ("eval", "val", "valid",
 _LOSS = re.compile(
     rf"(?:\b{_NOT_TRAINING}|(?:train|running|avg|step|total|lm)_){LOSS}{_NUMBER}", re.I
 )
+# A part of the loss, or a loss of the script's own naming: it shows a step, and is not judged.
+_OTHER_LOSS = re.compile(
+    r"^(?!.*(?:eval|val|test|best)).*?(?:[a-z]_loss|\bloss[_/]\w{1,20})['\"]? ?[:=] ?-?\d+\.\d{3}",
+    re.I,
+)
 _EVAL_LOSS = re.compile(f"({EVAL_LOSS}){_NUMBER}", re.I)
 _NORM = re.compile(rf"""grad[_ ]?norm['"]? ?[:= ] {{0,9}}['"]?(?:tensor\()?{_NUMBER}""", re.I)
 _BAR_STEP = re.compile(r"\| {0,3}(\d{1,9})/\d")
@@ -62,7 +67,7 @@ class Losses:
     def add(self, line: Line) -> bool:
         """Whether the line shows a further step of training."""
         if not (reading := reading_in(line)):
-            return False
+            return bool(_OTHER_LOSS.search(line.text)) and not line.text.startswith("wandb:")
         bar = _BAR_STEP.search(line.whole)
         if bar and bar[1] == self._latest:  # drawn again, as it is after a crash
             return False

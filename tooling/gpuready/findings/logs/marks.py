@@ -26,7 +26,7 @@ class Mark(Enum):
         r"(?:train(?:ing)?|tuning|finetune|sft|[dp]po|grpo)(?: run| job| process| loop)?"
         r" (?:is |has |was |has been |successfully )?(?:complete|finish|done\b|ended|succe)"
         r"|(?:finish(?:ed)?|completed|done|end of)(?: the| with)? (?:train|fine)"
-        r"|(?:total )?training (?:time|took)\W+\d|early stopping(?: triggered| at| after|[.!]*$)"
+        r"|total training time\W+\d|early stopping(?: triggered| at| after|[.!]*$)"
         r"|stopping early|(?:训练|訓練|微调)(?:已|全部|成功)?(?:完成|结束|完毕)"
         r"|(?:학습|훈련)(?:이)? ?완료"
         r"|学習(?:が)?完了|(?:treinamento|entrenamiento) (?:conclu|complet|finaliz|termin)"
@@ -37,7 +37,9 @@ class Mark(Enum):
     CLOSED = (
         r"(?:^|[^\w ] *)(?:all )?(?:done|finished|completed?)\b|(?:completed|finished) successfully"
         r"|(?:run|job|script|experiment|pipeline) (?:is |has |was )?(?:complete|finish|done\b)"
-        r"|exit (?:code|status):? 0|\bfinal (?:\w+ ){0,2}(?:loss|acc|result|metric|model)"
+        r"|exit (?:code|status):? 0|\bfinal (?:\w+[ _]){0,2}(?:loss|acc|result|metric|model|eval)"
+        r"|\b(?:test|val|validation|eval)[ _](?:set )?(?:acc\w*|f1|score|results?|perplexity)\W+\d"
+        r"|training (?:time|took)\W+\d"
         r"|\bsaving (?:the )?(?:final |lora )?(?:model|adapter)|total time|^wandb: Find logs at"
     )
     CHECKPOINT = r"(?:saving|saved?)(?: \w+){0,4}:? \S*(?:checkpoint-|global_step_?)\d"

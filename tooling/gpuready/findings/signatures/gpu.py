@@ -173,6 +173,7 @@ SIGNATURES = (
             "Cuda failure (?:2 )?.out of memory",
             r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY",
             r"torch\.(?:cuda\.)?OutOfMemoryError|OOM when allocating tensor",
+            "Ran out of memory in memory space",
             "RESOURCE_EXHAUSTED: Out of memory|Command buffer execution failed: Insufficient Mem",
             r"CU(?:BLAS|DNN|SPARSE)_STATUS_ALLOC_FAILED|Failed to CUDA (?:calloc|malloc)",
             r"Triton Error \[CUDA\]: out of memory|Error out of memory at line",

@@ -147,6 +147,7 @@ SIGNATURES = (
             r"killed by signal:? Killed",
             r"exit ?code *:? *(?:-9|137)\b|return code = -9\b|exited with (?:code|status) 137",
             r"(?:died with <Signals\.|terminated with signal |Signal 9 \()SIGKILL|by signal 9 \(",
+            "Worker unexpectedly exits with a connection error code 2",  # Ray's
             r"on signal 9 \(Killed|non-zero exit status 137",
         ),
         f"see whether `dmesg` names the OOM killer; if so, {_LESS_RAM}",
