@@ -82,6 +82,7 @@ ENDINGS = {
     "a shell's echo after a crash": (crash(OOM) + "Training complete\n", "run.out-of-memory"),
     "a shell's echo after a kill": (LOOP + "Killed\nTraining complete\n", "host.ram"),
     "inside a traceback": (TRAINING + FINISHED + crash("")[:-1], CUT),
+    "an error on the bar's own line": (bar(0, 1, 2)[:-1] + "ERROR: it failed\n", "run.unknown"),
     "long after a harmless error": ("ERROR: no git\n" + "a line\n" * 30, CUT),
 }
 RUNS = {
@@ -176,7 +177,7 @@ def test_the_innermost_exception_is_shown_at_the_scripts_own_line(judge, name):
     ("output", "code"),
     [
         ({"ename": "KeyError", "traceback": IPYTHON}, "run.script-error"),
-        ({"data": {"text/html": ["<progress>", "[60/60 01:00, Epoch 1/1]"]}}, None),
+        ({"data": {"text/html": ["<progress>", "[60/60 01:00, Epoch 48/60]"]}}, None),
         ({"data": {"text/html": ["<progress>", "[ 9/60 01:00 < 05:00, Epoch 0.1/1]"]}}, CUT),
     ],
     ids=range(3),

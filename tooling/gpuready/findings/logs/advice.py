@@ -61,7 +61,9 @@ class Advice:
             frames = self._diagnosis.root.frames
             own_frame, library = last_own(frames), raised_in(frames)
             if own_frame and library:
-                return f"read that error against what {own_frame} gives to {library}"
+                return (
+                    f"start from that error, which {library} raised under the call at {own_frame}"
+                )
             return "start from that line; `gpuready preflight` may find what led to it"
         return _FIXED.get(code) or CODES[code].remedy
 

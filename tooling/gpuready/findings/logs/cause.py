@@ -15,6 +15,7 @@ from gpuready.findings.logs.log import Log
 from gpuready.findings.signatures.readers import by_frames
 from gpuready.findings.signatures.signature import UNKNOWN, Signature
 
+_TELLING = 20  # characters of a message, before it quotes the data
 _LAST_LINES = 25  # A message that more lines follow did not end the run.
 _INTERRUPTED = "run.interrupted"
 # torch only warns of these, and what then fails can say anything.
@@ -115,7 +116,7 @@ def _not_survived(log: Log) -> list[Event]:
     """Libraries and scripts print errors that they have caught, and go on: some again and again."""
     went_on = max(log.course.moved_at, log.course.stepped_at)
     caught = {
-        event: event.frames or shape_of(event.line.text)
+        event: event.frames or event.signature or shape_of(event.line.text)[:_TELLING]
         for event in log.events
         if event.role == "error" and not (event.entry or event.line.rank)
     }
@@ -171,7 +172,7 @@ def _root(log: Log, events: Sequence[Event]) -> Event | None:
     course = log.course
     ended_at = course.saved_at if course.has_trained else 0
     since = max(ended_at, course.moved_at, course.last_at - _LAST_LINES)
-    late = [event for event in events if event.position > since]
+    late = [event for event in events if event.position >= since]
     said = [event for event in late if event.kind == "message"]
     stopped = [event for event in events if event.code == _INTERRUPTED]
     warned = [event for event in late if event.signature and not course.has_trained]

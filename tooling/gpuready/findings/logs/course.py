@@ -23,7 +23,7 @@ _OTHER_WORK = re.compile(
 _OF = r"[ :=\[(]{0,9}(\d{1,9}) {0,3}(?:/|of) {0,9}(\d{1,9})\b"
 _STEP = re.compile(
     rf"(?:step|iter|iteration|batch){_OF}"
-    r"|\[ {0,9}(\d{1,9})/(\d{1,9}) \d+:"  # Trainer in a notebook
+    r"|\[ {0,9}(\d{1,9})/(\d{1,9}) \d*:"  # Trainer in a notebook
     r"|(?<![\d/])(\d{1,9})/(\d{1,9}) (?:\[[=.>]{9}|━)",  # Keras
     re.I,
 )
@@ -91,6 +91,8 @@ class Course:
         ):
             done, total = (int(number) for number in step.groups() if number)
             self._note_count(Count(done, total, position, done - (self.count or (0,))[0]))
+            if step[0].startswith("["):  # It counts all steps, and rounds its epoch down.
+                return False
         if (epoch := _EPOCH.search(line.whole)) and (done := int(epoch[1])) <= int(epoch[2]):
             self._first_epoch = min(self._first_epoch, done)
             if not self._epoch or self._epoch.done != done + 1 - self._first_epoch:

@@ -12,7 +12,7 @@ _START = re.compile(rb'\s*\{\s*"(?:cells|metadata|nbformat\w*)"\s*:')
 _LARGEST = 64 << 20
 # Trainer's table of losses, and the bar above it.
 _ROW = re.compile(r"<tr>\s*<td>(\d+)</td>\s*<td>([\w.-]+)</td>")
-_BAR = re.compile(r"\[ *\d+/\d+ \d+:[^\]]{0,80}\]")
+_BAR = re.compile(r"\[ *\d+/\d+ \d*:[^\]]{0,80}\]")
 
 _Text = str | list[str]
 
@@ -56,7 +56,7 @@ def outputs_if_notebook(file: BinaryIO) -> BinaryIO:
 
 
 def _text(output: _Output) -> str:
-    if output.ename:
+    if output.ename or output.traceback:
         return "\n".join(output.traceback) or f"{output.ename}: {output.evalue}"
     html = "".join(output.data.html)
     if "<progress" in html:

@@ -126,6 +126,7 @@ SIGNATURES = (
             r"SignalException: |Received \S+ death signal|^KeyboardInterrupt|Detected KeyboardInt",
             r"(?:JOB|STEP) \S+ ON \S+ CANCELLED AT|(?:^|\d +)Terminated(?:$|  )",
             r"(?:Received|Caught|Got) (?:signal:? )?SIG(?:TERM|INT)|SIGTERM received",
+            r"(?:interrupted|cancell?ed|stopped|aborted) by (?:the )?user|TERM_OWNER",
             r"was killed by signal (?:2|15) \(|failed \(exitcode: -15\)|exit (?:code|status) 143\b",
         ),
         _RESUME,
@@ -153,6 +154,17 @@ SIGNATURES = (
         f"see whether `dmesg` names the OOM killer; if so, {_LESS_RAM}",
         role="fatal",
         unless=("run.interrupted", "run.stalled", "host.ram", "gpu.unhealthy"),
+    ),
+    Signature(
+        "host.ram",
+        "the notebook's kernel died, which most often means that RAM ran out",
+        (
+            "The Kernel crashed while executing|kernel appears to have died|DeadKernelError",
+            "session crashed after using all|notebook tried to allocate more memory",
+        ),
+        _LESS_RAM,
+        role="fatal",
+        unless=("gpu.", "torch.", "host."),
     ),
     Signature(
         "host.shm",

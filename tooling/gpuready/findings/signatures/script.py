@@ -97,7 +97,10 @@ SIGNATURES = (
     Signature(
         "config.bad-value",
         "the program refuses a setting",
-        (r"^(?:omegaconf|hydra)\.errors\.|validation errors? for \w*(?:Config|Arg|Settings)",),
+        (
+            r"^(?:omegaconf|hydra)\.errors\.|validation errors? for \w*(?:Config|Arg|Settings)",
+            "MisconfigurationException|in your SLURM bash script",
+        ),
         _CORRECT,
         broad=True,
     ),

@@ -24,6 +24,15 @@ SIGNATURES = (
         "set metric_for_best_model to one of the available metrics that the message lists",
     ),
     Signature(
+        "host.no-token",
+        "the Hub wants a token that can write",
+        (
+            "LocalTokenNotFoundError|Token is required|have the rights to create a",
+            r"(?:Unauthorized|Forbidden)'? for url:? \S*/api/repos/create",
+        ),
+        "run `hf auth login` or set HF_TOKEN, with a token that can write",
+    ),
+    Signature(
         "model.unavailable",
         "the model is gated, and this token has no access to it",
         (
@@ -51,16 +60,16 @@ SIGNATURES = (
             "is not a local folder (?:and|or)|RepositoryNotFoundError|RevisionNotFoundError",
             "Repo id must (?:be in the form|use alphanumeric)|Incorrect path_or_model_id",
             r"Invalid (?:user token|credentials in Authorization)",
-            r"(?:Unauthorized|Forbidden) for url: \S*huggingface",
+            r"(?:Unauthorized|Forbidden)'? for url:? \S*huggingface",
         ),
         "correct {base_model}; for a private model, run `hf auth login` or set HF_TOKEN",
     ),
     Signature(
         "model.unavailable",
-        "the Hub cannot be reached, and the model is not in the cache",
+        "the Hub cannot be reached",
         (
             r"couldn't connect to '\S*(?:hugging|hf)|LocalEntryNotFoundError|OfflineModeIsEnabled",
-            r"(?:Requests|Error|Gateway|Unavailable|out) for url: \S*(?:huggingface|hf)\.co",
+            r"(?:Requests|Error|Gateway|Unavailable|out)'? for url:? \S*(?:huggingface|hf)\.co",
             "CAS service error",
             r"ConnectionPool\(host='[\w.-]*(?:huggingface|hf)\.co",
         ),
@@ -221,15 +230,6 @@ SIGNATURES = (
         "the checkpoint's optimizer state is of other parameters than this run's",
         ("loaded state dict (?:contains a parameter group|has a different number of parameter)",),
         "resume with the model and adapter settings that saved it",
-    ),
-    Signature(
-        "host.no-token",
-        "the Hub wants a token that can write",
-        (
-            "LocalTokenNotFoundError|Token is required|have the rights to create a",
-            r"(?:Unauthorized|Forbidden) for url: \S*/api/repos/create",
-        ),
-        "run `hf auth login` or set HF_TOKEN, with a token that can write",
     ),
     Signature(
         "data.missing",
