@@ -81,6 +81,7 @@ ENDINGS = {
     "a shell's echo after a Trainer that never ended": (TRAINING + "Training complete\n", CUT),
     "a shell's echo after a crash": (crash(OOM) + "Training complete\n", "run.out-of-memory"),
     "a shell's echo after a kill": (LOOP + "Killed\nTraining complete\n", "host.ram"),
+    "inside a traceback at exit": (FINISHED + "Exception ignored in: f\n" + crash(""), None),
     "inside a traceback": (TRAINING + FINISHED + crash("")[:-1], CUT),
     "an error on the bar's own line": (bar(0, 1, 2)[:-1] + "ERROR: it failed\n", "run.unknown"),
     "long after a harmless error": ("ERROR: no git\n" + "a line\n" * 30, CUT),
@@ -108,6 +109,8 @@ RUNS = {
         crash(OOM) + SHARDS + crash("FileNotFoundError: out", first="/project/merge.py"),
         "run.out-of-memory",
     ),
+    "a loss that has reached zero": ("loss: 0.0000 accuracy: 1.0000\n" * 4 + FINISHED, None),
+    "Ctrl-C after a crash": (crash(OOM) + crash("KeyboardInterrupt"), "run.out-of-memory"),
     "a merge after the training": (TRAINING + FINISHED + SHARDS, None),
 }
 

@@ -115,7 +115,7 @@ def _unfinished(logs: Sequence[Log]) -> Diagnosis | None:
     """Success needs evidence, though usually one rank alone gives it."""
     for log in logs:
         cut, course = log.cut_traceback, log.course
-        if cut and log.last and (cut.line == log.last or cut.position > course.moved_at):
+        if cut and cut.position > max(course.moved_at, course.finished_at):
             meaning = "the log stops inside a traceback, before it names the error"
             fix = "get the rest of the log, or run it again under `gpuready watch`"
             return Diagnosis(replace(cut, signature=Signature(_UNFINISHED, meaning, (), fix)))

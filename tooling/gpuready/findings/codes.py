@@ -37,7 +37,8 @@ CODES = {
     ),
     "gpu.busy": Code(
         "Other processes hold the GPU. It warns from a quarter of the memory, and fails when under"
-        " 1 GiB or 10% is free or the compute mode shuts us out.",
+        " 1 GiB or 10% is free or the compute mode shuts the run out. In a log, memory ran out"
+        " while others held at least a fifth of the card, and the request would fit without them.",
         "Stop those processes, or select another GPU with `CUDA_VISIBLE_DEVICES`.",
     ),
     "gpu.unhealthy": Code(
@@ -66,7 +67,7 @@ CODES = {
         "Set `NCCL_P2P_DISABLE=1` and `NCCL_IB_DISABLE=1` for every rank.",
     ),
     "gpu.kernel-failed": Code(
-        "A kernel was launched and crashed, hung or gave a wrong result.",
+        "A GPU kernel crashed, hung, failed an assertion or gave a wrong result.",
         "Run `gpu-check` to see which operations fail. Wrong numbers point to the hardware.",
     ),
     "driver.not-loaded": Code(
@@ -157,7 +158,7 @@ CODES = {
         "Install the tested set with the command in the finding.",
     ),
     "stack.renamed-argument": Code(
-        "The script passes an argument that this version of a library does not take.",
+        "The run passes an argument that the installed release of a library does not take.",
         "Use the argument's new name, or install the version that the script was written for.",
     ),
     "stack.bitsandbytes": Code(
@@ -340,12 +341,12 @@ CODES = {
         "Fix the guard, or add a probe that it must allow.",
     ),
     "run.out-of-memory": Code(
-        "A training step, traced on the full model, needs more memory than is free. It warns"
-        " within 10% of the limit.",
+        "The run needs more GPU memory than is free. The preflight warns within 10% of the limit.",
         "Make the change that the finding names, or use a larger GPU.",
     ),
     "run.fragmented": Code(
-        "GPU memory ran out, although torch holds more unused than the request needs.",
+        "GPU memory ran out, although torch holds unused memory that is at least as large as the"
+        " request and 5% of the card.",
         "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
     ),
     "run.too-few-steps": Code(
@@ -397,7 +398,7 @@ CODES = {
         "Stop the earlier run, or choose another `--master-port`.",
     ),
     "run.too-many-ranks": Code(
-        "There are more processes than GPUs, or two on one.",
+        "The run has more ranks than GPUs, or several of its ranks use the same GPU.",
         "Start one process for each visible GPU.",
     ),
     "run.interrupted": Code(
@@ -409,11 +410,12 @@ CODES = {
         "See where each rank waits with `py-spy dump`, and resume from the last checkpoint.",
     ),
     "run.unfinished": Code(
-        "The log stops with no error and no ending.",
+        "The log stops before the run's end, and names no error.",
         "If the run is over, diagnose its stderr, the scheduler's log and `dmesg` too.",
     ),
     "run.script-error": Code(
-        "Your own code raised an error.", "Correct the line that the finding names."
+        "Your own code raised an exception, or called a library that refused the call.",
+        "Correct the line that the finding names.",
     ),
     "run.file-missing": Code(
         "A file that the run opens does not exist.",

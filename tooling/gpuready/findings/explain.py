@@ -10,8 +10,8 @@ from gpuready.findings.codes import CODES, Code
 _INTRODUCTION = """\
 # Finding codes
 
-`invoke explain CODE` prints an entry. This page is generated from the table that the checks use:
-`python -m gpuready.findings.explain > docs/codes.md`.
+Each finding names its own remedy, and `gpuready explain CODE` prints the general one. This page is
+made by `python -m gpuready.findings.explain > docs/codes.md`.
 """
 
 
@@ -23,8 +23,8 @@ def describe(name: str, code: Code) -> str:
 def page() -> str:
     lines = [_INTRODUCTION]
     for family, entries in itertools.groupby(CODES.items(), lambda e: e[0].partition(".")[0]):
-        lines += [f"## {family}", "", "| Code | Meaning | Remedy |", "|---|---|---|"]
-        lines += [f"| `{name}` | {code.meaning} | {code.remedy} |" for name, code in entries] + [""]
+        lines += [f"## {family}", "", "| Code | Meaning |", "|---|---|"]
+        lines += [f"| `{name}` | {code.meaning} |" for name, code in entries] + [""]
     return "\n".join(lines)
 
 

@@ -216,7 +216,7 @@ class _Reader:
                 self.landmarks.append(Landmark(position, Sign.TRACEBACK))
             process.frames = []
         process.wrapped, process.open = False, None
-        if Mark.TRACEBACK in marks:
+        if Mark.TRACEBACK in marks and not process.survives:
             process.cut = self._event(line, position, "raised", None, process.frames or ())
 
     def _in_traceback(self, process: _Process, line: Line, position: int, text: str) -> bool:

@@ -22,6 +22,7 @@ _OTHER_LOSS = re.compile(
 _EVAL_LOSS = re.compile(f"({EVAL_LOSS}){_NUMBER}", re.I)
 _NORM = re.compile(rf"""grad[_ ]?norm['"]? ?[:= ] {{0,9}}['"]?(?:tensor\()?{_NUMBER}""", re.I)
 _BAR_STEP = re.compile(r"\| {0,3}(\d{1,9})/\d")
+_ALL_RIGHT = re.compile(r"acc\w*\W{1,4}(?:1\.0+|100(?:\.0+)?)(?![\d.])", re.I)
 _STAYED = 3  # readings in a row. fp16's loss scaling makes single gradients overflow on purpose.
 _NEARLY_ZERO = 0.01
 
@@ -82,6 +83,7 @@ class Losses:
         """Zero is a sound loss for GRPO, and is what a very small one is rounded to."""
         converged = self._good is not None and abs(self._good.loss) < _NEARLY_ZERO
         learning = bool(reading.norm) or "reward" in reading.line.whole
+        converged |= bool(_ALL_RIGHT.search(reading.line.whole))
         return reading.loss == 0 and not learning and not converged
 
     @property

@@ -70,7 +70,7 @@ class Mark(Enum):
     # What comes before a traceback that Python prints, and then goes on.
     SURVIVED = (
         "Exception ignored|--- Logging error|Exception in thread|Error in atexit"
-        "|Process ForkPoolWorker|Error in sys.excepthook"
+        "|Process ForkPoolWorker"
     )
     ADVISORY = (
         r"(?-i:Warning\b|WARNING|\bINFO\b|\bDEBUG\b|^\[?[WI]\d{3,4} )|\bretry(?:ing)?\b|^wandb:"

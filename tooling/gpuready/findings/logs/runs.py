@@ -59,6 +59,10 @@ class _Part:
             return bool(self.signs & {Sign.SET_UP, Sign.WORK})
         if not crash or crash.is_vague:
             return False
+        # A logger prints the same traceback first, and Ctrl-C ends a process that hangs after it.
+        is_echo = before.crash and crash.line.text == before.crash.line.text
+        if is_echo or crash.code == "run.interrupted":
+            return Sign.WORK in self.signs
         if before.crash and crash.entry != before.crash.entry:
             worked = Sign.WORK in self.signs or before.reported or not crash.frames
             return worked and crash.code not in _FOR_WANT_OF_OUTPUT

@@ -78,7 +78,8 @@ SIGNATURES = (
             r"Could not load this library: \S*torch",
         ),
         "reinstall the package that the error names, built for this torch: `gpuready fix-torch`"
-        " does it for torch's companions, and flash-attn needs its matching wheel",
+        " does it for torch's companions",
+        read=readers.built_for_another_torch,
     ),
     Signature(
         "torch.companion",

@@ -40,9 +40,13 @@ _CLASS_OF_PACKAGE = (
 _NAMED_PACKAGE = re.compile(
     r"metadata was found for ([\w.-]+)|PackageNotFoundError: ([\w.-]+)$|requires the (\S+) library"
     r"|pip install (?:-U |--upgrade )?['\"`]?([A-Za-z][\w.-]*\w)|the package (\w+) seems"
-    r"|([\w-]+): command not found|requires `?(accelerate|bitsandbytes)|([\w-]+) to be installed"
+    r"|\b([\w-]{1,40}): command not found|requires `?(accelerate|bitsandbytes)"
+    r"|\b([\w-]{1,40}) to be installed"
     r"|(DeepSpeed) is not|have (sentencepiece) installed|'(hf_transfer)' package|(PEFT) backend"
-    r"|([\w-]+)`? (?:is not|must be) installed"
+    r"|\b([\w-]{1,40})`? (?:is not|must be) installed"
+)
+_REFUSED = re.compile(
+    r"(?<![\w.<>])(?:([\w.<>]{1,99})\.)?\b(\w{1,99})\(\) got an unexpected keyword argument .(\w+)"
 )
 _MOST_NAMES = 4
 
@@ -116,6 +120,16 @@ def undefined_in_library(signature: Signature, text: str, frames: Frames) -> Sig
     )
 
 
+def built_for_another_torch(signature: Signature, text: str, _: Frames) -> Signature:
+    if "flash_attn" not in text:
+        return signature
+    return signature._replace(
+        meaning="flash-attn was built for another torch",
+        remedy="install the flash-attn wheel that was built for this torch, or set {attention} to"
+        " sdpa and run `python -m pip uninstall flash-attn`",
+    )
+
+
 def missing_name(signature: Signature, text: str, frames: Frames) -> Signature | None:
     if found := re.search(r"cannot import name '(\w+)' from '([\w.]+)'(?: \((.*?)\))?", text):
         name, module, file = found.groups("")
@@ -167,8 +181,7 @@ def _match_versions(library: str, others: str) -> str:
 
 
 def refused_keyword(signature: Signature, text: str, frames: Frames) -> Signature | None:
-    pattern = r"(?:([\w.<>]*)\.)?(\w+)\(\) got an unexpected keyword argument .(\w+)"
-    if not (found := re.search(pattern, text)):
+    if not (found := _REFUSED.search(text)):
         return None
     owner, function, name = found.groups("")
     callee = owner if owner and function == "__init__" else f"{owner}.{function}".lstrip(".")
@@ -217,9 +230,8 @@ def refused_flags(signature: Signature, text: str, _: Frames) -> Signature:
 
 
 def missing_file(signature: Signature, text: str, _: Frames) -> Signature:
-    pattern = (
-        r"open file '([^']+)'|directory: b?['\"]+([^'\"]+)|(\S+): No such file|Directory (\S+)"
-    )
+    pattern = r"open file '([^']+)'|directory: b?['\"]+([^'\"]+)"
+        r"|(?<!\S)(\S+): No such file|Directory (\S+)"
     if not (found := re.search(pattern, text)):
         return signature
     path = found[found.lastindex or 0]
