@@ -230,8 +230,10 @@ def refused_flags(signature: Signature, text: str, _: Frames) -> Signature:
 
 
 def missing_file(signature: Signature, text: str, _: Frames) -> Signature:
-    pattern = r"open file '([^']+)'|directory: b?['\"]+([^'\"]+)"
+    pattern = (
+        r"open file '([^']+)'|directory: b?['\"]+([^'\"]+)"
         r"|(?<!\S)(\S+): No such file|Directory (\S+)"
+    )
     if not (found := re.search(pattern, text)):
         return signature
     path = found[found.lastindex or 0]
