@@ -206,6 +206,7 @@ class Supervisor:
                 if is_deaf and self._say_once(f"ending {_names([worker])}"):
                     worker.send(signal.SIGTERM)
         elif is_first:
+            self._relay.drain()  # or the command's own last steps would count as the background's
             self._steps_in_foreground = self._steps
             self._relay.note(f"the command has ended, and we wait for {_names(workers)}")
 
