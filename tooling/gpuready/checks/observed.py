@@ -224,7 +224,7 @@ def _save_faults(
         )
         fix = f"name that layer in {whole.key}" if whole else "train that model with an adapter"
         if trainer.is_observed:
-            fix = "save the model that was trained, as trainer.save_model() does"
+            fix, whole = "save the model that was trained, as trainer.save_model() does", None
         yield failed("run.bad-save", detail, fix, whole.where if whole else where)
     if (count := saved.get("new_tokens")) and (setting := trainer.setting_for("new tokens")):
         detail = (

@@ -27,6 +27,7 @@ from gpuready.trainers.trainer import Trainer
 from gpuready.workers.messages.observer import Failure
 
 _BEFORE_TRAINING = ("starting", "loading the model")
+_AFTER_TRAINING = "the code after training"
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Stop:
         training = self.seen.trainings[-1] if self.seen.trainings else {}
         if self._trainer.is_observed and stage in _BEFORE_TRAINING:
             return "before it trains"
-        if stage == "the code after training":
+        if stage == _AFTER_TRAINING:
             return f"after all {training.get('steps', 0):,} steps"
         if "step" not in training or "steps" not in training:
             return f"at {stage}"
@@ -95,9 +96,9 @@ class Stop:
             if failure["stage"] not in _BEFORE_TRAINING and not self.excuse(failure):
                 finding = self._judged(failure, is_caught=True, has_log=False)
                 is_lost = self.seen.trainings[-1]["saved"].get("is_absent")
-                matters = is_lost or re.search("save|push|upload|merge|train\\(", failure["source"])
+                matters = is_lost or re.search("save|push|upload|merge", failure["source"])
                 # It may try again another way.
-                is_last = failure is caught[-1] and "train(" not in failure["source"]
+                is_last = failure is caught[-1] and failure["stage"] == _AFTER_TRAINING
                 yield finding if matters and is_last else replace(finding, status="warn")
 
     def _silent(self) -> Finding:

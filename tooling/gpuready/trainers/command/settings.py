@@ -71,7 +71,9 @@ class Observed(ConfigFile):
             return (Place(spelt),)
         maker = next((name for name, keys in _MADE_BY.items() if key in keys), "arguments")
         names = (spelt, maker, "model" if maker == "quantization" else "optimizer", "train")
-        return tuple(place_of(self.lines[name]) for name in names if name in self.lines)[:1]
+        found = [place_of(self.lines[name]) for name in names if name in self.lines]
+        # Its remedy is another argument of the same call.
+        return tuple(dict.fromkeys(found[: 2 if key == "compute_metrics" else 1]))
 
     def resolve(self, path: str | Path) -> Path:
         return self.path / path

@@ -22,6 +22,7 @@ _OFF_ON_A_CPU = {
 
 
 _PRECISIONS = ("bf16", "fp16")
+_TRACKERS = "transformers.integrations.integration_utils"
 
 
 def patch_arguments(module: Any) -> None:
@@ -41,8 +42,10 @@ def patch_arguments(module: Any) -> None:
         if settings["stands_in"]:
             arguments.use_cpu = True
             _replace_optimizer(arguments)
-        arguments.report_to = "none"
         check(arguments)
+        # A name that is no tracker's stays, for the trainer to refuse.
+        known = ("all", *importlib.import_module(_TRACKERS).INTEGRATION_TO_CALLBACK)
+        arguments.report_to = [name for name in arguments.report_to or () if name not in known]
         if settings["card"]:  # a script may choose its weights' type by them
             vars(arguments).update({name: given[name] for name in _PRECISIONS})
 
