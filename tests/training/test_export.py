@@ -164,20 +164,29 @@ def test_an_adapter_on_one_of_two_tied_layers_unties_them(adapted, export, mergi
     assert tensors(folder)["lm_head.weight"][1:] == ("F32", (VOCABULARY, 64))
 
 
-def test_an_adapter_that_rounding_would_lose_is_saved_in_float32(
-    adapted, export, merging, monkeypatch
-):
-    file = adapted / "attention/adapter_config.json"
-    file.write_text(json.dumps(read(file) | {"lora_alpha": 0.004}))
-    flags = ("--adapter", "attention", *merging)
-    made = export(*flags)
-    assert made["error_share"] < 1e-5
-    assert {kind for _, kind, _ in tensors(adapted / made["folder"]).values()} == {"F32"}
-    assert read(adapted / made["folder"] / "config.json")["torch_dtype"] == "float32"
+def weaken(adapter, alpha):
+    file = adapter / "adapter_config.json"
+    file.write_text(json.dumps(read(file) | {"lora_alpha": alpha}))
 
+
+@pytest.mark.parametrize(
+    ("alpha", "dtype", "stored"), [(0.04, "float16", "F16"), (0.0004, "float32", "F32")]
+)
+def test_an_adapter_that_rounding_would_lose_gets_a_finer_type(
+    adapted, export, merging, alpha, dtype, stored
+):
+    weaken(adapted / "attention", alpha)
+    folder = adapted / export("--adapter", "attention", *merging)["folder"]
+    assert tensors(folder)["model.layers.0.self_attn.q_proj.weight"][1] == stored
+    assert read(folder / "config.json")["torch_dtype"] == dtype
+
+
+def test_it_is_lost_only_when_the_user_says_so(adapted, export, merging, monkeypatch):
+    weaken(adapted / "attention", 0.0004)
     monkeypatch.setattr("gpuready.training.export._USABLE_MEMORY", 0)
-    assert "--dtype bfloat16" in export(*flags, code=1)["fix"]
-    assert export(*flags, "--dtype", "bfloat16")["error_share"] > 1e-5
+    flags = ("--adapter", "attention", *merging)
+    assert "--dtype float16" in export(*flags, code=1)["fix"]
+    assert export(*flags, "--dtype", "float16")["folder"]
 
 
 def test_transformers_splits_the_exports_text_as_training_did(tuning, warm_server):

@@ -21,6 +21,7 @@ from gpuready.model.files import ModelFiles
 from gpuready.model.tokenizer import Tokenizer
 from gpuready.model.weights import INDEX, read_json
 from gpuready.plan.folder import RunFolder
+from gpuready.plan.precision import overflows_fp16
 from gpuready.project import Project
 from gpuready.training import export_files
 from gpuready.training.adapter import Adapter
@@ -157,13 +158,14 @@ def _merge(
     saved = dtype or _STORED_DTYPES.get(base.weights.dtype or "")
     saved = saved or (str(declared) if declared in DTYPES else "bfloat16")
     in_float32, memory = 4 * base.weights.parameters, read_host().memory or 0
+    is_roomy = in_float32 < memory / 4
     say(f"Merging {short_path(adapter.folder)} into {base.name}...")
     request: MergeRequest = {
         "base": str(base.folder),
         "files": list(base.weights.file_sizes),
         "adapter": str(adapter.folder),
         "out": str(out),
-        "compute_dtype": "float32" if in_float32 < memory / 4 else saved,
+        "compute_dtype": "float32" if is_roomy else saved,
         "dtype": saved,
         "cast": dtype is not None,
         "ids": [*Tokenizer(out).encode(_PROBE), *added[:_PROBED_TOKENS]],
@@ -173,31 +175,37 @@ def _merge(
     }
     target = choose_target(project, python).python
     result = _call_merge(target, request, base.name)
-    error, effect = result["error_share"], result["effect_share"]
     if not result["splits_alike"]:
         say("warning: AutoTokenizer splits text otherwise than training did; use tokenizer.json")
-    if effect == 0:
+    if result["effect_share"] == 0:
         say("warning: this adapter does not change the model's logits")
-    elif saved != "float32" and error > _NOTICEABLE_ROUNDING * effect:
-        loss = (
-            f"the adapter moves the logits by {effect:.0e}, and rounding to {saved} by {error:.0e}"
-        )
+    while loss := _rounding_loss(result, request["dtype"]):
         if dtype:
             say(f"warning: {loss}; --dtype float32 keeps all of it")
-            return error
-        if in_float32 > _USABLE_MEMORY * memory:
+            break
+        # float16 has three more bits than bfloat16, in a file of the same size.
+        fits_float16 = request["dtype"] == "bfloat16" and not overflows_fp16(base.config)
+        finer = "float16" if fits_float16 else "float32"
+        if finer == "float32" and in_float32 > _USABLE_MEMORY * memory:
             raise UserError(
                 f"{loss}; nothing was written",
                 f"use the adapter unmerged, export where there is {size(2 * in_float32)} of RAM,"
-                f" or accept that with --dtype {saved}",
+                f" or accept that with --dtype {request['dtype']}",
             )
-        say(f"Merging again in float32, since {loss}...")
+        say(f"Merging again in {finer}, since {loss}...")
         for weights in out.glob("*.safetensors"):
             weights.unlink()
-        _require_space(base, out, "float32", quant, merging=True)
-        request |= {"compute_dtype": "float32", "dtype": "float32", "cast": True}
-        return _call_merge(target, request, base.name)["error_share"]
-    return error
+        _require_space(base, out, finer, quant, merging=True)
+        request |= {"compute_dtype": "float32" if is_roomy else finer, "dtype": finer, "cast": True}
+        result = _call_merge(target, request, base.name)
+    return result["error_share"]
+
+
+def _rounding_loss(result: Merged, dtype: str) -> str | None:
+    error, effect = result["error_share"], result["effect_share"]
+    if dtype == "float32" or not 0 < _NOTICEABLE_ROUNDING * effect < error:
+        return None
+    return f"the adapter moves the logits by {effect:.0e}, and rounding to {dtype} by {error:.0e}"
 
 
 def _call_merge(python: Path, request: MergeRequest, base: str) -> Merged:
