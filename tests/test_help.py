@@ -60,7 +60,9 @@ def test_a_config_in_the_folder_is_offered_and_not_used(gpuready, tmp_path, name
     assert (flag in gpuready("inspect").err) == is_offered
 
 
-@pytest.mark.parametrize("name", sorted({*COMMANDS} - {"watch", "diagnose"}))
+@pytest.mark.parametrize(
+    "name", sorted({*COMMANDS} - {"watch", "diagnose", "preflight", "inspect"})
+)
 def test_words_after_two_dashes_are_refused_where_they_have_no_use(gpuready, tmp_path, name):
     result = gpuready(
         name,
@@ -88,5 +90,6 @@ def test_under_invoke_they_are_refused_unless_a_task_of_ones_own_may_use_them(gp
         command = [sys.executable, "-m", "invoke", *words, "--", "python", "train.py"]
         return subprocess.run(command, capture_output=True, text=True)
 
-    assert "--config FILE" in invoke("preflight", "--quick").stderr
+    assert "does not take words after --" in invoke("explain", "torch").stderr
+    assert "there is no train.py" in invoke("preflight", "--quick", "--device", "cpu").stdout
     assert invoke("explain", "torch", "mine").returncode == 0

@@ -34,8 +34,9 @@ def cold(small_project, gpuready, torch_python):
 
 
 def test_a_script_that_assumes_a_gpu_gets_its_plan_memory_and_time(script):
+    on_gpu = 'device_map="auto", dtype=torch.bfloat16'
     script.write(
-        LOAD.replace('LM.from_pretrained("model")', 'LM.from_pretrained("model", device_map="auto", dtype=torch.bfloat16)'),
+        LOAD.replace('LM.from_pretrained("model"', f'LM.from_pretrained("model", {on_gpu}'),
         """
         assert torch.cuda.is_bf16_supported() and "4090" in torch.cuda.get_device_name(0)
         assert torch.ones(2, device="cuda").is_cuda and torch.Generator("cuda")
@@ -124,7 +125,8 @@ def test_a_missing_file_of_the_project_fails(script):
             {"data.no-eos": "warn"}, "data_collator",
         ),
         pytest.param(
-            (LOAD, "tok.add_tokens([*map('<{}>'.format, range(999)), 'RED'])", DATA.replace("+ tok", "+ 'RED' + tok"),
+            (LOAD, "tok.add_tokens([*map('<{}>'.format, range(999)), 'RED'])",
+             DATA.replace("+ tok", "+ 'RED' + tok"),
              TRAINER, TRAIN),
             {"model.vocab-mismatch": "fail"}, "add_tokens", marks=SLOW,
         ),
@@ -138,7 +140,7 @@ def test_a_missing_file_of_the_project_fails(script):
             {"run.bad-save": "fail"}, "TrainingArguments", marks=SLOW,
         ),
         pytest.param(
-            (LOAD, DATA, LOOP.replace("optimizer.step()", "optimizer.zero_grad(); optimizer.step()")),
+            (LOAD, DATA, LOOP.replace("optimizer.step()", "model.zero_grad(); optimizer.step()")),
             {"run.nothing-learnt": "fail"}, "lr=", marks=SLOW,
         ),
     ],
@@ -229,6 +231,18 @@ def test_a_script_that_hangs_is_ended_with_all_that_it_started(cold, monkeypatch
     assert not any(p.info["cmdline"] == ["sleep", "987"] for p in psutil.process_iter(["cmdline"]))
 
 
+@SLOW
+def test_a_pass_says_that_it_is_for_other_versions_than_are_pinned(script):
+    (script.root / "requirements.txt").write_text("peft==0.4.0\n")
+    assert script.write(*WHOLE).preflight().raised == {"stack.other-versions": "warn"}
+
+
+@SLOW
+def test_a_tracker_that_the_trainer_refuses_still_fails(script):
+    script.write(LOAD, DATA, TRAINER.replace("save_steps", "report_to='wnadb', save_steps"), TRAIN)
+    assert "wnadb" in script.preflight().json["summary"]
+
+
 def test_a_script_that_never_trains_is_unproven(script):
     assert script.write("print('hello')").preflight().code == 3
 
@@ -284,7 +298,7 @@ def test_rewards_are_tried_on_the_datasets_own_answers(script, right, raised):
         def correct(completions, total, **_):
             return [float(text.endswith(f"<a>{{n}}</a>") and text[3:-4] == {right})
                     for text, n in zip(completions, total)]
-        data = datasets.Dataset.from_list([{{"prompt": f"Say {{n}}", "total": n}} for n in range(8)])
+        data = datasets.Dataset.from_list([{{"prompt": f"{{n}}", "total": n}} for n in range(8)])
         args = trl.GRPOConfig("out", num_generations=2, max_steps=4)
         trl.GRPOTrainer("model", correct, args, train_dataset=data).train()
         """

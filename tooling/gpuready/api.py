@@ -69,6 +69,8 @@ def preflight(
     price: float | None = None,
     prices: str | os.PathLike[str] | None = None,
     set: Mapping[str, object] | Sequence[str] = (),
+    command: Sequence[str] = (),
+    uncontained: bool = False,
     verbose: bool = False,
     json: bool = False,
     markdown: bool = False,
@@ -77,6 +79,7 @@ def preflight(
 ) -> Report:
     """As `invoke preflight`, preferring the calling interpreter if it has torch.
 
+    `command` has the words after `--`.
     `set` is a mapping or "key=value" strings, and `cluster` has torchrun's flags, such as
     `nproc_per_node`. `checks` run after ours. `verbose`, `json` and `markdown` choose how the
     report prints; nothing is printed for you.
@@ -101,10 +104,12 @@ def preflight(
         price=None if price is None else str(price),
         prices=os.fspath(prices) if prices else None,
         cluster={name: str(value) for name, value in cluster.items() if value is not None},
+        uncontained=uncontained,
         prefer_own_python=True,
     )
     overrides = _as_flags(set) if isinstance(set, Mapping) else _listed(set)
     project = Project.find(os.fspath(config) if config else None, trainer, method, overrides)
+    project = project.running(command) if command else project
     found = run_preflight(Facts(project, options), checks)
     if junit:
         write_junit(found, Path(junit))

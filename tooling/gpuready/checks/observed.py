@@ -90,10 +90,10 @@ def _totals(
 
 
 def beyond_embedding(real: Batches, trainer: Trainer) -> Finding | None:
-    if (token := real["largest_id"]) < (rows := real["embedding_rows"]):
+    if not real["unembedded"]:
         return None
-    text = real["largest_token"]
-    detail = f"the batches use token {token} ({text}), and the embedding has {rows:,} rows"
+    tokens, rows = ", ".join(real["unembedded"]), real["embedding_rows"]
+    detail = f"the batches use {tokens}, for which the embedding of {rows:,} rows has none"
     if not trainer.is_observed:
         return failed("model.vocab-mismatch", detail, "remove that token from the rows")
     added = trainer.setting_for("new tokens")

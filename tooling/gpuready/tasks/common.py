@@ -46,6 +46,7 @@ Body = Callable[..., int | None]
 
 class _Task(Task[Body]):
     words: str | None = None  # the parameter that takes all the plain words
+    takes_command = False
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
         """Invoke uses the help up as it reads it."""
@@ -68,6 +69,7 @@ def task(
     positional: Sequence[str] = (),
     repeatable: Sequence[str] = (),
     words: str | None = None,
+    takes_command: bool = False,
     needs: str = "",
     **help: str,
 ) -> Callable[[Body], Task[Body]]:
@@ -79,14 +81,16 @@ def task(
     The other keywords are each flag's help. Give a numeric flag a string default and read it with
     `whole_number`, since Invoke answers a bad int with a traceback. A flag that has help and no
     parameter reaches the function through its `**`. The parameter named by `words` gets all
-    that is no flag, and all that follows `--`. `needs` names the systems that it runs on.
+    that is no flag, and all that follows `--`. With `takes_command`, what follows `--` is
+    the project's run. `needs` names the systems that it runs on.
     """
 
     def decorate(body: Body) -> Task[Body]:
         def run(flags: dict[str, Any]) -> int | None:
             for report in ("junit", "html"):
                 discard_report(flags.get(report))
-            if not words and plain_words.is_last(called, made.get_arguments()):
+            is_last = not words and plain_words.is_last(called, made.get_arguments())
+            if is_last and not takes_command:
                 plain_words.refuse_remainder(called)
             if needs:
                 system.require(needs, called)
@@ -97,6 +101,15 @@ def task(
                 config, *reading = (flags.pop(flag, None) for flag in ("config", *ANY_CONFIG))
                 if config or project.default is not None:
                     flags["project"] = Project.find(config, *reading)
+                if (
+                    takes_command
+                    and is_last
+                    and (command := plain_words.with_remainder(called, []))
+                ):
+                    if config:
+                        both = "--config and a command after -- both name the run"
+                        raise UserError(both, "give one of them")
+                    flags["project"] = flags["project"].running(command)
             return body(**flags)
 
         called = name or body.__name__.replace("_", "-")
@@ -132,7 +145,7 @@ def task(
             iterable=[*repeatable, *({"set"} & declared.keys())],
             auto_shortflags=False,
         )
-        made.words = words
+        made.words, made.takes_command = words, takes_command
         return made
 
     return decorate
@@ -154,6 +167,7 @@ def _flags_of(body: Body, words: str | None, more: Sequence[str]) -> dict[str, P
 def print_help(name: str, task: Task[Any]) -> None:
     operands = [*(argument.upper() for argument in task.positional), "[--flags]"]
     operands += [f"[--] {task.words.upper()}..."] if isinstance(task, _Task) and task.words else []
+    operands += ["[-- COMMAND...]"] if isinstance(task, _Task) and task.takes_command else []
     flags = [
         flag for flag in task.get_arguments() if not flag.names[0].startswith(plain_words.PREFIX)
     ]
@@ -202,10 +216,3 @@ def column_mapping(columns: str | None) -> dict[str, str]:
             f"--columns cannot be {columns!r}", "write it as prompt=NAME,completion=NAME"
         )
     return {part.strip().lower(): name for part, _, name in pairs}
-
-
-def running(project: Project, command: Sequence[str]) -> Project:
-    """The project of the command after `--`, if there is one."""
-    if command and "--config" in plain_words.own_words():
-        raise UserError("--config and a command after -- both name the run", "give one of them")
-    return project.running(command) if command else project

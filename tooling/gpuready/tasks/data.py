@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from gpuready.base import console
 from gpuready.base.errors import EXIT_BLOCKED, EXIT_OK, UserError
 from gpuready.project import Project
 from gpuready.report.output import print_json, show_result
-from gpuready.tasks.common import ANY_CONFIG, OVERRIDES, column_mapping, running, task, whole_number
+from gpuready.tasks.common import ANY_CONFIG, OVERRIDES, column_mapping, task, whole_number
 
 
 @task(
@@ -64,7 +63,7 @@ def _share(text: str | None) -> float | None:
 
 @task(
     takes=ANY_CONFIG,
-    words="command",
+    takes_command=True,
     row="The row's line in the file, as findings give it, or a command's example (default 1).",
     quick="Read the files alone, without starting the trainer.",
     for_gpu="The card that the run is shown (default: A100).",
@@ -82,7 +81,6 @@ def inspect(
     quick: bool = False,
     for_gpu: str = "A100 80GB",
     uncontained: bool = False,
-    command: Sequence[str] = (),
 ) -> None:
     """Show a row as the model sees it, with the trained tokens marked."""
     from gpuready.catalog.cards import find_card, split_count
@@ -98,7 +96,7 @@ def inspect(
         gpu_count=count,
         uncontained=uncontained,
     )
-    facts = Facts(running(project, command), options)
+    facts = Facts(project, options)
     inspection = inspect_row(facts, line, evaluation=eval, file=file or "")
     if json:
         print_json(inspection.to_json())

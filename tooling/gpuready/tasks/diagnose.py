@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from gpuready.base.errors import UserError
 from gpuready.project import Project
 from gpuready.report.output import show_report, show_result
 from gpuready.tasks import torchrun
-from gpuready.tasks.common import ANY_CONFIG, choice, comma_list, running, task
+from gpuready.tasks.common import ANY_CONFIG, choice, comma_list, task
 
 if TYPE_CHECKING:
     from gpuready.facts import Options
@@ -22,7 +21,7 @@ _DEVICE = "What the run will use (default: cuda)."
 
 @task(
     takes=ANY_CONFIG,
-    words="command",
+    takes_command=True,
     uncontained="Rehearse a command even where the system cannot keep it from writing elsewhere.",
     device=_DEVICE,
     quick="Import no torch and use no network. The recipe's guard and own checks still run.",
@@ -50,12 +49,11 @@ def preflight(
     prices: str | None = None,
     verbose: bool = False,
     uncontained: bool = False,
-    command: Sequence[str] = (),
     **cluster: str | None,
 ) -> int:
     """Will this run work here? If not, the reason and its remedy.
 
-    The run is a config, or any command after --: a script, a launcher or a notebook.
+    The run is a config, or after -- a script, a launcher or a notebook.
     Exits 0 if it will, 1 if not, 2 if the GPU is unusable, and 3 if unproven.
     """
     from gpuready.facts import Facts
@@ -71,8 +69,9 @@ def preflight(
         price=price,
         prices=prices,
         cluster=cluster,
+        uncontained=uncontained,
     )
-    facts = Facts(running(project, command), replace(options, uncontained=uncontained))
+    facts = Facts(project, options)
     facts.start_asking()
     from gpuready.checks.preflight import run_preflight  # while the answers come
 
@@ -92,6 +91,7 @@ def read_options(
     price: str | None,
     cluster: Mapping[str, str | None],
     prices: str | None = None,
+    uncontained: bool,
     prefer_own_python: bool = False,
 ) -> Options:
     """The preflight's flags, read in one way for the task and for `gpuready.preflight`."""
@@ -112,6 +112,7 @@ def read_options(
         strict=strict,
         price=None if price is None else _dollars(price),
         prices=prices,
+        uncontained=uncontained,
         prefer_own_python=prefer_own_python,
     )
 

@@ -16,7 +16,7 @@ from gpuready.base.console import WIDTH
 GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
     "The three that matter": {
         "preflight": (
-            '--for-gpu "RTX 4090" -- python train.py --epochs 3',
+            '--for-gpu "RTX 4090" -- python train.py',
             '--config qlora.yml --for-gpu "RTX 4090"',
             '--for-gpu "4x H100" --price 10',
             "--quick --only gpu,driver,torch",

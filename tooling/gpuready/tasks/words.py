@@ -26,11 +26,6 @@ def _split() -> tuple[Sequence[str], Sequence[str]]:
     return words[:end], words[end + 1 :]
 
 
-def own_words() -> list[str]:
-    """Those before `--`, each without its value."""
-    return [word.partition("=")[0] for word in _split()[0]]
-
-
 def _count_after(task: str, flags: Sequence[Argument]) -> int | None:
     """The words after its name that are no flags of its own. None if it is not named."""
     own, _ = _split()

@@ -62,8 +62,7 @@ class Batches(TypedDict):
     end_tokens: dict[int, str]
     eos: str | None
     pads_with_eos: bool
-    largest_id: int
-    largest_token: str
+    unembedded: list[str]  # tokens whose ids are past the embedding's last row
     embedding_rows: int
     found: list[Example]
 

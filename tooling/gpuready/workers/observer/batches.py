@@ -58,7 +58,7 @@ class Tally:
         added = known.added_tokens_decoder
         self._special = {number for number in added if added[number].special} | self._stops
         self._lengths, self._widths = Counter[int](), set[int]()
-        self._counts, self._ends, self._largest = Counter[str](), dict[int, str](), 0
+        self._counts, self._ends, self._beyond = Counter[str](), dict[int, str](), set[int]()
         self.first: list[Example] = []
         self.found: list[Example] = []
 
@@ -83,7 +83,7 @@ class Tally:
     def _add_example(self, example: Sequence) -> None:
         counts, tokenizer, wanted = self._counts, self._tokenizer, settings["find"]
         counts["examples"] += 1
-        self._largest = max([self._largest, *example.ids])
+        self._beyond.update(token for token in example.ids if token >= self._rows)
         if len(self.first) < _SHOWN:
             self.first.append(_shown(example, tokenizer))
         if wanted and (
@@ -119,8 +119,7 @@ class Tally:
             "end_tokens": self._ends,
             "eos": tokenizer.eos_token,
             "pads_with_eos": tokenizer.pad_token_id in self._stops,
-            "largest_id": self._largest,
-            "largest_token": tokenizer.decode([self._largest]),
+            "unembedded": [tokenizer.decode([token]) for token in sorted(self._beyond)[:_SHOWN]],
             "embedding_rows": self._rows,
             "found": self.found,
         }
