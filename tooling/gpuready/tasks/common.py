@@ -46,7 +46,7 @@ Body = Callable[..., int | None]
 
 class _Task(Task[Body]):
     words: str | None = None  # the parameter that takes all the plain words
-    takes_command = False
+    remainder = ""  # what follows `--`, if that is the run
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
         """Invoke uses the help up as it reads it."""
@@ -69,7 +69,7 @@ def task(
     positional: Sequence[str] = (),
     repeatable: Sequence[str] = (),
     words: str | None = None,
-    takes_command: bool = False,
+    remainder: str = "",
     needs: str = "",
     **help: str,
 ) -> Callable[[Body], Task[Body]]:
@@ -81,7 +81,7 @@ def task(
     The other keywords are each flag's help. Give a numeric flag a string default and read it with
     `whole_number`, since Invoke answers a bad int with a traceback. A flag that has help and no
     parameter reaches the function through its `**`. The parameter named by `words` gets all
-    that is no flag, and all that follows `--`. With `takes_command`, what follows `--` is
+    that is no flag, and all that follows `--`. With a `remainder`, what follows `--` is
     the project's run. `needs` names the systems that it runs on.
     """
 
@@ -90,7 +90,7 @@ def task(
             for report in ("junit", "html"):
                 discard_report(flags.get(report))
             is_last = not words and plain_words.is_last(called, made.get_arguments())
-            if is_last and not takes_command:
+            if is_last and not remainder:
                 plain_words.refuse_remainder(called)
             if needs:
                 system.require(needs, called)
@@ -101,11 +101,7 @@ def task(
                 config, *reading = (flags.pop(flag, None) for flag in ("config", *ANY_CONFIG))
                 if config or project.default is not None:
                     flags["project"] = Project.find(config, *reading)
-                if (
-                    takes_command
-                    and is_last
-                    and (command := plain_words.with_remainder(called, []))
-                ):
+                if remainder and is_last and (command := plain_words.with_remainder(called, [])):
                     if config:
                         both = "--config and a command after -- both name the run"
                         raise UserError(both, "give one of them")
@@ -145,7 +141,7 @@ def task(
             iterable=[*repeatable, *({"set"} & declared.keys())],
             auto_shortflags=False,
         )
-        made.words, made.takes_command = words, takes_command
+        made.words, made.remainder = words, remainder
         return made
 
     return decorate
@@ -167,7 +163,7 @@ def _flags_of(body: Body, words: str | None, more: Sequence[str]) -> dict[str, P
 def print_help(name: str, task: Task[Any]) -> None:
     operands = [*(argument.upper() for argument in task.positional), "[--flags]"]
     operands += [f"[--] {task.words.upper()}..."] if isinstance(task, _Task) and task.words else []
-    operands += ["[-- COMMAND...]"] if isinstance(task, _Task) and task.takes_command else []
+    operands += ["[-- COMMAND...]"] if isinstance(task, _Task) and task.remainder else []
     flags = [
         flag for flag in task.get_arguments() if not flag.names[0].startswith(plain_words.PREFIX)
     ]

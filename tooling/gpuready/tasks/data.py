@@ -63,7 +63,7 @@ def _share(text: str | None) -> float | None:
 
 @task(
     takes=ANY_CONFIG,
-    takes_command=True,
+    remainder="command",
     row="The row's line in the file, as findings give it, or a command's example (default 1).",
     quick="Read the files alone, without starting the trainer.",
     for_gpu="The card that the run is shown (default: A100).",

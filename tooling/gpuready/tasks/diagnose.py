@@ -21,7 +21,7 @@ _DEVICE = "What the run will use (default: cuda)."
 
 @task(
     takes=ANY_CONFIG,
-    takes_command=True,
+    remainder="command",
     uncontained="Rehearse a command even where the system cannot keep it from writing elsewhere.",
     device=_DEVICE,
     quick="Import no torch and use no network. The recipe's guard and own checks still run.",
