@@ -20,7 +20,8 @@ def effects(observation: Observation) -> Iterator[Finding]:
         for verb, past in (("create", "created"), ("change", "changed"), ("change", "and"))
         if past in done
     ]
-    yield passed(f"it would {'; '.join([*parts, *observation.sends]) or 'write nothing'}")
+    extent = "" if observation.is_complete else "as far as it ran, "
+    yield passed(f"{extent}it would {'; '.join([*parts, *observation.sends]) or 'write nothing'}")
     if deleted := done.get("deleted"):
         yield warned(
             "run.deletes-files",

@@ -141,7 +141,7 @@ def _label_faults(
             detail = f"{real['eos']} is also the pad token, and its label is masked, {never}"
         if real["pads_with_eos"]:
             pad = "use another pad token, or mask the labels by attention_mask"
-            fix = pad if masks else f"{fix}, and {pad}"
+            fix = pad if masks else f"{fix}; then {pad}"
         yield warned("data.no-eos", detail, fix, where)
 
 

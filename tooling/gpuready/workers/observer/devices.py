@@ -64,7 +64,7 @@ def patch_accelerator(module: Any) -> None:
             if (precision := kwargs.get("mixed_precision")) in _PRECISIONS:
                 script.values |= {precision: True, "has_scaler": precision == "fp16"}
             for name in ("deepspeed_plugin", "fsdp_plugin"):
-                if kwargs.pop(name, None):
+                if kwargs.pop(name, None) and world_size() > 1:
                     script.values["unmodelled"] = [*script.values.get("unmodelled", []), name]
                     do_without(name)
             kwargs.pop("log_with", None)

@@ -104,9 +104,10 @@ def _follow(model: Any, asked: dict[str, Any]) -> None:
     dtype = str(model.get_input_embeddings().weight.dtype).removeprefix("torch.")
     real = {"model": getattr(model.config, _MARK), "dtype": dtype}
     model.as_loaded = asked | real, script.mark("model")
-    for key in ("load_in_4bit", "load_in_8bit"):  # by which peft and TRL choose their types
-        if asked.get(key):
-            setattr(model, key.replace("load", "is_loaded"), True)
+    is_asked = asked.get("load_in_4bit") or asked.get("load_in_8bit")
+    if is_asked and not getattr(model, "is_quantized", False):
+        # peft and TRL choose their types by either flag, and the other imports bitsandbytes.
+        model.is_loaded_in_8bit = True
     watch_forward(model)
 
 
