@@ -93,7 +93,10 @@ def _measure(sizing: Sizing, plan: RunPlan, rows: Rows, free: int) -> tuple[RunP
     if not rows.longest:
         raise Unknown(f"{plan.max_seq_length.key} sets no limit, and the rows are unread")
     plans = [plan, plan.without_checkpointing()] if plan.chooses_checkpointing else [plan]
-    if plan.hardware.is_elsewhere:  # the table of cards will ask what fits after each remedy
+    # The table of cards will ask what fits after each remedy, unless the run is tiny.
+    logits = plan.batch_size.value * rows.traced * (sizing.model.config.get("vocab_size") or 0)
+    is_tiny = 0 < _least(plan, sizing.model) < 2**30 and logits < 2**27
+    if plan.hardware.is_elsewhere and not is_tiny:
         with_bf16 = replace(plan, hardware=Hardware.unnamed(has_bf16=True))
         plans += (run.plan for each in (plan, with_bf16) for run in sizing.rungs(each))
     sizing.trace(plans, rows)

@@ -135,6 +135,8 @@ class Sizing:
 
     def fitting(self, plan: RunPlan, rows: Rows, free: int, *, cuts: bool) -> Iterator[Fit]:
         """The runs that fit with room to spare, the best first. `cuts` allows shorter rows."""
+        if as_it_is := self._with_evaluation(SmallerRun(plan), rows, free):
+            yield as_it_is
         ladder = self.rungs(plan)
         self.trace((run.plan for run in ladder), rows)
         runs = [each for rung in ladder for each in smaller.combinations(rung)]
@@ -157,7 +159,7 @@ class Sizing:
         for each in smaller.smaller_evaluations(run):
             if (memory := self.memory(each.plan, rows, run.length)).fits_easily(free):
                 return Fit(each, memory)
-        return None if run.plan.evaluation else Fit(run, memory)
+        return None
 
     # Time
 

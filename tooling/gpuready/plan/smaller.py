@@ -130,8 +130,10 @@ def combinations(run: SmallerRun) -> list[SmallerRun]:
 
 
 def smaller_evaluations(run: SmallerRun) -> Iterator[SmallerRun]:
+    """The run itself comes first."""
     plan, evaluation = run.plan, run.plan.evaluation
     if evaluation is None:
+        yield run
         return
     starts = [run]
     if evaluation.keeps_logits and evaluation.kept_bytes_a_token is None:
