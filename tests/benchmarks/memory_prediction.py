@@ -14,6 +14,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -82,11 +83,11 @@ def compare(folder, python, model, precision, batch, length, checkpointing, four
     from gpuready.facts import Facts, Options
     from gpuready.plan.cluster import Cluster
     from gpuready.plan.jobs import traced_step
-    from gpuready.plan.sharding import on_each_gpu
+    from gpuready.plan.peak import estimate
     from gpuready.project import Project
     from gpuready.trainers.recipe.job import training_job
     from gpuready.workers import client
-    from gpuready.workers.messages.training import MEMORY_TRACE
+    from gpuready.workers.messages.memory import MEMORY_TRACE
 
     recipe = {
         "model": {"base_model": model, "max_seq_length": length},
@@ -107,12 +108,14 @@ def compare(folder, python, model, precision, batch, length, checkpointing, four
         "model": job["model"],
         "weights": precision,
     }
-    request = {"steps": [step], "budget": 0}
-    trace = client.call(python, MEMORY_TRACE, request, timeout=None).result()
+    request = {"steps": [step]}
+    trace = client.call(python, MEMORY_TRACE, request, timeout=None).result()["trace"]
     (folder / "job.json").write_text(json.dumps(job))
     launcher = cluster.launcher(python) if cluster else [python]
     peaks = re.findall(r"peak (\d+)", in_target(launcher, "measure", folder / "job.json"))
-    return sum(on_each_gpu(facts.plan, step, trace).tensors.values()), max(map(int, peaks))
+    plan = replace(facts.plan, evaluation=None)
+    predicted = estimate(plan, length, facts.model.config, step, trace)
+    return sum(predicted.tensors.values()), max(map(int, peaks))
 
 
 def main():

@@ -8,6 +8,8 @@ from gpuready.catalog.cards import find_card
 from gpuready.checks import memory
 from gpuready.facts import Facts, Options
 from gpuready.findings import Place
+from gpuready.plan.cluster import Cluster
+from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import Evaluation, Setting
 from gpuready.project import Project
 
@@ -24,13 +26,13 @@ KEEPING = Evaluation(
 def judge(small_project, warm_workers):
     small_project.edit("config.json", vocab_size=VOCABULARY)
     options = Options(device="cpu", for_gpu=find_card("RTX 4090"), python=str(warm_workers))
-    facts = Facts(Project.find(), options)
-    edits = replace(facts.plan.edits, assignment="{key}={value}", sharding=None)
-    script = replace(
-        facts.plan.without_checkpointing(), is_lean=False, chunked_loss=False, edits=edits
-    )
 
     def run(**changes):
+        facts = Facts(Project.find(), options)
+        edits = replace(facts.plan.edits, assignment="{key}={value}", sharding=None)
+        script = replace(
+            facts.plan.without_checkpointing(), is_lean=False, chunked_loss=False, edits=edits
+        )
         plan = replace(script, **changes)
         return memory.fits.judge(plan, facts.trainer, facts.host, facts.sizing, ())
 
@@ -64,3 +66,12 @@ def test_a_smaller_batch_is_spelt_as_the_script_or_its_flags_are(judge, prefix, 
     )
     assert finding.fix.startswith(f"set {prefix}batch{between}4 and {prefix}steps{between}8, which")
     assert (finding.status, finding.where) == ("fail", LINE)
+
+
+def test_layers_that_are_spread_over_cards_share_their_weights(judge, small_project):
+    small_project.edit(
+        "config.json", num_hidden_layers=32, hidden_size=4096, intermediate_size=2**15
+    )
+    two = Hardware((find_card("RTX 4090"),) * 2, cluster=Cluster(1, 1))
+    assert judge(hardware=two).status == "fail"
+    assert judge(hardware=two, splits_layers=True).status == "pass"

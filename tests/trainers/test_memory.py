@@ -222,3 +222,21 @@ def test_grpo_holds_a_cache_of_what_it_generates_or_vllms_share(config, memory, 
 def test_axolotls_batch_size_is_no_accumulation(config):
     finding = config("axolotl", batch_size=16).preflight().check("config.bad-value")
     assert (finding["status"], "gradient_accumulation_steps: 8" in finding["fix"]) == ("warn", True)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "length", "gb"),
+    [((4096, 14336, 32, 32), 21_848, 12), ((4096, 14336, 32, 32), 342_733, 80),
+     ((8192, 28672, 80, 64), 12_106, 48), ((8192, 28672, 80, 64), 89_389, 80)],
+)  # fmt: skip
+def test_unsloths_longest_rows_fill_the_card(config, memory, small_project, sizes, length, gb):
+    """As in its benchmarks of Llama 3.1 8B and 3.3 70B."""
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    shape = dict(zip(names, sizes, strict=True), num_key_value_heads=8, head_dim=128)
+    small_project.edit("config.json", vocab_size=128256, **shape)
+    project = config(
+        "llamafactory", use_unsloth=True, quantization_bit=4, lora_rank=32, bf16=True, packing=True,
+        optim="adamw_8bit", cutoff_len=length, per_device_train_batch_size=1, flash_attn="fa2",
+    )  # fmt: skip
+    print(total := memory(project, "B200")[0]["total"] / 2**30)
+    assert total == pytest.approx(gb, rel=0.1)

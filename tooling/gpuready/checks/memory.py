@@ -177,6 +177,10 @@ def _remedy(sizing: Sizing, plan: RunPlan, rows: Rows, free: int) -> tuple[str, 
     found = sizing.fitting(plan, rows, free, cuts=True)
     more = _more_cards(sizing, plan, rows, free)
     if (best := next(found, None)) is None:
+        tight = sizing.fitting(plan, rows, int(free / NEAR), cuts=True)
+        if fit := next((fit for fit in tight if fit.run.changes), None):
+            only_just = f"{_describe(sizing, fit, rows, free)}; that only just fits, so better"
+            return f"{only_just} {_LARGER}{more}", fit.run.where
         return _LARGER + more, plan.base_model.where
     alike = (fit for fit in found if fit.run.loss == best.run.loss)
     other = next((fit for fit in alike if not best.run.changes <= fit.run.changes), None)

@@ -24,6 +24,8 @@ _PYTHON = 3 * 2**28  # with torch loaded, for a run on the CPU
 _FRAGMENTED, _CACHED = 0.25, 0.3
 _FRAGMENTED_IF_EXPANDABLE = 0.05
 _PASSING = ("activations", "logits", "update", "gathered", "predictions", "generation")
+# Of a layer's activations, by Unsloth's tables of the longest rows for Llama 8B and 70B.
+_LEFT_BY_UNSLOTH = 0.8
 _TOKENS_A_CHUNK = 256  # of a fused loss
 _LOGITS_A_CHUNK = 2**25  # of our own
 
@@ -89,10 +91,13 @@ def estimate(
         return Estimate(phases, overhead, overhead, 0)
     context = CONTEXT + _COLLECTIVES * (plan.hardware.world_size > 1)
     fragmented = _FRAGMENTED_IF_EXPANDABLE if plan.expands_segments else _FRAGMENTED
+    cached = _CACHED
+    if plan.uses_unsloth:  # its published limits leave room for no more
+        fragmented = cached = _FRAGMENTED_IF_EXPANDABLE
     return Estimate(
         phases,
         least_overhead=int(context + fragmented * passing),
-        usual_overhead=int(context + _CACHED * passing + run.held.paged),
+        usual_overhead=int(context + cached * passing + run.held.paged),
         ram=int(run.in_ram()),
     )
 
@@ -214,6 +219,7 @@ class _Run:
             done = moment["gradients"] / (trace["model"]["trained"] or 1)
             # Layers that have their gradients have let their inputs go.
             parts["activations"] = max(parts["activations"] - self._offloaded * (1 - done), 0)
+            parts["activations"] *= _LEFT_BY_UNSLOTH if plan.uses_unsloth and plan.lora else 1
             yield self._resting(held.gradients * (1 if accumulates else done), **parts)
         earlier = held.gradients * accumulates
         yield self._resting(earlier, gathered=held.gathered[0])

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Generic, NamedTuple, TypedDict, TypeVar
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")
@@ -72,7 +73,7 @@ def serve(module: str, mailbox: str | None) -> None:
             print(json.dumps(message), file=answers, flush=True)
 
         try:
-            for item in importlib.import_module(f"gpuready.workers.{module}").handle(request):
+            for item in _imported(module).handle(request):
                 send(stage=item.name) if isinstance(item, Stage) else send(answer=item)
         except Exception as error:
             send(error=describe(error))
@@ -81,6 +82,16 @@ def serve(module: str, mailbox: str | None) -> None:
             sys.stderr.flush()
             # An orderly exit could wait in NCCL for ranks that are waiting for this one.
             os._exit(1)
+
+
+def _imported(module: str) -> Any:
+    """Collecting garbage finds none in torch's imports, and takes a fifth of their time."""
+    gc.disable()
+    try:
+        return importlib.import_module(f"gpuready.workers.{module}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def offer_to_save() -> None:

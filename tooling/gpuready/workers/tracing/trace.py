@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import itertools
 import json
 import re
@@ -41,7 +40,6 @@ _PRIMES = (101, 103, 107, 109, 113, 127, 131, 137, 139, 149, 151, 157, 163, 167,
 @MEMORY_TRACE.handler
 def handle(request: TraceRequest) -> Iterator[Outcome | Stage]:
     transformers.logging.set_verbosity_error()
-    gc.freeze()  # or each collection goes through all that was imported
     for step in request["steps"]:
         yield Stage("a training step of the full model")
         yield _outcome(step)
