@@ -193,3 +193,10 @@ def test_a_usage_error_exits_1_so_that_2_means_the_gpu(gpuready, flags, message)
     result = gpuready("preflight", *flags)
     assert result.code == 1
     assert message in result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "status"), [("NVIDIA GH200 480GB", "warn"), ("NVIDIA H100", "fail")]
+)
+def test_memory_that_no_process_holds_only_warns_beside_a_grace_cpu(name, status):
+    assert _occupied(Gpu(0, name, total=96 << 30, used=90 << 30)).status == status

@@ -10,6 +10,7 @@ import pytest
 
 from gpuready.model.errors import Unavailable
 from gpuready.model.files import open_model
+from gpuready.model.hub import list_dataset
 from gpuready.project import Project
 
 FINE_GRAINED = (
@@ -37,6 +38,7 @@ def check(gpuready, small_project, hub):
         ("a/b", (401, "", "Invalid credentials in Authorization header"), "HF_TOKEN"),
         ("a/c", (404, "RepoNotFound"), "correct the name"),
         ("a/c", (403,), "HF_ENDPOINT"),
+        ("a/c", (429,), "wait a few minutes"),
     ],
 )
 def test_each_refusal_has_its_own_remedy(check, hub, name, refusal, words):
@@ -104,3 +106,10 @@ def test_a_real_model_is_judged_without_its_weights_and_then_offline(small_proje
         assert {check["status"] for check in checks} == {"pass"}
         assert "135M parameters, 257 MiB to download" in checks[0]["detail"]
     assert not list((small_project.root / "hub").rglob("*.safetensors"))
+
+
+def test_a_huge_dataset_is_listed_from_its_tree(hub, monkeypatch):
+    monkeypatch.setattr("gpuready.model.hub._MOST_SIBLINGS", 2)
+    commit = hub.add_dataset("a/rows", {"one.jsonl": "{}", "more/two.jsonl": "{}\n"})
+    assert list_dataset("a/rows", None) == (commit, {"one.jsonl": 2, "more/two.jsonl": 3})
+    assert any("/tree/" in path for _, path in hub.requests)

@@ -139,6 +139,8 @@ def _occupied(gpu: Gpu) -> Finding | None:
         f"{gpu.label} has {size(left)} of {size(gpu.total)} free; the rest is held by {holders}"
     )
     full = gpu.used >= _FULL_SHARE * gpu.total or left < _LEAST_FREE
+    # Beside a Grace CPU, the system keeps pages of its own in the GPU's memory.
+    full &= bool(gpu.pids) or gpu.on_pcie or gpu.integrated
     return (failed if full else warned)("gpu.busy", detail, stop)
 
 

@@ -31,6 +31,7 @@ from gpuready.model.weights import (
 ADAPTER_CONFIG = "adapter_config.json"
 _TIMEOUT = 20
 _CONNECTIONS = 8
+_MOST_SIBLINGS = 50_000  # beyond which that list may be incomplete
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -150,10 +151,16 @@ def fetch_weights(name: str, commit: str, weights: Weights) -> None:
 def list_dataset(name: str, revision: str | None) -> tuple[str, dict[str, int]]:
     """The commit, and the size of each file."""
     with _plain_errors(name, "dataset", revision):
-        from huggingface_hub import HfApi
+        from huggingface_hub.hf_api import HfApi, RepoFile
 
         info = HfApi().dataset_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT)
-        return str(info.sha), {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        if len(sizes) >= _MOST_SIBLINGS:
+            tree = HfApi().list_repo_tree(
+                name, recursive=True, revision=info.sha, repo_type="dataset"
+            )
+            sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+        return str(info.sha), sizes
 
 
 def cached_dataset_file(name: str, commit: str, file: str) -> Path | None:
@@ -250,6 +257,11 @@ def _explain(error: Exception, name: str, kind: str, revision: str | None) -> Us
             f"the Hub forbids this machine to read {name} (HTTP 403)",
             "if it is gated, a fine-grained token needs read access to gated repositories;"
             " otherwise check the name, any proxy and HF_ENDPOINT",
+        )
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return Unreachable(
+            f"the Hub has had too many requests from this address to give {name} (HTTP 429)",
+            "wait a few minutes, or run `hf auth login`, which has a higher limit",
         )
     if constants.HF_HUB_OFFLINE:
         return Unreachable(

@@ -301,6 +301,8 @@ class _Run:
                 weights = max(weights, bytes_of(trace["model"]))
             if sharding.library.value == "deepspeed" and plan.trains_in_float32:
                 weights += 2 * trace["model"]["trained_parameters"]  # until DeepSpeed casts them
+        if self.step["upcasts"] == "experts":  # these two are float32 too, until they are cast back
+            weights += trace["embedding"]["frozen"] + trace["head"]["frozen"]
         # A weight is there twice while it is cut, cast or, if it is in a layer, quantized.
         staged = trace["largest_weight"]
         if not (sharding or self.step["upcasts"] or (plan.trains_in_float32 and not plan.lora)):

@@ -85,7 +85,7 @@ def serve(module: str, mailbox: str | None) -> None:
 
 
 def _imported(module: str) -> Any:
-    """Collecting garbage finds none in torch's imports, and takes a fifth of their time."""
+    """Collecting garbage finds none in torch's imports, and takes a seventh of their time."""
     gc.disable()
     try:
         return importlib.import_module(f"gpuready.workers.{module}")
