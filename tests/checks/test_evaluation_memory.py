@@ -75,3 +75,14 @@ def test_layers_that_are_spread_over_cards_share_their_weights(judge, small_proj
     two = Hardware((find_card("RTX 4090"),) * 2, cluster=Cluster(1, 1))
     assert judge(hardware=two).status == "fail"
     assert judge(hardware=two, splits_layers=True).status == "pass"
+
+
+@pytest.mark.parametrize(("family", "is_offered"), [("llama", True), ("olmo", False)])
+def test_liger_is_offered_only_for_a_model_that_it_knows(judge, small_project, family, is_offered):
+    small_project.edit("config.json", model_type=family)
+    edits = replace(
+        Facts(Project.find(), Options(device="cpu")).plan.edits, fused_loss="use_liger_kernel=True"
+    )
+    rows = {"max_seq_length": Setting(4096, "max_length"), "fills_rows": True, "evaluation": None}
+    finding = judge(batch_size=Setting(32, "batch"), edits=edits, **rows)
+    assert (finding.status, "liger" in finding.fix) == ("fail", is_offered)

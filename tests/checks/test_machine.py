@@ -3,8 +3,9 @@
 import pytest
 
 from gpuready.checks.driver import diagnose
+from gpuready.checks.gpu import _occupied
 from gpuready.machine.driver import Driver, read_driver
-from gpuready.machine.gpu import Answer
+from gpuready.machine.gpu import Answer, Gpu
 from gpuready.machine.host import Host
 from standins.machine import ABSENT, CRASH, HANG
 from standins.wheels import torch_wheels

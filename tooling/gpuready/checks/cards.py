@@ -48,7 +48,7 @@ def that_fit(facts: Facts, findings: Sequence[Finding]) -> Cards | None:
     numbers = {text: n for n, text in enumerate(dict.fromkeys(filter(None, edits)), 1)}
     labels = [f"change {numbers[text]}" if text else "as they are" for text in edits]
     notes = [
-        *(f"Change {n}: set {text}" for text, n in numbers.items()),
+        *(f"Change {n}: " + facts.trainer.reword(f"set {text}") for text, n in numbers.items()),
         choices.price_note(facts.prices),
     ]
     wrapped = (textwrap.fill(note, WIDTH, subsequent_indent="  ") for note in notes if note)

@@ -21,6 +21,15 @@ Method = Literal[
     "sft", "pretrain", "dpo", "kto", "orpo", "grpo", "reward", "classification", "other"
 ]
 Adapter = Literal["lora", "qlora", "full", "other"]
+# The model types whose loss Liger fuses. For any other, a trainer only warns and goes on.
+LIGER_FAMILIES = (
+    "deepseek_v3", "exaone4", "falcon_h1", "gemma", "gemma2", "gemma3", "gemma3_text", "gemma4",
+    "gemma4_text", "glm4", "glm4v", "gpt_oss", "granite", "hunyuan_v1_dense", "hunyuan_v1_moe",
+    "internvl", "llama", "llama4", "llama4_text", "llava", "ministral", "mistral", "mixtral",
+    "mllama", "nemotron", "olmo2", "olmo3", "paligemma", "phi3", "qwen2", "qwen2_5_vl", "qwen2_vl",
+    "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_moe", "qwen3_next", "qwen3_vl",
+    "qwen3_vl_moe", "smollm3", "smolvlm",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

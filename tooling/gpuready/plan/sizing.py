@@ -21,7 +21,7 @@ from gpuready.plan.jobs import has_experts, traced_step
 from gpuready.plan.memory import trained_parameters
 from gpuready.plan.peak import Estimate, estimate
 from gpuready.plan.precision import saved_bits
-from gpuready.plan.run_plan import RunPlan
+from gpuready.plan.run_plan import LIGER_FAMILIES, RunPlan
 from gpuready.plan.smaller import SmallerRun
 from gpuready.workers import client
 from gpuready.workers.messages.memory import MEMORY_TRACE, Outcome, Step, TraceRequest
@@ -142,8 +142,7 @@ class Sizing:
         runs = [each for rung in ladder for each in smaller.combinations(rung)]
         runs += smaller.shorter_rows(runs[-1], rows.longest) if cuts else ()
         training = self.memory(plan, rows).phases["training"]
-        families = plan.fused_families
-        may_fuse = families is None or self.model.config.get("model_type") in families
+        may_fuse = self.model.config.get("model_type") in (plan.fused_families or LIGER_FAMILIES)
         for run in smaller.best_first(
             runs, max(training, key=training.__getitem__), lambda c: may_fuse or c != smaller.FUSED
         ):

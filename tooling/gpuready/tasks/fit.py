@@ -18,6 +18,7 @@ _MOST = {"length": 2**24, "batch": 2**16}
     positional=["model"],
     model="A name on the Hub, or a folder that has a config.json.",
     config="A recipe, for the interpreter that it names.",
+    python="An interpreter with torch, transformers and peft (default: chosen for you).",
     method="How to tune it (default: each of them).",
     length="The most tokens in a row (default: 2048, or the longest row of --data).",
     batch="The rows of an optimizer step, over all the GPUs (default: 16).",

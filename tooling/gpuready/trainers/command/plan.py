@@ -9,6 +9,7 @@ from typing import Any, cast
 from gpuready.findings import Finding, failed
 from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import (
+    LIGER_FAMILIES,
     Edits,
     Evaluation,
     Generation,
@@ -143,6 +144,7 @@ def read(file: Observed, training: Training, offered: Hardware) -> RunPlan:
         upcasts="all" if weights != "float32" and values["embedding_dtype"] == "float32" else None,
         trained_names=tuple(names) if (names := values["trained_names"]) else None,
         chunked_loss=not values.get("holds_logits") or bool(values.get("use_liger_kernel")),
+        fused_families=LIGER_FAMILIES if values.get("holds_logits") else None,
         uses_unsloth=bool(values.get("uses_unsloth")),
         offloads_activations=bool(values.get("activation_offloading")),
         fills_rows=len(widths) == 1,

@@ -34,7 +34,7 @@ _PREFERENCE_LOSSES: dict[str, Method] = {"orpo": "orpo", "simpo": "other"}
 _ATTENTION = {
     "disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2", "fa3": "flash_attention_3",
 }  # fmt: skip
-# For any other it only warns, and trains without Liger.
+# It has a shorter list of its own.
 _LIGER_FAMILIES = (
     "gemma", "gemma2", "gemma3", "gemma3_text", "glm", "glm4", "glm4v", "gpt_oss", "granite",
     "llama", "llava", "mistral", "mixtral", "mllama", "olmo2", "paligemma", "phi3", "qwen2",

@@ -10,6 +10,7 @@ from typing import Literal
 from gpuready.model.layers import ALL_LINEAR
 from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import (
+    LIGER_FAMILIES,
     Edits,
     Lora,
     Method,
@@ -115,6 +116,7 @@ def read(
         ),
         weights_dtype=weights.value,
         chunked_loss=chunked,
+        fused_families=None if fused else LIGER_FAMILIES,
         is_reentrant=file["gradient_checkpointing_kwargs.use_reentrant"] is True,
         offloads_activations=file.flag("activation_offloading").value,
         evaluation=arguments.evaluation(file, chunked_loss=chunked),
