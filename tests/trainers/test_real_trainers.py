@@ -49,8 +49,8 @@ def real(config, trainer_python):
     return project
 
 
-def rehearsal(project):
-    result = project.preflight("run.rehearsal", quick=False)
+def rehearsal(project, *flags):
+    result = project.preflight("run.rehearsal", *flags, quick=False)
     return result.check("run.rehearsal") if not result.code else result.check(result.json["cause"])
 
 
@@ -70,9 +70,11 @@ def test_it_rehearses_and_nothing_leaves_its_folder(real, hub, tmp_path, monkeyp
         monkeypatch.setenv(name, str(value))
     watched = (project.root, home, Path(os.environ["HF_HOME"]))
     before = files(*watched)
-    finding = rehearsal(project)
-    assert (finding["status"], "trains and saves" in finding["detail"]) == ("pass", True), finding
-    assert (hub.requests, files(*watched) - before) == ([], set())
+    finding = rehearsal(project, "--for-gpu", "A100")
+    assert (finding["status"], "and ends" in finding["detail"]) == ("pass", True), finding
+    sent = [path for method, path in hub.requests if method not in ("GET", "HEAD")]
+    assert [path for path in sent if "/paths-info/" not in path] == []  # which only reads
+    assert files(*watched) - before == set()
 
 
 def test_the_hub_would_have_seen_the_run_itself(real, hub):

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 SMALL = {
     "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 6,
     "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512,
-    "pad_token_id": 2, "bos_token_id": 0, "eos_token_id": 2,
+    "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 2,
 }  # fmt: skip
 VISION = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 7, "image_size": 32}
 ARCHITECTURES = {
