@@ -36,7 +36,8 @@ def known_good_python(request, tmp_path):
 def test_it_passes_the_preflight_trains_and_resumes(known_good_python, tuning_at, tmp_path):
     whole, broken = (tuning_at(tmp_path / name, known_good_python) for name in ("whole", "broken"))
     report = whole.run("preflight", proofs=True)
-    assert [c["status"] for c in report["checks"] if c["id"].startswith("run.")] == ["pass", "pass"]
+    passed = {check["id"] for check in report["checks"] if check["status"] == "pass"}
+    assert {"run.rehearsal", "data.batches", "run.result", "run.memory"} <= passed
     expected = whole.run("train", "--max-steps", "40")
     assert expected["eval_loss_after"] < expected["eval_loss_before"]
     assert whole.run("export", "--adapter", expected["adapter"])["error_share"] < 1e-4
