@@ -85,7 +85,7 @@ def test_writes_stay_in_the_shadow_and_are_reported(folder, python, any_kernel):
         assert done.ok, done.stderr
         (box.shadow / "kept").chmod(0o500)
         assert box.writes() == [
-            "created ../beside",
+            f"created {folder.parent}/beside",
             "created kept/checkpoint-1/state.json",
             "deleted large.bin",
             "created new/ (2 files)",

@@ -93,6 +93,11 @@ def test_a_removed_argument_gets_its_new_name_and_the_pins_are_mentioned(script)
     assert finding["where"][0] == script.place_of("evaluation_strategy")
 
 
+def test_an_argument_that_passes_through_a_hook_is_still_the_scripts(script):
+    script.write(LOAD, DATA, TRAINER.replace("data_collator=", "tokenizer=tok, data_collator="))
+    assert "processing_class" in script.preflight().check("run.rehearsal")["fix"]
+
+
 @pytest.mark.parametrize(
     ("line", "excuse"),
     [
@@ -241,6 +246,24 @@ def test_a_pass_says_that_it_is_for_other_versions_than_are_pinned(script):
 def test_a_tracker_that_the_trainer_refuses_still_fails(script):
     script.write(LOAD, DATA, TRAINER.replace("save_steps", "report_to='wnadb', save_steps"), TRAIN)
     assert "wnadb" in script.preflight().json["summary"]
+
+
+@SLOW
+def test_resuming_from_no_checkpoint_fails(script):
+    script.write(LOAD, DATA, TRAINER, "trainer.train(resume_from_checkpoint=True)")
+    finding = script.preflight(only="run.resume").check("run.cannot-resume")
+    assert (finding["status"], finding["where"]) == ("fail", [script.place_of("resume_from")])
+
+
+@SLOW
+def test_another_model_that_is_still_loaded_takes_its_share_of_the_card(script):
+    teacher = "teacher = T.AutoModelForCausalLM.from_pretrained('model')"
+    alone, beside = (
+        script.write(LOAD, more, *WHOLE[1:]).preflight(only="run.memory").json["memory"]
+        for more in ("pass", teacher)
+    )
+    weights = (script.project.model / "model.safetensors").stat().st_size
+    assert alone["available"] - beside["available"] == pytest.approx(weights, rel=0.05)
 
 
 def test_a_script_that_never_trains_is_unproven(script):

@@ -38,14 +38,16 @@ def judge(
             if number == 1:
                 yield finding
             elif is_new and (finding.id in _FOR_EACH or finding.status not in ("pass", "skip")):
-                detail = f"training {number}: {finding.detail}"
-                yield replace(finding, detail=detail, gist=detail, figures={})
+                detail, gist = (f"training {number}: {t}" for t in (finding.detail, finding.gist))
+                yield replace(finding, detail=detail, gist=gist, figures={})
 
 
 def notes(findings: Sequence[Finding]) -> list[str]:
     shown = {"stack.installed": "Packages", "data.batches": "Batches", "run.effects": "Effects"}
     passes = {f.id: f.detail for f in reversed(findings) if f.status == "pass"}
     lines = [f"{title}: {passes[name]}" for name, title in shown.items() if name in passes]
+    later = (f for f in findings if f.status == "pass" and f.detail.startswith("training "))
+    lines += [finding.gist[0].upper() + finding.gist[1:] for finding in later if finding.gist]
     for seen in (f.figures["rehearsal"] for f in findings if "rehearsal" in f.figures):
         if seen["substituted"]:
             lines.append(f"Rehearsed without: {', '.join(seen['substituted'])}")

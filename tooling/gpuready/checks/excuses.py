@@ -22,7 +22,7 @@ _BY_WORDING = {
 }
 _NEEDS_A_GPU = re.compile(
     r"cuda|gpu|nvml|triton|nccl|flash.?att|deepspeed|vllm|bitsandbytes|\bmps\b|PackageNotFound"
-    r"|same dtype|scalar type|BFloat16|\bHalf\b",
+    r"|same dtype|scalar type|BFloat16|hf_device_map|\bHalf\b",
     re.IGNORECASE,
 )
 _IS_ABSENT = re.compile(

@@ -31,7 +31,8 @@ def resume(plan: RunPlan, trainer: Trainer, findings: Sequence[Finding]) -> Find
     if named.value is None:
         return _starts_afresh(plan, resuming)
     name = short_path(named.value)
-    if plan.hardware.is_elsewhere and not named.value.exists():
+    is_outside = not named.value.is_relative_to(Path.cwd())  # and so it is not copied there
+    if plan.hardware.is_elsewhere and is_outside and not named.value.exists():
         return skipped(f"{name} is not here, and that machine will need it")
     afresh = "name another output_dir" + ("" if named.is_default else f" and remove {named.key}")
     try:

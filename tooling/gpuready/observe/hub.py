@@ -16,6 +16,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
+from gpuready.workers.messages.observer import NO_TOKEN
+
 MOST_DOWNLOAD = 2**30
 _TIMEOUT, _MOST_REDIRECTS = 20, 10
 _UNREACHABLE = 523  # clients turn to their cache on any error, and do not retry after this one
@@ -123,7 +125,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub, kept = self.server, dict[str, str]()
         names = ("Authorization", "Range", "Content-Type", "User-Agent")
         headers = {name: self.headers[name] for name in names if name in self.headers}
-        if hub.placeholder in headers.get("Authorization", ""):
+        if headers.get("Authorization", "").endswith((hub.placeholder, NO_TOKEN)):
             del headers["Authorization"]
             headers |= {"Authorization": f"Bearer {hub.token}"} if hub.token else {}
         url = hub.endpoint + path

@@ -128,7 +128,9 @@ class Sandbox:
     def writes(self) -> list[str]:
         """What changed in the shadow since the first command started."""
         after = shadow.listing(self.root)
-        return shadow.changes(after if self._before is None else self._before, after, self.shadow)
+        return shadow.changes(
+            after if self._before is None else self._before, after, self.root, self.shadow
+        )
 
     def _variables(self) -> dict[str, str | None]:
         python, hub, own = self._python, self._hub, dict(os.environ)

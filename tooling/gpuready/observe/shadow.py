@@ -153,13 +153,18 @@ def listing(root: Path) -> Listing:
     return {path: (stat.st_mtime_ns, stat.st_size, stat.st_mode) for path, stat in files}
 
 
-def changes(before: Listing, after: Listing, start: Path) -> list[str]:
+def changes(before: Listing, after: Listing, root: Path, start: Path) -> list[str]:
     """Such as `changed notes.txt` and `created output/ (12 files)`."""
     groups = defaultdict(list)
     for path in sorted({path for path, _ in before.items() ^ after.items()}):
         verb = "created" if path not in before else "changed" if path in after else "deleted"
-        parts = Path(os.path.relpath(path, start)).parts
-        groups[verb, "/".join(parts[: parts.count("..") + 1])].append("/".join(parts))
+        if Path(path).is_relative_to(start):
+            parts = Path(path).relative_to(start).parts
+            groups[verb, parts[0]].append("/".join(parts))
+        else:  # by its first folder that does not lead to the working one
+            parts, own = Path(path).relative_to(root).parts, start.relative_to(root).parts
+            depth = len(os.path.commonprefix([parts, own])) + 1
+            groups[verb, "/".join(("", *parts[:depth]))].append("/".join(("", *parts)))
     lines = [
         f"{verb} {top}/ ({len(files)} files)" if files[1:] else f"{verb} {files[0]}"
         for (verb, top), files in groups.items()

@@ -162,4 +162,6 @@ IMPORTS = (
 def change_of(name: str, owner: str, table: tuple[Change, ...] = ARGUMENTS) -> Change | None:
     """`owner` is empty where the message does not name it."""
     fitting = (change for change in table if name in change.names.split())
-    return next((c for c in fitting if not owner or re.search(c.owner, owner)), None)
+    if not owner:  # then it is a flag or a key, which no trainer's class takes
+        return min(fitting, key=lambda change: "Trainer" in change.owner, default=None)
+    return next((change for change in fitting if re.search(change.owner, owner)), None)

@@ -87,6 +87,9 @@ def launcher(file: Observed) -> side_files.Launcher:
 
 def read(file: Observed, training: Training, offered: Hardware) -> RunPlan:
     values, started = file.values, launcher(file)
+    if others := values["other_bytes"]:  # they leave that much less of the card
+        gpus = tuple(replace(gpu, used=(gpu.used or 0) + others) for gpu in offered.gpus)
+        offered = replace(offered, gpus=gpus)
     hardware = started.use(offered)
     has_idle_gpus = (
         "processes" not in values["launched"] and min(values["gpus"], len(offered.gpus)) > 1

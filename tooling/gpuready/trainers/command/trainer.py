@@ -89,11 +89,21 @@ class OwnCommand(Trainer):
         plan = replace(
             plan,
             title=self.title,
-            needs=(*plan.needs, *self._imported(seen, offered)),
+            needs=tuple(map(self._with_login, (*plan.needs, *self._imported(seen, offered)))),
             # On this machine, the rehearsal has needed the token itself.
             pushes=tuple(pushes) if offered.is_elsewhere else (),
         )
         return Reading(plan, conflicts=list(planning.faults(file, plan)))
+
+    def _with_login(self, need: Need) -> Need:
+        """wandb needs this machine's login, unless the command's own code sees to that."""
+        if need.packages != ("wandb",) or not self._seen:
+            return need
+        files = {*scripts_in(self.project.words), *map(Path, self._seen[0].record["unreached"])}
+        code = b" ".join(file.read_bytes() for file in files if file.is_file())
+        is_used = need.logs_in or b"wandb.init" in code
+        has_own = re.search(rb"wandb.login|WANDB_(API|MODE|DISABLED)|offline|disabled", code)
+        return replace(need, logs_in=is_used and not has_own)
 
     def _problems(self) -> Iterator[Finding]:
         """What shows without running it."""

@@ -8,6 +8,7 @@ from gpuready.workers.protocol import Error
 
 VARIABLE = "GPUREADY_OBSERVER"  # holds the path of a file with the `Settings`
 CELL = ".ipynb:cell "  # in the name under which a notebook's cell is compiled
+NO_TOKEN = "hf_" + "0" * 34  # for a script that wants one, on a machine that has none
 # Each is a script, first on PATH, that starts `programs` with its name.
 PROGRAMS = (
     "pip", "pip3", "uv", "conda", "mamba", "apt", "apt-get", "sudo", "nvidia-smi", "deepspeed",

@@ -80,9 +80,12 @@ def _for_users(owner: Any, name: str, answer: Callable[..., Any]) -> None:
         sees_card = script.is_users(file) or file.endswith(_LAUNCHERS)
         return (answer if sees_card else original)(*args, **kwargs)
 
-    if isinstance(original, type):  # libraries derive from it, and test for it
-        chooser = {"__new__": lambda _, *args, **kwargs: choose(*args, **kwargs)}
-        setattr(owner, name, type(original)(name, (original,), chooser))
+    if isinstance(original, type):  # libraries test for it
+        tests = {
+            "__call__": lambda _, *args, **kwargs: choose(*args, **kwargs),
+            "__instancecheck__": lambda _, item: isinstance(item, original),
+        }
+        setattr(owner, name, type("Chooser", (type(original),), tests)(name, (original,), {}))
     else:
         setattr(owner, name, functools.wraps(original)(choose))
 

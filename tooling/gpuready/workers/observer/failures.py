@@ -22,7 +22,7 @@ _ORDINARY = (StopIteration, StopAsyncIteration, GeneratorExit, KeyboardInterrupt
 _MOST_SWALLOWED = 20
 _swallowed: dict[Line | None, Failure] = {}
 _latest: list[BaseException] = []
-# Of what the program has been given that the real run would not give it: "text", "predictions".
+# What the program has been given in place of the real thing: "text", "answers", "predictions".
 made_up: set[str] = set()
 
 
@@ -45,7 +45,7 @@ def failure_of(error: BaseException) -> Failure:
     return {
         "error": describe(error),
         "message": said if str(root) in said else f"{said}, from {type(root).__name__}: {root}",
-        "traceback": "".join(traceback.format_exception(error)),
+        "traceback": _as_printed(error),
         "place": f"{theirs[-1][0].rpartition('-packages' + os.sep)[2]}:{theirs[-1][1]}",
         "line": line,
         "source": source,
@@ -54,6 +54,16 @@ def failure_of(error: BaseException) -> Failure:
         "is_ours": isinstance(root, CannotObserve) or _is_in_a_hook(root),
         "may_be_chance": _may_be_chance(root, theirs[-1][0], line, source),
     }
+
+
+def _as_printed(error: BaseException) -> str:
+    """Without our hooks, as the real run would print it."""
+    link: traceback.TracebackException | None
+    link = whole = traceback.TracebackException.from_exception(error)
+    while link:
+        link.stack[:] = [frame for frame in link.stack if os.path.dirname(frame.filename) != _HERE]
+        link = link.__cause__ or link.__context__
+    return "".join(whole.format())
 
 
 def _is_in_a_hook(error: BaseException) -> bool:
@@ -70,10 +80,14 @@ def _may_be_chance(error: BaseException, file: str, line: Line | None, source: s
         return False
     if record["trainings"] and re.match(r"assert |raise |(sys\.)?exit\(", source):
         return True
-    is_of_values = isinstance(error, _OF_VALUES) or "'NoneType'" in str(error)
-    code = "".join(linecache.getlines(line[0]))
-    has_gaps = bool(record["trainings"]) and bool(re.search("log_history|Callback\\)", code))
-    return is_of_values and (bool(made_up) or has_gaps)
+    if not isinstance(error, _OF_VALUES) and "'NoneType'" not in str(error):
+        return False
+    if made_up & {"text", "answers"}:
+        return True
+    # Fewer logs and predictions than the real run's make lists short, but change no key.
+    has_logs = re.search(r"log_history|Callback\)", "".join(linecache.getlines(line[0])))
+    is_short = isinstance(error, IndexError | ZeroDivisionError | ValueError)
+    return is_short and bool(made_up or (record["trainings"] and has_logs))
 
 
 def _raised(error: BaseException) -> None:

@@ -30,6 +30,7 @@ from gpuready.workers.observer.setup import dtype_name, start_training
 from gpuready.workers.observer.steps import Library, cropped, most_tokens
 
 _REAL_STEPS, _MOST_REAL_STEPS, _REAL_PASSES = 2, 20, 2
+_PROGRESS = 1e-3
 _MOST_SECONDS = 10  # of CPU time, after which each epoch is cut short
 _loops: list[Loop] = []
 _optimizers: list[Any] = []  # the last that was made
@@ -162,6 +163,9 @@ def _pass(forward: Any, model: Any, batch: dict[str, Any]) -> Any:
     elif loop and trains:  # so that backward, a scaler and the optimizer have a gradient to work on
         tie = loop.smallest.flatten()[0] * 0
         return _each_tensor(output, lambda t: _stretched(t, seen, shape, tie))
+    else:  # a loss that stood still would make the loop stop early
+        output = _each_tensor(output, lambda t: t if t.ndim else t * (1 - _PROGRESS))
+        last[kind] = count, output, seen
     return _each_tensor(output, lambda t: _stretched(t, seen, shape, 0))
 
 

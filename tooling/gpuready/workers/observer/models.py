@@ -25,10 +25,12 @@ from gpuready.workers.observer.record import (
     settings,
     wrap,
 )
+from gpuready.workers.observer.setup import loaded_models
 from gpuready.workers.observer.steps import Library
 from gpuready.workers.protocol import KnownFault
 
 _MARK = "rehearsal_copy_of"  # in its config, so that what the program saves is not shrunk again
+_SIZE = "real_parameters"
 _MOST_PARAMETERS = 500_000_000
 _WHERE_FROM = ("subfolder", "revision", "variant", "gguf_file", "use_safetensors", "_commit_hash")
 
@@ -103,6 +105,10 @@ def _follow(model: Any, asked: dict[str, Any]) -> None:
 
     dtype = str(model.get_input_embeddings().weight.dtype).removeprefix("torch.")
     real = {"model": getattr(model.config, _MARK), "dtype": dtype}
+    bits = 4 if asked.get("load_in_4bit") else 8 if asked.get("load_in_8bit") else None
+    bits = bits or 8 * model.get_input_embeddings().weight.element_size()
+    real["bytes"] = getattr(model.config, _SIZE) * bits // 8
+    loaded_models.add(model)
     model.as_loaded = asked | real, script.mark("model")
     is_asked = asked.get("load_in_4bit") or asked.get("load_in_8bit")
     if is_asked and not getattr(model, "is_quantized", False):
@@ -193,7 +199,7 @@ def save_copy(job: ModelJob, revision: str | None, folder: str) -> None:
     """If one runs."""
     import torch
 
-    from gpuready.workers.training.model import load_on_meta
+    from gpuready.workers.training.model import build, load_on_meta
     from gpuready.workers.training.small_model import make_small_model
 
     if settings["shapes"] and job["folder"] in settings["names"]:
@@ -206,6 +212,7 @@ def save_copy(job: ModelJob, revision: str | None, folder: str) -> None:
             model = make_small_model(job, real=real, whole_vocabulary=True, every_layer=every_layer)
             if model is not None:
                 setattr(model.config, _MARK, job["folder"])
+                setattr(model.config, _SIZE, build(job, copy.deepcopy(real)).num_parameters())
                 Library.running(model.to(dtype or torch.float32).save_pretrained, folder)
                 return
 

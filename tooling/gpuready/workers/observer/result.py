@@ -72,7 +72,7 @@ class Result:
         """The last model that a script saved, an adapter first; or else its last checkpoint."""
         own = [path for path, trainings in reversed(saves.saved) if trainings >= self._number]
         latest = [path for path, trainings in reversed(saves.saved) if trainings == self._number]
-        checkpoints = self._output.glob(f"checkpoint-{self._training['steps']}")
+        checkpoints = self._output.glob(f"checkpoint-{self._training.get('step')}")
         whole = [folder for folder in latest or checkpoints if _holds_a_model(folder)]
         if whole:
             self._folder = max(whole, key=lambda folder: (folder / _ADAPTER).exists())
@@ -179,7 +179,7 @@ def _fitting_templates(opening: str, between: str) -> list[str]:
     fitting = [
         (-len(template.default_system), name)
         for name, template in templates.items()
-        if template.default_system in opening
+        if template.default_system.rstrip(".") in opening
         if any(_squeezed(between) in _squeezed(str(slot)) for slot in template.format_user.slots)
     ]
     return [name for _, name in sorted(fitting)]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+import gc
 import os
 import re
 import sys
+import weakref
 from typing import Any
 
 from gpuready.workers.messages.observer import Line
@@ -18,6 +20,7 @@ _OF_ADAPTERS = (
     "r", "lora_alpha", "lora_dropout", "bias", "target_modules", "target_parameters",
     "modules_to_save", "peft_type", "use_dora",
 )  # fmt: skip
+loaded_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _plain(value: Any) -> Any:
@@ -32,7 +35,7 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def start_training(whole: Any, base: Any, given: dict[str, Any]) -> None:
+def start_training(whole: Any, base: Any, given: dict[str, Any], reference: Any = None) -> None:
     """`base` is the transformers model in `whole`. `given` has the trainer's own settings."""
     values: dict[str, Any] = {}
     loaded, places = vars(base).get("as_loaded") or (dict[str, Any](), dict[str, Line]())
@@ -45,6 +48,7 @@ def start_training(whole: Any, base: Any, given: dict[str, Any]) -> None:
             **_of_model(whole, base),
         }
         values |= {"launched": launchers.launched(), "folder": os.getcwd()}
+        values["other_bytes"] = _bytes_of_others([*whole.modules(), reference])
         values["flags"] = [word.partition("=")[0] for word in sys.argv if word.startswith("--")]
         if (head := base.get_output_embeddings()) is not None:
             head.register_forward_hook(_note_logits)
@@ -54,6 +58,14 @@ def start_training(whole: Any, base: Any, given: dict[str, Any]) -> None:
     note(trainings=[*record["trainings"], training])
     begin("reading the batches")
     widen(whole)
+
+
+def _bytes_of_others(counted: list[Any]) -> int:
+    """Of the real models that are still loaded beside this one, such as a teacher."""
+    if len(loaded_models) > 1:
+        gc.collect()
+    others = (model for model in loaded_models if model not in counted)
+    return sum(model.as_loaded[0]["bytes"] for model in others)
 
 
 def _note_logits(head: Any, inputs: Any, logits: Any) -> None:

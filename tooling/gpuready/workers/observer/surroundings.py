@@ -18,6 +18,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from gpuready.workers.messages.observer import NO_TOKEN
 from gpuready.workers.observer import failures, script
 from gpuready.workers.observer.record import (
     CannotObserve,
@@ -29,7 +30,6 @@ from gpuready.workers.observer.record import (
 )
 
 _WAYS_OUT = ("quit", "exit", "q", "bye", "stop", "/quit", "/exit", "/bye", "n", "0", "")
-_SECRET = "hf_" + "0" * 34
 _LONGEST_SLEEP, _MOST_SLEEPS = 0.05, 200
 _importing: list[bool] = []  # not empty while a library is being imported
 
@@ -48,7 +48,7 @@ def _input(answers: Iterator[str], prompt: object = "") -> str:
 
 
 def _secret(*_: Any, **__: Any) -> str:
-    return os.environ.get("HF_TOKEN", _SECRET)
+    return os.environ.get("HF_TOKEN", NO_TOKEN)
 
 
 def _anything(**known: Any) -> Any:
@@ -179,7 +179,7 @@ def _quickly(*, is_library: bool) -> Iterator[None]:
 
 
 def _log_in(*_: Any, **__: Any) -> None:
-    os.environ.setdefault("HF_TOKEN", _SECRET)
+    os.environ.setdefault("HF_TOKEN", NO_TOKEN)
 
 
 def install() -> None:

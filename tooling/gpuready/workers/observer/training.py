@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 from gpuready.workers.observer import failures, saves, script
 from gpuready.workers.observer.batches import length_of, read_batches
 from gpuready.workers.observer.devices import turn_off_half_precision
 from gpuready.workers.observer.record import (
+    STARTED,
     CannotObserve,
     begin,
     finish,
@@ -48,7 +50,8 @@ def patch_trainer(module: Any) -> None:
         if (model := next(models, None)) is None:
             raise CannotObserve("its model is not one of transformers'")
         script.mark("train")
-        start_training(trainer.model, model, _settings_of(trainer, resume_from_checkpoint))
+        given = _settings_of(trainer, resume_from_checkpoint)
+        start_training(trainer.model, model, given, getattr(trainer, "ref_model", None))
         batches, examples = read_batches(trainer, model)
         note_training(batches=batches)
         if settings["find"]:
@@ -83,15 +86,17 @@ def patch_trainer(module: Any) -> None:
 
 
 def _settings_of(trainer: Any, checkpoint: Any) -> dict[str, Any]:
+    folders = Path(trainer.args.output_dir).glob("checkpoint-*") if checkpoint is True else ()
+    named = [Path(checkpoint)] if isinstance(checkpoint, str | os.PathLike) else folders
     # A checkpoint of this very rehearsal is no file of the user's.
-    is_ours = isinstance(checkpoint, str) and bool(record["trainings"])
+    is_ours = any(folder.exists() and folder.stat().st_mtime >= STARTED for folder in named)
+    loss = getattr(type(trainer).compute_loss, "__code__", None)
     return {
         **vars(trainer.args),
         "resume_from_checkpoint": None if is_ours else checkpoint,
         "trainer": [kind.__name__ for kind in type(trainer).__mro__],
         "has_scaler": script.values.get("fp16"),
-        "has_reference": getattr(trainer, "ref_model", None) is not None,
-        "has_own_loss": script.is_users(type(trainer).compute_loss.__code__.co_filename),
+        "has_own_loss": bool(loss and script.is_users(loss.co_filename)),
     }
 
 
