@@ -56,7 +56,7 @@ def test_a_script_that_assumes_a_gpu_gets_its_plan_memory_and_time(script):
     plan = result.json["plan"]
     assert (plan["trainer"], plan["steps"], plan["adapter"]) == ("command", 300, "lora")
     assert result.json["memory"]["total"] > 0
-    assert result.json["estimate"]["steps"] == 300
+    assert result.json["estimate"]["seconds"] > 0
     line = script.place_of("no GPU")["line"]
     assert result.json["rehearsal"]["unreached_lines"] == [f"train.py:{line}"]
 
@@ -79,6 +79,7 @@ def test_an_error_that_the_script_swallows_fails(script, guarded):
     script.write(LOAD, DATA, TRAINER, f"try:\n    {guarded}\nexcept Exception:\n    pass")
     result = script.preflight()
     assert result.code == 1
+    assert script.place_of(guarded) in result.check("run.rehearsal")["where"]
     assert "catches an error" in result.json["summary"]
 
 

@@ -110,7 +110,10 @@ def test_a_checkpoint_of_the_model_alone_restarts_the_optimizer(config):
 def test_a_missing_checkpoint(config, named):
     project = config("trl", resume_from_checkpoint=named)
     assert project.preflight("run.resume").raised == CANNOT_RESUME
-    assert project.preflight("run.resume", "--for-gpu", "H100", device="cuda").raised == {}
+    elsewhere = ("run.resume", "--for-gpu", "H100")
+    assert project.preflight(*elsewhere).raised == {"run.cannot-resume": "fail"}
+    project.set(resume_from_checkpoint="/on/that/machine/checkpoint-7")
+    assert project.preflight(*elsewhere).raised == {}
 
 
 @pytest.mark.parametrize("only", ["run.resume", "data.steps,run.resume"])

@@ -152,7 +152,7 @@ class Stop:
         if excuse := self.excuse(failure):
             past = own[0] if own else f"{failure['place']}, {when}"
             reason = f"could not rehearse past {past}, for {excuse}: {said:.200}"
-            return replace(skipped(reason, self._to_settle(failure) or see_log), where=own)
+            return replace(skipped(reason, self._to_settle(failure, excuse) or see_log), where=own)
         code, fix, where = cause_of(failure["traceback"] or said, failure["error"], self._plan)
         if failure["error"]["code"]:
             return failed(code or "run.rehearsal-failed", failure["error"]["text"], fix, where)
@@ -183,11 +183,15 @@ class Stop:
         stands_in = self.rehearsal.hardware.is_elsewhere
         return excuse_for(failure, self.seen, self._pins, stands_in=stands_in)
 
-    def _to_settle(self, failure: Failure) -> str | None:
+    def _to_settle(self, failure: Failure, excuse: str) -> str | None:
         if REMOVED.search(failure["message"]) and self._pins.differences:
             return self.commands.install(*self._pins.wanted)
-        module = failure["error"]["missing_module"]
-        return self.commands.install(package_of(module.partition(".")[0])) if module else None
+        if module := failure["error"]["missing_module"]:
+            return self.commands.install(package_of(module.partition(".")[0]))
+        if "GPU machine" in excuse:
+            there = self._trainer.project.command("preflight", elsewhere=True)
+            return f"{'provide it here, or ' * ('may have' in excuse)}on that machine run `{there}`"
+        return None
 
 
 def _keyword_places(failure: Failure, said: str) -> list[Place]:

@@ -74,7 +74,7 @@ def trace(on_error: Callable[[BaseException], None]) -> None:
         if event == "line":
             ran[frame.f_code.co_filename].add(frame.f_lineno)
         elif event == "exception":
-            on_error(argument[1])
+            on_error(argument[1].with_traceback(argument[2]))
         return follow
 
     sys.settrace(lambda frame, *_: follow if is_users(frame.f_code.co_filename) else None)
