@@ -178,6 +178,8 @@ def index(monkeypatch):
     for name, value in settings.items():
         monkeypatch.setenv(f"PIP_{name}", value)
     monkeypatch.setenv("GPUREADY_TORCH_INDEX", f"{server.url}/whl")
+    monkeypatch.setenv("GPUREADY_FLASH_ATTN_WHEELS", f"{server.url}/releases")
+    monkeypatch.setenv("UV_NO_CACHE", "1")
     yield server
     server.shutdown()
     server.server_close()

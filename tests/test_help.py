@@ -61,7 +61,10 @@ def test_a_config_in_the_folder_is_offered_and_not_used(gpuready, tmp_path, name
 
 
 @pytest.mark.parametrize(
-    "name", sorted({*COMMANDS} - {"watch", "diagnose", "preflight", "inspect"})
+    "name",
+    sorted(
+        {*COMMANDS} - {"watch", "diagnose", "preflight", "inspect", "setup", "train", "evaluate"}
+    ),
 )
 def test_words_after_two_dashes_are_refused_where_they_have_no_use(gpuready, tmp_path, name):
     result = gpuready(

@@ -58,7 +58,7 @@ def test_a_trainer_that_is_not_here_leaves_the_rehearsal_unproven(gpuready, smal
     run = TrainerProject(small_project, gpuready, python, "axolotl", {})
     result = run.preflight("run.rehearsal", "--for-gpu", "H100", quick=False)
     assert result.code == 3
-    assert "install axolotl" in result.json["next"]
+    assert "setup --config run.yaml" in result.json["next"]
 
 
 def test_a_key_that_an_absent_trainer_may_reject_is_never_ready(gpuready, small_project, python):

@@ -450,3 +450,11 @@ def test_a_terminal_stays_a_terminal(watch):
 def test_bad_flags_are_refused_before_the_run(gpuready, tmp_path, words, error):
     result = gpuready("watch", *words)
     assert (result.code, error in result.err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def test_a_monitor_that_starts_late_is_not_waited_for(watch, machine, monkeypatch):
+    machine.gpus({"xid": 79})
+    start = supervisor.Monitor._run
+    monkeypatch.setattr(supervisor.Monitor, "_run", lambda self: (time.sleep(0.3), start(self)))
+    script = "import time\nwhile 'X' + 'id' not in open('run.log').read(): time.sleep(0.05)"
+    assert "we wait for" not in watch(script, "--stall-minutes", "0.1").err

@@ -71,7 +71,7 @@ def test_its_export_is_replaced_and_the_users_files_stay(stored, gpuready):
     folder = stored / "outputs/run/export"
     mine = {"Modelfile": b"mine", "notes/a.txt": b"also mine"}
     archives.unpack(mine, folder)
-    assert gpuready("export", "--out", folder, "--quant", "f16").code == 0
+    assert gpuready("export", "--model", "model", "--out", folder, "--quant", "f16").code == 0
     after = archives.files_in(folder)
     assert mine.items() <= after.items()
     assert [name for name in after if name.endswith(".gguf")] == ["model-f16.gguf"]

@@ -11,6 +11,8 @@ from gpuready.project import Project
 from gpuready.repair.pip import Pip, PipFailed
 from standins.wheels import Environment, stack_wheels, torch_wheels, wheel
 
+UNCHANGED = {"changed": False, "installer": None, "seconds": 0}
+
 
 @pytest.fixture
 def setup(gpuready, machine, index, warm_pip):
@@ -35,7 +37,7 @@ def test_each_variant_is_installed_once(setup, machine, index, tmp_path):
     assert (on_cpu.json["torch"], "No GPU" in on_cpu.err) == ("2.13.0+cpu", True)
     index.requests.clear()
     machine.gpus()
-    assert (setup().json, index.requests) == (on_gpu | {"changed": False}, [])
+    assert (setup().json, index.requests) == (on_gpu | UNCHANGED, [])
     assert str(choose_target(Project(tmp_path)).python) == on_gpu["python"]
 
 

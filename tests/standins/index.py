@@ -11,6 +11,7 @@ class Index(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.wheels = {}
+        self.releases = {}
         self.requests = []
         self.dropped = set()  # packages whose downloads stop halfway
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -23,6 +24,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         *place, name, filename = urllib.parse.unquote(self.path).lstrip("/").split("/")
+        if place == ["releases"]:  # flash-attn's, by their file names alone
+            content = self.server.releases.get(filename)
+            return self._send(content, "application/zip") if content else self.send_error(404)
         found = [
             w
             for (at, _), w in self.server.wheels.items()
@@ -39,6 +43,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 f'<a href="{urllib.parse.quote(f)}#sha256={d}">x</a>' for f, d in digests.items()
             )
             self._send("".join(links).encode(), "text/html")
+        return None
 
     def _send(self, content, kind, cut=False):
         self.send_response(200)

@@ -49,13 +49,14 @@ class Wheel(NamedTuple):
     name: str
     version: str
     content: bytes
+    python: str = "py3"
 
     @property
     def filename(self):
-        return f"{self.name.replace('-', '_')}-{self.version}-py3-none-any.whl"
+        return f"{self.name.replace('-', '_')}-{self.version}-{self.python}-none-any.whl"
 
 
-def wheel(name, version, files=None, requires=()):
+def wheel(name, version, files=None, requires=(), python="py3"):
     stem = name.replace("-", "_")
     info = f"{stem}-{version}.dist-info"
     files = {f"{stem}/__init__.py": ANYTHING} if files is None else dict(files)
@@ -66,7 +67,7 @@ def wheel(name, version, files=None, requires=()):
         "Provides-Extra: torch",
     ]
     files[f"{info}/METADATA"] = "\n".join([*lines, *(f"Requires-Dist: {r}" for r in requires), ""])
-    files[f"{info}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    files[f"{info}/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {python}-none-any\n"
     if name == "torch":
         files[f"{info}/entry_points.txt"] = "[console_scripts]\ntorchrun = torch:main\n"
     files[f"{info}/RECORD"] = "".join(f"{path},,{len(data)}\n" for path, data in files.items())
@@ -74,7 +75,7 @@ def wheel(name, version, files=None, requires=()):
     with zipfile.ZipFile(buffer, "w") as archive:
         for path, data in files.items():
             archive.writestr(path, data)
-    return Wheel(name, version, buffer.getvalue())
+    return Wheel(name, version, buffer.getvalue(), python)
 
 
 def fat_binary(targets):
@@ -210,7 +211,7 @@ class Environment:
 
     def snapshot(self):
         """Every file and folder that matters, with its content."""
-        ignored = {"__pycache__", ".gpuready-repair"}
+        ignored = {"__pycache__", ".gpuready-repair", ".lock"}  # the last is uv's
         paths = (
             p for p in self.folder.rglob("*") if not ignored & {*p.parts} and not p.is_symlink()
         )

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from gpuready.facts import Facts, Options
+from gpuready.project import Project
 from standins.trainers import ABSENT, SETTINGS
 from standins.wheels import torch_wheels, wheel
 
@@ -153,19 +155,16 @@ class TestGpus:
         ("trl", {"beta": 1}, "trl dpo --config run.yaml"),
     ],
 )
-def test_train_gives_the_trainers_own_command(config, gpuready, machine, trainer, changes, command):
+def test_the_trainers_own_command(config, machine, trainer, changes, command):
     config(trainer, **changes)
-    result = gpuready("train", "--json", "--config", "run.yaml")
-    assert (result.code, result.json["fix"]) == (1, command)
+    facts = Facts(Project.find("run.yaml"), Options())
+    assert facts.commands.start(facts.plan) == command
 
 
-def test_the_command_finds_a_trainer_that_is_not_on_the_path(
-    config, gpuready, machine, environment
-):
+def test_the_command_finds_a_trainer_that_is_not_on_the_path(config, machine, environment):
     environment.install(*torch_wheels("2.5.1+cu121"), wheel("axolotl", "0.19.0"))
     (environment.folder / "bin/axolotl").touch()
     config("axolotl")
-    fix = gpuready("train", "--json", "--config", "run.yaml", "--python", environment.python).json[
-        "fix"
-    ]
+    facts = Facts(Project.find("run.yaml"), Options(python=str(environment.python)))
+    fix = facts.commands.start(facts.plan)
     assert fix == f"PATH='{environment.folder}/bin':\"$PATH\" axolotl train run.yaml"

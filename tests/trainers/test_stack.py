@@ -23,7 +23,7 @@ def installed(config, environment, machine):
 def test_a_missing_trainer_fails_here_but_not_for_a_card_elsewhere(config, environment):
     environment.install(*torch_wheels("2.5.1+cu121"), *stack_wheels())
     project = config("axolotl", plugins=["axolotl.integrations.liger.LigerPlugin"])
-    assert "pip" in project.preflight("stack").check("stack.missing")["fix"]
+    assert "setup --config" in project.preflight("stack").check("stack.missing")["fix"]
     elsewhere = project.preflight("stack", "--for-gpu", "A100").check("stack.installed")
     assert elsewhere["detail"] == "that machine will need axolotl, liger-kernel"
 
@@ -31,7 +31,6 @@ def test_a_missing_trainer_fails_here_but_not_for_a_card_elsewhere(config, envir
 @pytest.mark.parametrize(
     ("trainer", "changes", "package", "status"),
     [
-        ("axolotl", {"flash_attention": True}, "flash-attn==2.8.3", "fail"),
         (
             "axolotl",
             {"plugins": ["axolotl.integrations.cut_cross_entropy.P"]},
@@ -39,7 +38,6 @@ def test_a_missing_trainer_fails_here_but_not_for_a_card_elsewhere(config, envir
             "fail",
         ),
         ("axolotl", {"optimizer": "adamw_torch_8bit"}, "torchao", "fail"),
-        ("llamafactory", {"flash_attn": "fa2"}, "flash-attn", "warn"),
         ("llamafactory", {"plot_loss": True}, "matplotlib", "fail"),
         ("trl", {"accelerate_config": "zero3", "num_processes": 1}, "deepspeed", "fail"),
         ("trl", {"report_to": ["wandb"]}, "wandb", "fail"),
@@ -50,6 +48,19 @@ def test_what_a_setting_needs(installed, trainer, changes, package, status):
     fix = result.check("stack.missing")["fix"]
     assert result.raised == {"stack.missing": status}
     assert (package in fix, "torch==2.5.1+cu121" in fix) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "changes", "status"),
+    [
+        ("axolotl", {"flash_attention": True}, "fail"),
+        ("llamafactory", {"flash_attn": "fa2"}, "warn"),
+    ],
+)
+def test_flash_attn_comes_from_setup_which_never_compiles_it(installed, trainer, changes, status):
+    result = installed(trainer, **changes)
+    assert result.raised == {"stack.missing": status}
+    assert " setup --python " in result.check("stack.missing")["fix"]
 
 
 def test_a_package_that_pythonpath_would_replace_is_not_passed(installed, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ WITHOUT_PROOFS = """
 from gpuready.checks import config_checks, preflight
 slow = (
     "torch.import", "gpu.kernel", "stack.works", "run.rehearsal", "data.batches", "run.result",
-    "run.memory", "run.time",
+    "run.memory", "run.time", "run.checkpoints",
 )
 for module, name in ((preflight, "MACHINE_CHECKS"), (config_checks, "CONFIG_CHECKS")):
     setattr(module, name, tuple(c for c in getattr(module, name) if c.id not in slow))

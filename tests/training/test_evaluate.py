@@ -237,7 +237,7 @@ def test_ctrl_c_keeps_the_earlier_page(
         (lambda p: (p.root / ADAPTER / "adapter_model.safetensors").unlink(), (), "whole adapter"),
         (as_released_with_another_template, (), "has changed"),
         (lambda p: p.edit(f"../{ADAPTER}/adapter_config.json", num_virtual_tokens=8), (), "LoRA"),
-        (lambda p: None, ("--adapter", "outputs/run"), ADAPTER),
+        (lambda p: None, ("--adapter", "model"), "holds no adapter"),
         (lambda p: None, ("--html", "train.jsonl"), "is not a report"),
         (lambda p: None, ("--rows", "0"), "from 1 up"),
     ],

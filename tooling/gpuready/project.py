@@ -27,7 +27,7 @@ USUAL_NAMES = ("config.yaml", "config.yml")
 STATE_FOLDER = ".gpuready"
 _ROOT_MARKERS = ("tasks.py", "pyproject.toml", ".git")
 _METHODS = ("sft", "dpo", "kto", "orpo", "grpo", "reward")
-_TAKE_A_COMMAND = ("preflight", "inspect", "watch")
+_TAKE_A_COMMAND = ("preflight", "inspect", "watch", "train", "evaluate", "setup")
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,9 @@ class Project:
 
     def command(self, task: str, *arguments: str, elsewhere: bool = False) -> Command:
         """One of our commands, with the flags that make it read the same config."""
+        return command(*self.arguments(task, *arguments), elsewhere=elsewhere)
+
+    def arguments(self, task: str, *arguments: str) -> tuple[str, ...]:
         takes = FLAGS_OF.get(task, set())
         for flag, value in (("trainer", self.named_trainer), ("method", self.named_method)):
             arguments += (f"--{flag}", value) if value and flag in takes else ()
@@ -160,7 +163,7 @@ class Project:
         if self.recipe_path and self.recipe_path != _locate(None)[1]:
             arguments += ("--config", short_path(self.recipe_path))
         arguments += ("--", *self.words) if self.words and task in _TAKE_A_COMMAND else ()
-        return command(task, *arguments, elsewhere=elsewhere)
+        return (task, *arguments)
 
 
 def _locate(config: str | Path | None) -> tuple[Path, Path | None]:

@@ -130,7 +130,7 @@ def discard_report(path: str | Path | None) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path, activity: str) -> Iterator[None]:
+def locked(path: Path, activity: str, *, wait: bool = True) -> Iterator[None]:
     """Take turns with other gpuready processes, saying so when that means waiting."""
     import filelock
 
@@ -139,6 +139,10 @@ def locked(path: Path, activity: str) -> Iterator[None]:
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:
+        if not wait:
+            raise UserError(
+                f"another gpuready is {activity}", "let it finish, or stop it"
+            ) from None
         say(f"Waiting for another gpuready process to finish {activity}...")
         lock.acquire()
     try:

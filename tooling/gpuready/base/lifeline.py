@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpuready.base.system import is_windows
 
 # `read` returns when our end of the pipe closes, which the kernel sees to however we die.
-_WATCHER = 'trap "" TERM; read _; if [ -e "$2" ]; then : > "$3"; else kill -s TERM -- "$1"; fi'
+WATCHER = 'trap "" TERM; read _; if [ -e "$2" ]; then : > "$3"; else kill -s TERM -- "$1"; fi'
 
 
 class StopFiles(NamedTuple):
@@ -30,7 +30,7 @@ def lifeline(
         yield lambda: None
         return
     with subprocess.Popen(
-        ["/bin/sh", "-c", _WATCHER, "sh", str(-pid if whole_group else pid), *(files or ())],
+        ["/bin/sh", "-c", WATCHER, "sh", str(-pid if whole_group else pid), *(files or ())],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

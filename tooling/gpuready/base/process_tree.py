@@ -12,11 +12,12 @@ import subprocess
 import sys
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import psutil
 
+from gpuready.base.lifeline import WATCHER
 from gpuready.base.relay import Relay
 from gpuready.base.system import adopt_orphans, signal_group
 
@@ -86,10 +87,14 @@ class ProcessTree:
         os.close(self._woken)
         os.close(self._waker)
 
-    def start(self, command: Sequence[str], relay: Relay) -> None:
+    def start(
+        self, command: Sequence[str], relay: Relay, variables: Mapping[str, str | None]
+    ) -> None:
         """With our stdin and environment, in a session that no hang-up reaches."""
-        env = {"PYTHONUNBUFFERED": "1", **os.environ}  # or a pipe would hold its lines back
-        env["PATH"] = os.pathsep.join([*os.get_exec_path(), self._mark])
+        # Unbuffered, or a pipe would hold its lines back.
+        changed = {"PYTHONUNBUFFERED": "1", **os.environ, **variables}
+        env = {name: value for name, value in changed.items() if value is not None}
+        env["PATH"] = os.pathsep.join([*os.get_exec_path(env), self._mark])
         with relay.channels() as (out, err):
             self._older = set(psutil.pids())
             self.child = subprocess.Popen(
@@ -125,6 +130,8 @@ class ProcessTree:
             seen.add(process)
             below = [member for child in children[process.pid] for member in members(child)]
             words = self._words_if_alive(process)
+            if words and WATCHER in words and parents[process] == os.getpid():
+                return []  # of a worker of ours, which began as the command did
             return below if words is None else [Member(process, words, below)]
 
         pids = {process.pid for process in parents}

@@ -53,7 +53,11 @@ class Relay:
             say(f"warning: cannot write {path}: {error.strerror}; going on without a log")
             self._file, self._whole = open(os.devnull, "wb", 0), False  # noqa: SIM115
         self._ends = b"" if self._file.seekable() and self._file.tell() else b"\n"
-        self._add_line(f"gpuready {task} on {platform.node()}: {about}")
+        self.begin(about)
+
+    def begin(self, about: str) -> None:
+        """What follows is diagnosed as a run of its own."""
+        self._add_line(f"gpuready {self._task} on {platform.node()}: {about}")
 
     def __enter__(self) -> Relay:
         return self

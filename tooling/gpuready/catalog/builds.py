@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from packaging.version import Version
@@ -40,6 +40,16 @@ class Build:
     @classmethod
     def unlisted(cls, version: Version) -> Build:
         return cls(TorchBuild(version, label_cuda(version)))
+
+
+class Release(NamedTuple):
+    """Of another trainer."""
+
+    version: str
+    python: str  # the oldest
+    module: str  # that imports all that training needs
+    needs: list[str]
+    extras: dict[str, str]
 
 
 @cache
@@ -88,6 +98,14 @@ def tested_stack(torch: Version, python: tuple[int, ...]) -> dict[str, str] | No
         if torch.release >= pair(stack["torch"]) and python >= pair(stack["python"]):
             return dict(stack["pins"])
     return None
+
+
+def trainer_release(package: str | None) -> Release | None:
+    return Release(**found) if (found := _table()["trainers"].get(package)) else None
+
+
+def flash_attn_version() -> str:
+    return str(_table()["flash_attn"])
 
 
 def _expand(release: dict[str, Any], platform: dict[str, Any]) -> Iterator[Build]:

@@ -108,3 +108,21 @@ stacks:
       bitsandbytes: 0.50.2
       accelerate: 1.15.0
       datasets: 5.2.0
+
+# The releases that `setup` installs, and what a plan must know of each before it is there. TRL is
+# part of the stacks above. `extras` are the ranges that a release declares for optional packages.
+trainers:
+  axolotl:
+    version: 0.19.0
+    python: "3.10"
+    module: axolotl.train
+    needs: ["torch>=2.11.0,<=2.13.0"]
+    extras: {deepspeed: ">=0.18.6,<0.19.0", lomo-optim: "==0.1.1", torch-optimi: "==0.2.1"}
+  llamafactory:
+    version: 0.9.5
+    python: "3.11"
+    module: llamafactory.train.tuner
+    needs: ["torch>=2.4.0", torchvision, torchaudio]
+    extras: {}
+
+flash_attn: 2.8.3

@@ -68,6 +68,7 @@ CONFIG_CHECKS: tuple[Check[Facts], ...] = (
     observed.result,
     memory.fits,
     duration.estimate,
+    saving.checkpoints,  # after the time is estimated
 )
 
 # A command of the user's own has no files to read, so its rehearsal comes first and gives the plan.

@@ -10,17 +10,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuready.base.commands import short_path
+from gpuready.base.console import plural
 from gpuready.checks.framework import check
 from gpuready.checks.steps import counted_steps
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
 from gpuready.model.errors import Damaged
 from gpuready.plan.checkpoints import Checkpoint, checkpoints_in, read_checkpoint
+from gpuready.plan.estimate.pace import duration
 from gpuready.plan.run_plan import Resuming, RunPlan
 from gpuready.trainers.side_files import hub_home
 from gpuready.trainers.trainer import Trainer
 
 _CODE = "run.cannot-resume"
 _MARGIN = 0.1  # of a number of steps that is an estimate
+_MOST_LOST = 3600  # seconds of training
 
 
 @check("run.resume", title="The run can go on from its checkpoint")
@@ -29,7 +32,7 @@ def resume(plan: RunPlan, trainer: Trainer, findings: Sequence[Finding]) -> Find
         return not_applicable("the config names no checkpoint")
     named, steps = resuming.checkpoint, counted_steps(plan, findings)
     if named.value is None:
-        return _starts_afresh(plan, resuming)
+        return _starts_afresh(plan, resuming, trainer)
     name = short_path(named.value)
     is_outside = not named.value.is_relative_to(Path.cwd())  # and so it is not copied there
     if plan.hardware.is_elsewhere and is_outside and not named.value.exists():
@@ -41,6 +44,8 @@ def resume(plan: RunPlan, trainer: Trainer, findings: Sequence[Finding]) -> Find
         fix = f"restore the checkpoint, or to start again {afresh}"
         if whole := _newest_whole(plan, named.value, named.value.parent, plan.output_dir.value):
             fix = f"set {resuming.key}: {short_path(whole[0])}, which is the newest whole one"
+        elif named.key == "--resume":
+            fix = "restore the checkpoint, or to start again leave out --resume"
         return failed(_CODE, f"the run cannot resume: {error.message}", fix, named.where)
     done, steps = checkpoint.global_step, _all_steps(plan, trainer, checkpoint, steps)
     left = None if steps is None else max(steps - done, 0)
@@ -67,18 +72,18 @@ def _newest_whole(plan: RunPlan, *folders: Path) -> tuple[Path, Checkpoint] | No
     return None
 
 
-def _starts_afresh(plan: RunPlan, resuming: Resuming) -> Finding:
+def _starts_afresh(plan: RunPlan, resuming: Resuming, trainer: Trainer) -> Finding:
     named = resuming.checkpoint
     if resuming.refusal and not named.is_default:
         detail = f"{named.key} is ignored, and the run starts again: {resuming.refusal}"
         return warned(_CODE, detail, f"remove {named.key} and name another output_dir", named.where)
     whole = None if resuming.refusal else _newest_whole(plan, plan.output_dir.value)
     if whole and whole[1].global_step < whole[1].max_steps:
-        name = short_path(whole[0])
+        name, again = short_path(whole[0]), trainer.project.command("train", "--resume")
         detail = (
             f"the run starts again and writes over an unfinished one, which {name} could resume"
         )
-        fix = f"set {resuming.key}: {name}, or name another output_dir"
+        fix = f"set {resuming.key}: {name}, or run `{again}`, or name another output_dir"
         return warned("run.starts-again", detail, fix, plan.output_dir.where)
     return not_applicable("the run starts at its first step")
 
@@ -94,6 +99,39 @@ def _all_steps(plan: RunPlan, trainer: Trainer, saved: Checkpoint, steps: int | 
     is_exact = totals and totals.exact and not plan.fills_rows
     agrees = has_same_epochs and abs(steps - saved.max_steps) <= math.ceil(_MARGIN * steps)
     return saved.max_steps if agrees and not is_exact else steps
+
+
+@check("run.checkpoints", title="A pre-emption would lose little", unless_failed=["run.time"])
+def checkpoints(plan: RunPlan, trainer: Trainer, findings: Sequence[Finding]) -> Finding:
+    saving, steps = plan.saving, counted_steps(plan, findings)
+    every = saving.every
+    if trainer.program and plan.resuming is None:
+        return not_applicable("its checkpoints are not those of transformers' Trainer")
+    figures = {name: value for finding in findings for name, value in finding.figures.items()}
+    seconds = (figures.get("estimate") or {}).get("seconds")
+    everything = "all of it" + (f", about {duration(seconds)}" if seconds else "")
+    if plan.resuming and plan.resuming.refusal:
+        detail = f"a pre-emption would lose {everything}: {plan.resuming.refusal}"
+        return warned(_CODE, detail, "rent a machine that will not be pre-empted")
+    if every.value is None:
+        detail = f"the run saves no checkpoint, so a pre-emption would lose {everything}"
+        fix = f"set {every.key}: {'steps' if 'strategy' in every.key else 100}"
+        return warned(_CODE, detail, fix, every.where)
+    if (only := saving.only_model) and only.value:
+        detail = f"with {only.key}, a resumed run starts its optimizer and learning rate again"
+        return warned(_CODE, detail, f"set {only.key}: false", only.where)
+    if not (written := saving.written(steps, figures.get("epochs"))) or not steps:
+        return not_applicable("the steps between its checkpoints are unknown")
+    is_count = isinstance(every.value, int | float) and every.value >= 1
+    apart = min(int(every.value), steps) if is_count else math.ceil(steps / written)
+    lost = seconds and seconds * apart / steps
+    detail = f"a pre-emption would lose up to {plural(apart, 'step')}"
+    detail += f", about {duration(lost)}" if lost else ""
+    if lost and lost > _MOST_LOST and apart > 1:
+        often = max(int(apart * _MOST_LOST / 4 / lost), 1)
+        fix = f"set {every.key}: {often}" if "steps" in every.key else f"save every {often} steps"
+        return warned(_CODE, detail, fix, every.where)
+    return passed(detail, gist=detail)
 
 
 @check("run.save", title="A sharded run saves a model that loads")

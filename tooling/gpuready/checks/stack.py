@@ -116,6 +116,8 @@ def _install(name: str, source: Source | None, commands: Commands) -> Command:
         plugin = source and source.file("axolotl/integrations/cut_cross_entropy/__init__.py")
         commit = plugin and re.search(rb"ml-cross-entropy\.git(@\w+)", plugin.read_bytes())
         return commands.install(_CUT_CROSS_ENTROPY + (commit[1].decode() if commit else ""))
+    if name == "flash-attn":  # it finds the prebuilt wheel
+        return commands.setup_here()
     flags = ["--no-build-isolation"] if name in _COMPILED else []
     return commands.install(*flags, _as_trainer_asks(source, name))
 

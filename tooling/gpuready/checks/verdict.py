@@ -9,6 +9,7 @@ from gpuready.base.errors import EXIT_BLOCKED, EXIT_GPU, EXIT_OK, EXIT_UNPROVEN
 from gpuready.base.process import Command, quote
 from gpuready.facts import Facts, Options
 from gpuready.findings import Finding, Report
+from gpuready.plan.run_plan import RunPlan
 from gpuready.trainers import offered_config
 
 _GPU_FAMILIES = ("gpu", "driver", "torch")
@@ -106,11 +107,17 @@ def conclude(
             "device": options.device,
             "quick": options.quick,
             "strict": options.strict,
-            "plan": plan.to_json(steps, steps_left) if plan else None,
+            "plan": plan and plan.to_json(steps, steps_left) | _files(facts, plan, findings),
             **({"estimate": None} if title == "preflight" else {}),
             **figures,
         },
     )
+
+
+def _files(facts: Facts, plan: RunPlan, findings: Sequence[Finding]) -> dict[str, list[str]]:
+    from gpuready.checks.files import files_of
+
+    return files_of(facts, plan, findings)
 
 
 def _offer(facts: Facts) -> list[str]:

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuready.base import system
@@ -18,8 +18,10 @@ from gpuready.base.process_tree import Member, ProcessTree, walk
 from gpuready.base.relay import Relay
 from gpuready.diagnosis import roles
 from gpuready.diagnosis.activity import Activity
+from gpuready.diagnosis.budget import Pacer
 from gpuready.diagnosis.gpu_history import GpuHistory
 from gpuready.diagnosis.redirected import Redirected
+from gpuready.diagnosis.saver import Saver
 from gpuready.findings.logs.progress import Progress
 from gpuready.machine.monitor import Monitor
 
@@ -36,6 +38,7 @@ _SETTLE_SECONDS, _SETTLE_WITH_HELPERS = 0.3, 2.0
 _GRACE_SECONDS = 60  # torchrun gives its ranks 30, and then kills them itself
 _KILL_SECONDS = 5  # a driver can hold a process for ever
 _WINDING_DOWN_SECONDS = 600  # in which a run may still be saving after a Ctrl-C
+_SAVING_SECONDS = 300  # for a checkpoint that we have asked for, beyond two steps
 _NOT_FOUND = 127  # as a shell says it
 # How scripts put an end to their own helpers, as Python and as a shell report it.
 _DISMISSED = {
@@ -49,6 +52,7 @@ _DISMISSED = {
 class Ending:
     exit_code: int
     by_user: bool = False
+    is_planned: bool = False  # by the budget, so no time is spent on checking the machine
 
 
 @contextlib.contextmanager
@@ -62,8 +66,20 @@ def doing_without(part: str, relay: Relay) -> Iterator[None]:
 
 class Supervisor:
     def __init__(
-        self, relay: Relay, *, stall_minutes: float | None, keep_going: bool, has_hook: bool
+        self,
+        relay: Relay,
+        pacer: Pacer,
+        saver: Saver,
+        *,
+        stall_minutes: float | None,
+        keep_going: bool,
+        has_hook: bool,
+        saves_first: bool,
     ):
+        """With `saves_first`, a first Ctrl-C or SIGTERM is held back until the run has saved."""
+        self._pacer, self._saver, self._saves_first = pacer, saver, saves_first
+        self._held: int | None = None
+        self._saving_for_budget = False
         self.gpus, self.redirected = GpuHistory(relay.note), Redirected(relay.path)
         self._relay, self._stall_minutes, self._keep_going = relay, stall_minutes, keep_going
         self._ends_dormant = has_hook and not stall_minutes
@@ -93,11 +109,15 @@ class Supervisor:
                     signal.signal(number, handler)
 
     def _pass_on(self, number: int, _: object = None) -> None:
+        is_first = not self.told_to_stop()
         self._signals[number] = time.monotonic()
-        tree = self._tree
+        tree, stops = self._tree, number in (signal.SIGINT, signal.SIGTERM)
         if not tree.child:
             self._early.append(number)
-        elif number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT):
+        elif stops and is_first and self._saves_first and self._saver.ask():
+            self._held = number
+        elif stops or number == signal.SIGQUIT:
+            self._held = None
             tree.send(number, roles.to_be_told)
         elif number == signal.SIGTSTP:  # which a group without a terminal would ignore
             tree.send(signal.SIGSTOP, roles.all_but_terminals)
@@ -111,12 +131,12 @@ class Supervisor:
             for worker in _topmost(roles.workers(tree.scan())):
                 worker.send(number)
 
-    def run(self, command: Sequence[str]) -> Ending:
+    def run(self, command: Sequence[str], variables: Mapping[str, str | None]) -> Ending:
         relay, kills = self._relay, system.oom_kills()
         interval = min(_SAMPLE_SECONDS, self._window)
         with Monitor(interval, self.gpus.add) as monitor:
             try:
-                self._tree.start(command, relay)
+                self._tree.start(command, relay, variables)
             except OSError as error:
                 relay.drain()
                 relay.note(f"error: cannot run {command[0]}: {error.strerror}")
@@ -127,7 +147,9 @@ class Supervisor:
             with doing_without("following the run's processes", relay):
                 stopped = self._follow()
             while not stopped and self._tree.returncode is None:
-                self._tree.wait(_LATEST_LOOK)
+                self._release_signal()
+                stopped = self._is_over_budget()
+                self._tree.wait(0 if stopped else _LATEST_LOOK)
             relay.drain()
             self.redirected.follow([])
             who, code = self._outcome()
@@ -136,18 +158,18 @@ class Supervisor:
         if code and kills is not None and (new := (system.oom_kills() or 0) - kills) > 0:
             killed = f"the kernel killed {new} of the container's processes for want of memory"
             relay.note(killed, "host.ram")
-        if told := self._told_to_stop():
+        if told := self.told_to_stop():
             relay.note(f"it was sent {signal.Signals(told).name}", "run.interrupted", show=False)
         relay.note(f"{who} {Finished(code, '', '').ending}", show=False)
         if stopped:
-            return Ending(EXIT_BLOCKED)
+            return Ending(EXIT_BLOCKED, is_planned=self._due <= 0 or self._saving_for_budget)
         code = code or -(told or 0)
         return Ending(128 - code if code < 0 else code, told == signal.SIGINT)
 
     def had_ctrl_c_since(self, moment: float) -> bool:
         return self._signals.get(signal.SIGINT, moment) > moment
 
-    def _told_to_stop(self) -> int | None:
+    def told_to_stop(self) -> int | None:
         """A run that outlived a signal, and much later ended by itself, was not ended by it."""
         since = time.monotonic() - _WINDING_DOWN_SECONDS
         numbers = (signal.SIGINT, signal.SIGTERM)
@@ -183,6 +205,9 @@ class Supervisor:
             if self._is_nan():
                 self._stop()
                 return True
+            self._release_signal()
+            if self._is_over_budget():
+                return True
             if now - judged >= self._window:  # time in which we were suspended counts only once
                 judged = now
                 idle = self._is_idle(workers if ended else list(walk(members)))
@@ -194,12 +219,52 @@ class Supervisor:
                     self._stop()
                     return True
             pause = min(max((now - began) / 10, _SOONEST_LOOK), _LATEST_LOOK)
+            pause = (
+                _SOONEST_LOOK if self._held or self._saving_for_budget else min(pause, self._due)
+            )
             self._tree.wait(min(pause, judged + self._window - now))
+
+    def _release_signal(self) -> None:
+        if not (number := self._held):
+            return
+        self._say_once("saving a checkpoint first; a second signal ends the run at once")
+        state, waited = self._saver.state, time.monotonic() - self._signals[number]
+        is_late = not state or waited > _SAVING_SECONDS + 2 * state.longest
+        # At its last step it saves anyway, and then has its result to write.
+        if is_late or self._saver.has_saved:
+            self._held = None
+            self._tree.send(number, roles.to_be_told)
+
+    @property
+    def _due(self) -> float:
+        state = self._saver.state
+        has_ended = state.has_ended if state else any(s.finished for s in self._streams)
+        return self._pacer.seconds_until_due(state, has_ended)
+
+    def _is_over_budget(self) -> bool:
+        """If so, the run has been ended."""
+        pacer, saver, state = self._pacer, self._saver, self._saver.state
+        counts = (stream.count for stream in self._streams if stream.count)
+        step, steps = (state.step, state.steps) if state else next(counts, (0, 0))[:2]
+        pacer.count(step, steps)
+        with doing_without("a forecast", self._relay):
+            pacer.forecast(state)
+        if not self._saving_for_budget:
+            if self._due > 0:
+                return False
+            self._saving_for_budget = saver.ask()
+        if self._saving_for_budget and not saver.has_saved and pacer.budget.left > 0:
+            return False
+        limit = pacer.budget.describe(pacer.budget.seconds or 0)
+        saved = ", after it had saved a checkpoint" if saver.has_saved else ""
+        self._relay.note(f"the run was ended to stay within {limit}{saved}", "run.over-budget")
+        self._stop(pacer.budget.left)
+        return True
 
     def _note_background(self, workers: Sequence[Member]) -> None:
         is_first = not self._background
         self._background |= {worker.process.pid: _names([worker]) for worker in workers}
-        if self._told_to_stop() == signal.SIGINT:
+        if self.told_to_stop() == signal.SIGINT:
             # A shell starts its background jobs with Ctrl-C ignored.
             for worker in roles.to_be_told(_topmost(workers)):
                 is_deaf = system.ignores_signal(worker.process.pid, signal.SIGINT)
@@ -278,11 +343,11 @@ class Supervisor:
             return True
         return not self._stall_minutes and self._steps == self._steps_in_foreground
 
-    def _stop(self) -> None:
+    def _stop(self, grace: float = 0) -> None:
         tree = self._tree
         tree.send(signal.SIGTERM, roles.to_be_told)
         tree.send(signal.SIGCONT)
-        deadline = time.monotonic() + _GRACE_SECONDS
+        deadline = time.monotonic() + max(grace, _GRACE_SECONDS)
         while (tree.returncode is None or roles.workers(tree.scan())) and (
             time.monotonic() < deadline
         ):

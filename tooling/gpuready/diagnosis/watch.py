@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import itertools
+import os
 import shlex
 import signal
 import sys
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,50 +25,155 @@ from gpuready.base.errors import EXIT_BLOCKED
 from gpuready.base.files import atomic_write
 from gpuready.base.redaction import redact
 from gpuready.base.relay import Relay
+from gpuready.diagnosis import retries
+from gpuready.diagnosis.budget import Budget, Pacer
 from gpuready.diagnosis.hook import Hook
 from gpuready.diagnosis.report import Context, diagnose
+from gpuready.diagnosis.saver import Saver
 from gpuready.diagnosis.supervisor import Ending, Supervisor, doing_without
 from gpuready.findings import Finding, Report
 from gpuready.findings.logs.log import read_log
+from gpuready.project import Project
 from gpuready.report.output import as_text, show_report
+from gpuready.trainers.resume import takes_checkpoint
 
 assert sys.platform != "win32"
 
 
-def watch(
-    command: Sequence[str],
-    context: Context,
-    *,
-    log: Path | None,
-    stall_minutes: float | None,
-    keep_going: bool,
-    on_exit: str | None,
-    json: bool = False,
-) -> int:
-    hook = Hook(on_exit) if on_exit else None
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
+_RETRY_SECONDS = 30.0  # times the number of the retry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    budget: Budget = field(default_factory=Budget)
+    retries: int = 0
+    stall_minutes: float | None = None
+    keep_going: bool = False
+    log: Path | None = None
+    on_exit: str | None = None
+    flags: tuple[str, ...] = ()  # that give `train` the same
+
+
+@dataclass(frozen=True)
+class Job:
+    command: Sequence[str]
+    variables: Mapping[str, str | None] = field(default_factory=dict)
+    resume: str | None = None  # the command that goes on with it
+    folder: Path | None = None  # of its checkpoints, if that is known beforehand
+    resumes_in: Path | None = None
+    estimate: float | None = None  # seconds for a step
+    saves_first: bool = False  # when it is told to stop
+
+    @classmethod
+    def of(cls, command: Sequence[str], context: Context, policy: Policy) -> Job:
+        """The user's own words, which alone say how it was launched."""
+        if "gpuready" in map(os.path.basename, command) or not takes_checkpoint(command):
+            return cls(command)
+        flags = (
+            "--resume",
+            *policy.flags,
+            *(("--python", context.python) if context.python else ()),
+        )
+        flags += () if any(map(os.path.exists, _GPU_DEVICES)) else ("--device", "cpu")
+        return cls(command, resume=Project.find().running(command).command("train", *flags))
+
+
+def watch(job: Job, context: Context, policy: Policy, *, json: bool = False) -> int:
+    hook, log = Hook(policy.on_exit) if policy.on_exit else None, policy.log
     path = log or Path(time.strftime("watch-%Y%m%d-%H%M%S.log"))
-    started, report, file = time.monotonic(), None, None
-    with Relay(
-        path, "watch", shlex.join(command), to_stderr=json, opener=lambda p: _claim(p, bool(log))
-    ) as relay:
+    about, failures = shlex.join(job.command), list[tuple[str | None, int]]()
+    with (
+        Relay(path, "watch", about, to_stderr=json, opener=lambda p: _claim(p, bool(log))) as relay,
+        _on_hang_up(lambda *_: None),
+    ):
         if log and relay.path != log:
             relay.show(f"warning: another run is writing {log}, so this one's log is {relay.path}")
-        run = Supervisor(
-            relay, stall_minutes=stall_minutes, keep_going=keep_going, has_hook=bool(hook)
-        )
-        with _on_hang_up(lambda *_: None):
-            with run.passing_signals():
-                ending, ended = run.run(command), time.monotonic()
+        while True:
+            started, report, file, again = time.monotonic(), None, None, None
+            with _supervised(job, policy, relay) as (run, saver, variables):
+                ending, ended = run.run(job.command, variables), time.monotonic()
                 with doing_without("the report", relay):
-                    report, ending = _report(relay, context, run, ending, started)
+                    report, ending = _report(relay, context, run, ending, started, policy.budget)
                     file = _save(report, relay.path)
-                with doing_without("the summary", relay):
-                    _summarise(relay, report, file, run, ending, json=json)
-                drop_unwritable_output()
-            if not hook or ending.by_user or run.had_ctrl_c_since(ended):
-                return ending.exit_code
-            with _on_hang_up(signal.SIG_IGN):  # which the hook inherits
-                return _run_hook(hook, relay, ending, report, file)
+                if report and report.cause and len(failures) < policy.retries:
+                    with doing_without("a retry", relay):
+                        again = _retry(job, policy, relay, run, saver, report, failures)
+                if not again:
+                    with doing_without("the summary", relay):
+                        _summarise(relay, report, file, run, ending, json=json)
+                    drop_unwritable_output()
+                    break
+            job = again
+            relay.begin(shlex.join(job.command))
+        if not hook or ending.by_user or run.had_ctrl_c_since(ended):
+            return ending.exit_code
+        with _on_hang_up(signal.SIG_IGN):  # which the hook inherits
+            return _run_hook(hook, relay, ending, report, file)
+
+
+@contextlib.contextmanager
+def _supervised(
+    job: Job, policy: Policy, relay: Relay
+) -> Iterator[tuple[Supervisor, Saver, Mapping[str, str | None]]]:
+    """A plain `watch` puts nothing into the run."""
+    if job.resume:
+        relay.note(f"to resume: {job.resume}", show=False)
+    with contextlib.ExitStack() as stack:
+        saver, variables = Saver(Path(os.devnull)), job.variables
+        if job.saves_first or policy.budget.seconds or policy.retries:
+            with doing_without("checkpoints on request", relay):
+                folder = tempfile.TemporaryDirectory(prefix="gpuready-", ignore_cleanup_errors=True)
+                saver = Saver(Path(stack.enter_context(folder)), job.resumes_in)
+                variables = {**variables, **saver.variables}
+        run = Supervisor(
+            relay,
+            Pacer(policy.budget, relay.note, job.estimate, job.folder or Path.cwd()),
+            saver,
+            stall_minutes=policy.stall_minutes,
+            keep_going=policy.keep_going,
+            has_hook=bool(policy.on_exit),
+            saves_first=job.saves_first,
+        )
+        with run.passing_signals():
+            yield run, saver, variables
+
+
+def _retry(
+    job: Job,
+    policy: Policy,
+    relay: Relay,
+    run: Supervisor,
+    saver: Saver,
+    report: Report,
+    failures: list[tuple[str | None, int]],
+) -> Job | None:
+    """The job that goes on, once the cause has had time to pass."""
+    if run.told_to_stop() or report.cause == "run.over-budget":
+        return None
+    pause, state = _RETRY_SECONDS * (len(failures) + 1), saver.state
+    if not retries.may_pass(report):
+        reason = f"{report.cause} would happen again"
+    elif state and state.step and (report.cause, state.step) in failures:
+        reason = "it has failed in the same way at the same step before"
+    elif policy.budget.left < 2 * pause:
+        reason = "the budget is nearly spent"
+    elif not (
+        plan := retries.going_on(job.command, state)
+        if state or run.has_trained
+        else (job.command, job.resumes_in)
+    ):
+        reason = "this command cannot be told to resume, and would start again"
+    else:
+        failures.append((report.cause, state.step if state else 0))
+        retry = f"retry {len(failures)} of {policy.retries}, in {pause:g} s"
+        relay.show(f"\ngpuready watch: {report.summary} That may pass: {retry}.")
+        until = time.monotonic() + pause
+        while time.monotonic() < until and not run.told_to_stop():
+            time.sleep(0.1)
+        return None if run.told_to_stop() else replace(job, command=plan[0], resumes_in=plan[1])
+    relay.show(f"gpuready watch: no retry, since {reason}.")
+    return None
 
 
 @contextlib.contextmanager
@@ -103,18 +210,21 @@ def _claim(wanted: Path, may_append: bool) -> tuple[Path, BinaryIO]:
 
 
 def _report(
-    relay: Relay, context: Context, run: Supervisor, ending: Ending, started: float
+    relay: Relay, context: Context, run: Supervisor, ending: Ending, started: float, budget: Budget
 ) -> tuple[Report, Ending]:
     seconds, gpus = time.monotonic() - started, run.gpus
     with relay.read() as file:
         logs = [read_log(file, short_path(relay.path))]
     logs += run.redirected.logs(in_doubt=bool(ending.exit_code) or not run.has_trained)
-    report = diagnose(logs, replace(context, here=not ending.by_user))
+    report = diagnose(logs, replace(context, here=not (ending.by_user or ending.is_planned)))
     ending = replace(ending, exit_code=ending.exit_code or report.exit_code)
     memory = system.largest_child_memory()
     summary = f"Ran for {tqdm.format_interval(seconds)}, and exited with code {ending.exit_code}."
     summary += f" Its largest process peaked at {size(memory)} of RAM." if memory else ""
+    if budget.price:
+        summary += f" That makes {budget.describe(budget.spent)} in all."
     figures = {
+        "cost": budget.price and round(budget.price * budget.spent / 3600, 2),
         "exit_code": ending.exit_code,
         "seconds": round(seconds, 1),
         "peak_ram_bytes": memory,
@@ -152,6 +262,8 @@ def _summarise(
     elif report:
         warnings = (f"warning: {finding.detail}" for finding in run.gpus.warnings())
         relay.show("\n".join(["", *warnings, report.notes[-1]]))
+    if report and ending.by_user and report.next_command:
+        relay.show(f"Next: {report.next_command}")
     relay.show(f"The log is {short_path(relay.path)}" + (f", beside {file.name}." if file else "."))
     if json and report:
         show_report(report, json=True)

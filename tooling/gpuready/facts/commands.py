@@ -81,14 +81,17 @@ class Commands:
         pin = [f"torch=={torch.version}"] if torch else []
         return environment.interpreter.pip_install(*arguments, *pin)
 
+    def setup_here(self) -> Command:
+        python = short_path(self.environment().interpreter.executable)
+        return self.project.command("setup", "--python", python)
+
     def install_missing(self, requirements: Collection[str]) -> str:
         """`setup` installs what our own trainer needs, in the versions that were tested."""
         if self.trainer.program is None:
-            python = short_path(self.environment().interpreter.executable)
-            return self.project.command("setup", "--python", python)
+            return self.setup_here()
         if self.trainer.package and self.trainer.package in requirements:
-            install = self.environment().interpreter.pip_install(self.trainer.package)
-            return f"name the Python that has it with --python, or run `{install}`"
+            setup = self.project.command("setup")
+            return f"name the Python that has it with --python, or run `{setup}`"
         return self.install(*requirements)
 
     def _tested_pins(self) -> dict[str, str] | None:

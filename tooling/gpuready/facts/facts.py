@@ -175,10 +175,10 @@ class Facts:
         reading = self.trainer.read(self._offered)
         if (plan := reading.plan) and (steps := self.options.max_steps):
             limit = Setting(steps, "--max-steps", is_default=False)
-            return reading._replace(
-                plan=replace(plan, schedule=replace(plan.schedule, max_steps=limit))
-            )
-        return reading
+            plan = replace(plan, schedule=replace(plan.schedule, max_steps=limit))
+        if plan and self.options.resume:
+            plan = plan.resumed()
+        return reading._replace(plan=plan)
 
     @property
     def plan(self) -> RunPlan:

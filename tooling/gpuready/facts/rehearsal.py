@@ -82,6 +82,14 @@ class Rehearsal:
         observer = self._observer
         return observer.observe(every_layer=True, alone=True, find=wanted) if observer else None
 
+    def held_out(self, most: int) -> Observation | None:
+        """No further than the start of its first training."""
+        if (observer := self._observer) is None:
+            return None
+        seen = observer.observe(every_layer=True, alone=True, find=1, held_out=most)
+        vars(self)["observation"] = seen  # from which a command gets its plan
+        return seen
+
 
 def _may_want_more_layers(seen: Observation) -> bool:
     failure, record = seen.record.get("failure"), seen.record

@@ -368,12 +368,13 @@ CODES = {
     ),
     "run.cannot-resume": Code(
         "The checkpoint that the run resumes from is missing, is torn or has no steps left. It"
-        " warns when the checkpoint has no optimizer state, or the trainer ignores it.",
+        " warns when the checkpoint has no optimizer state, when the trainer ignores it, and when a"
+        " pre-emption would lose the whole run or more than an hour.",
         "Resume from the whole checkpoint that the finding names, or use another output folder.",
     ),
     "run.starts-again": Code(
         "The output folder has checkpoints of an unfinished run, and this run writes over them.",
-        "Set `resume_from_checkpoint`, or use another output folder.",
+        "Use `train --resume`, or another output folder.",
     ),
     "run.diverged": Code(
         "The loss or the gradients became NaN or infinite.",
@@ -404,6 +405,10 @@ CODES = {
     "run.interrupted": Code(
         "Preemption, a time limit, a signal or a closed terminal ended the run.",
         "Resume from the last checkpoint.",
+    ),
+    "run.over-budget": Code(
+        "`--max-hours` or `--max-cost` ended the run before its last step.",
+        "Resume from the last checkpoint, if the rest is worth its price.",
     ),
     "run.stalled": Code(
         "The run printed nothing and did no work for the time that `watch` allows.",

@@ -19,7 +19,7 @@ from gpuready.base.files import atomic_write
 from gpuready.machine.interpreter import Interpreter, PythonTooOld, read_interpreter
 from gpuready.project import STATE_FOLDER, Project
 
-_SETUP_RECORD, _RECORD_VERSION = "setup.json", 1
+_RECORD_VERSION = 1
 
 
 class _Candidate(NamedTuple):
@@ -80,20 +80,28 @@ def choose_target(
     raise UserError("found no Python environment that has torch", project.command("setup"))
 
 
-def read_setup_record(project: Project) -> dict[str, Any]:
-    """What `setup` last made or adopted; empty if it has not run here."""
+def _record_name(program: str | None) -> str:
+    return f"setup-{Path(program).name}.json" if program else "setup.json"
+
+
+def read_setup_record(project: Project, program: str | None = None) -> dict[str, Any]:
+    """What `setup` last made or adopted for that trainer's program; empty if it has not."""
     # A project that has become read-only still holds the record from before.
     for folder in (project.state_folder, project.root / STATE_FOLDER):
         with contextlib.suppress(OSError, ValueError):
-            record = json.loads((folder / _SETUP_RECORD).read_text(encoding="utf-8"))
+            record = json.loads((folder / _record_name(program)).read_text(encoding="utf-8"))
             if isinstance(record, dict) and os.path.exists(record.get("python", "")):
                 return record
     return {}
 
 
-def write_setup_record(project: Project, python: Path, *, adopted: bool) -> None:
+def write_setup_record(
+    project: Project, python: Path, *, adopted: bool, program: str | None = None
+) -> None:
     record = {"version": _RECORD_VERSION, "python": str(python), "adopted": adopted}
-    atomic_write(project.state() / _SETUP_RECORD, json.dumps(record))
+    atomic_write(project.state() / _record_name(program), json.dumps(record))
+    if program and not read_setup_record(project):  # for the commands that are given no config
+        write_setup_record(project, python, adopted=False)
 
 
 def named_python(project: Project) -> str | None:
@@ -113,13 +121,16 @@ def _candidates(
         yield _Candidate(named, "named by env.python", must_have_torch=False)
     if prefer_own:
         yield _Candidate(sys.executable, "running this script")
+    made = read_setup_record(project, program) if program else {}
+    if program and made and not shutil.which(program):  # so an active environment lacks it
+        yield _Candidate(made["python"], "from setup", must_have_torch=False)
     for variable, kind in (("VIRTUAL_ENV", "virtualenv"), ("CONDA_PREFIX", "conda environment")):
         if prefix := os.environ.get(variable):
             yield _Candidate(str(system.python_in(Path(prefix))), f"the active {kind}")
     if program and (found := shutil.which(program)):
         beside = Path(found).with_name(system.program_file("python"))
         yield _Candidate(str(beside), f"has {program}")
-    if record := read_setup_record(project):
+    if record := made or read_setup_record(project):
         yield _Candidate(record["python"], "from setup", must_have_torch=False)
     if on_path := shutil.which(name := system.default_python()):
         yield _Candidate(on_path, f"{name} on PATH")

@@ -52,7 +52,12 @@ class Observer:
     depends_on: object = None  # whatever it reads that Python does not open. None is unknown.
 
     def observe(
-        self, *, every_layer: bool, alone: bool = False, find: list[str] | int = 0
+        self,
+        *,
+        every_layer: bool,
+        alone: bool = False,
+        find: list[str] | int = 0,
+        held_out: int = 0,
     ) -> Observation:
         hardware, program = self.hardware, self.program
         is_script = program.result is None
@@ -67,6 +72,7 @@ class Observer:
             "shapes": self.shapes,
             "result": program.result,
             "find": find,
+            "held_out": held_out,
         }
         machine, file = circumstances(hardware.driver, hardware.gpus), None
         if self.depends_on is not None:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from gpuready.base.commands import short_path
+from gpuready.base.console import say
+from gpuready.base.files import numbered_folder
 from gpuready.model.errors import Damaged
 from gpuready.model.weights import pickled_files, read_json, read_range, read_weights, weight_files
 
+# Our files in another trainer's output folder. Trainer pushes no such name to the Hub.
+OURS = "_gpuready"
 _STATE = "trainer_state.json"
 _ZIP_START, _ZIP_END, _ZIP_END_SIZE = b"PK\3\4", b"PK\5\6", 22
 
@@ -19,6 +25,7 @@ class Checkpoint(msgspec.Struct):
     global_step: int
     max_steps: int = 0  # of the run that wrote it
     num_train_epochs: float = 0
+    save_steps: float | None = None
     has_optimizer: bool = True
 
 
@@ -26,6 +33,42 @@ def checkpoints_in(folder: Path) -> list[Path]:
     """Newest first, whole or not."""
     found = (p for p in folder.glob("checkpoint-*") if re.fullmatch("checkpoint-[0-9]+", p.name))
     return sorted(filter(Path.is_dir, found), key=lambda p: -int(p.name.partition("-")[2]))
+
+
+def newest_whole(folder: Path) -> tuple[Path, Checkpoint] | None:
+    """For whichever library saved it."""
+    for path in checkpoints_in(folder):
+        signs = {"deepspeed": "global_step*", "fsdp": "pytorch_model_fsdp*"}
+        library = next((name for name, sign in signs.items() if any(path.glob(sign))), None)
+        with contextlib.suppress(Damaged):
+            return path, read_checkpoint(path, library)
+    return None
+
+
+def to_resume(folder: Path) -> Path | None:
+    """The newest whole one. With none, a run starts again only if its first was never finished."""
+    whole, present = newest_whole(folder), checkpoints_in(folder)
+    if whole or not present:
+        return whole[0] if whole else None
+    return present[0] if present[1:] or (present[0] / _STATE).exists() else None
+
+
+def set_aside(folder: Path, checkpoints: Sequence[Path], name: str = "previous") -> Path | None:
+    if not checkpoints:
+        return None
+    (folder / OURS).mkdir(exist_ok=True)
+    aside = numbered_folder(folder / OURS / name)
+    for path in checkpoints:
+        path.rename(aside / path.name)
+    return aside
+
+
+def set_aside_torn(folder: Path, whole: Path | None) -> None:
+    """The trainer would count those that are newer, and might delete a whole one in their place."""
+    present = checkpoints_in(folder)
+    torn = present[: present.index(whole)] if whole in present else [] if whole else present
+    if aside := set_aside(folder, torn, "torn"):
+        say(f"{', '.join(path.name for path in torn)}: not whole, and now in {short_path(aside)}.")
 
 
 def read_checkpoint(folder: Path, library: str | None) -> Checkpoint:

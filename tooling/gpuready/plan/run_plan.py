@@ -328,6 +328,19 @@ class RunPlan:
             f"{tuning}{method} of {self.base_model.value}{trainer}{how}, effective batch {rows:,}"
         )
 
+    def resumed(self) -> RunPlan:
+        """As `train --resume` runs it. A checkpoint from elsewhere counts until it has its own."""
+        from gpuready.plan.checkpoints import to_resume
+
+        if not self.resuming or self.resuming.refusal:
+            return self
+        folder, named = self.output_dir.value, self.resuming.checkpoint
+        own = to_resume(folder)
+        if not own and named.value and named.value.parent != folder:
+            return self
+        checkpoint = Setting(own, "--resume", is_default=False)
+        return replace(self, resuming=replace(self.resuming, checkpoint=checkpoint))
+
     def without_checkpointing(self) -> RunPlan:
         setting = self.gradient_checkpointing.to(False)
         return replace(self, gradient_checkpointing=setting, chooses_checkpointing=False)

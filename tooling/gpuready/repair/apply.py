@@ -52,7 +52,7 @@ def apply_plan(
                 "the environment changed while the plan waited", "run the command again"
             )
         try:
-            staged = Stager(environment, machine, transaction.begin()).stage(
+            staged = Stager(environment, machine, transaction.begin(), preferences).stage(
                 plan, replan=lambda build: with_build(plan, build, machine, installed, preferences)
             )
             say("Installing...")

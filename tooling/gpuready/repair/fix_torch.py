@@ -87,6 +87,8 @@ def undo(project: Project, request: Request) -> Outcome:
             raise nothing
         reason = (
             f"going back from torch {journal.torch_after} to {journal.torch_before or 'no torch'}"
+            if journal.torch_after != journal.torch_before
+            else f"going back to the packages that were beside torch {journal.torch_before}"
         )
         if request.dry_run:
             return Outcome(

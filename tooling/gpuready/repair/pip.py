@@ -31,6 +31,15 @@ class PipFailed(UserError):
     pass
 
 
+def by_name(wheels: Sequence[Path]) -> list[str]:
+    """Given a file, an installer records its path, and `pip freeze` would then print that."""
+    arguments = []
+    for wheel in wheels:
+        name, version, *_ = parse_wheel_filename(wheel.name)
+        arguments += ["--find-links", wheel.parent.as_uri(), f"{name}=={version}"]
+    return arguments
+
+
 @dataclass(frozen=True)
 class Pip:
     interpreter: Interpreter
@@ -70,11 +79,7 @@ class Pip:
         """Install beneath `root`, as if it were the top of the file system."""
         arguments = ["--isolated", "install", "--no-index", "--no-deps", "--ignore-installed"]
         arguments += ["--no-warn-script-location", "--root-user-action=ignore", "--root", str(root)]
-        # By name: given a file, pip records its path, and `pip freeze` would then print that.
-        for wheel in wheels:
-            name, version, *_ = parse_wheel_filename(wheel.name)
-            arguments += ["--find-links", wheel.parent.as_uri(), f"{name}=={version}"]
-        self._must("unpack the wheels", arguments + ["--user"] * user, show=False)
+        self._must("unpack the wheels", arguments + by_name(wheels) + ["--user"] * user, show=False)
 
     def _must(
         self,

@@ -40,6 +40,7 @@ class Installed:
     trainer: str | None = None  # another than ours, whose stack must stay as it is
     trainer_needs: dict[str, Requirement] = field(default_factory=dict)
     resumer: str | None = None  # a trainer whose runs resume through transformers' Trainer
+    is_coming: bool = False  # `trainer` is not there yet, and is described as `setup` will find it
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Preferences:
     torch: str | None = None
     keep_version: bool = False
     whole_stack: bool = False  # install the training stack, not only move what is there
+    extras: tuple[str, ...] = ()  # the trainer, and what the run's settings need
+    pins: dict[str, str] = field(default_factory=dict)  # as another machine had them
+    moves_to_pins: bool = False  # even a package that is there, in an environment of our own
+    flash_attn: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,8 @@ def make_plan(
         return beyond_wheels(fault)
     torch = installed.torch
     keep = torch is not None and (fault is None or fault.code in WRONG_PARTS)
+    if keep and not preferences.torch and (refusal := refused_torch(installed)):
+        return _replace(refusal, machine, installed, preferences)
     if (
         torch
         and keep
@@ -105,6 +112,15 @@ def make_plan(
         fault.detail if fault else f"--torch asks for {preferences.torch}, and {torch} is installed"
     )
     return _replace(reason, machine, installed, preferences)
+
+
+def refused_torch(installed: Installed) -> str | None:
+    """Why the config's trainer could not be installed beside this torch."""
+    name, torch = installed.trainer, installed.torch
+    if not (name and torch and installed.is_coming and _rejects(name, Build(torch), installed)):
+        return None
+    demand = installed.demands_on_torch[name].specifier
+    return f"{name} {installed.versions[name]} needs torch{demand}, and {torch} is installed"
 
 
 def _is_asked_for(torch: TorchBuild, spec: str, machine: Machine) -> bool:
@@ -130,6 +146,11 @@ def _mend(fault: Finding, build: Build, installed: Installed) -> Plan:
 
 
 def _wanted(machine: Machine, installed: Installed, preferences: Preferences) -> Version:
+    if pinned := preferences.pins.get("torch"):
+        same_release = [build for build in machine.builds if build.version == Version(pinned)]
+        variant = preferences.known_good.local if machine.capabilities else "cpu"
+        if ranked := rank(same_release, machine, Version(f"{pinned}+{variant or 'cpu'}")):
+            return ranked[0].torch.version
     if machine.capabilities:
         return preferences.known_good
     # A repair for the CPU must not take CUDA from an environment that has other uses.
@@ -242,7 +263,7 @@ def with_build(
     """The plan with all that must move if torch becomes this build."""
     bare = Plan("reinstall", plan.reason, None, build, True, plan.substitutes, notes=plan.notes)
     present = [name for name in COMPANIONS if name in installed.versions and name != "triton"]
-    plan = _with_companions(bare, tuple(present))
+    plan = _with_companions(bare, (*present, *_lacking_companions(installed, preferences)))
     stack = _stack(build, machine, installed, preferences)
     cuda = build.torch.cuda[0] if build.torch.cuda else None
     # Those of the same major version are sorted out once the wheel says what it needs.
@@ -250,10 +271,29 @@ def with_build(
     moved = {*present, *(Requirement(line).name for line in stack)}
     return replace(
         plan,
-        requirements=(*plan.requirements, *_numpy(build, installed), *stack),
+        requirements=(*plan.requirements, *_numpy(build, installed), *stack, *preferences.extras),
         remove=(*plan.remove, *sorted(stale)),
         costs=(*plan.costs, *_costs(build, installed, moved)),
     )
+
+
+def with_additions(
+    plan: Plan, wanted: list[str], installed: Installed, preferences: Preferences
+) -> Plan:
+    """For an environment that keeps its torch."""
+    lacking = _with_companions(plan, _lacking_companions(installed, preferences))
+    return replace(
+        plan,
+        action="reinstall",
+        companions=plan.companions | lacking.companions,
+        requirements=(*plan.requirements, *wanted, *preferences.extras),
+    )
+
+
+def _lacking_companions(installed: Installed, preferences: Preferences) -> tuple[str, ...]:
+    """From pip's sources they would be of another variant than torch."""
+    names = ("torchvision", "torchaudio") if preferences.whole_stack else ()
+    return tuple(n for n in names if n in installed.trainer_needs and n not in installed.versions)
 
 
 def _with_companions(plan: Plan, names: tuple[str, ...]) -> Plan:
@@ -283,6 +323,9 @@ def _stack(
 ) -> tuple[str, ...]:
     """An older stack that accepts this torch is the user's choice, and stays."""
     pins = catalog.tested_stack(build.version, machine.python)
+    if installed.is_coming:
+        return ()  # it brings its own
+    pins = pins and {name: preferences.pins.get(name, pin) for name, pin in pins.items()}
     if installed.trainer:
         missing = [
             name for name in STACK if name not in installed.versions and preferences.whole_stack

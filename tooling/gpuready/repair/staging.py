@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import shutil
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +17,15 @@ from gpuready.base.errors import UserError
 from gpuready.catalog.builds import Build
 from gpuready.machine.environment import Environment
 from gpuready.machine.packages import Package, Packages
+from gpuready.machine.stack import CORE
 from gpuready.machine.torch_build import read_torch_build
+from gpuready.repair import flash_attn
 from gpuready.repair.choice import Machine, gpu_obstacle
-from gpuready.repair.pip import Pip, PipFailed
-from gpuready.repair.plan import Plan
+from gpuready.repair.pip import Pip, PipFailed, by_name
+from gpuready.repair.plan import Plan, Preferences
 from gpuready.repair.sources import INDEX_VARIABLE, Offer, Sources, index_for
 from gpuready.repair.survey import spare_libraries
+from gpuready.repair.uv import Uv
 
 _MOST_REJECTED_DOWNLOADS = 2
 _ROOM_FOR_BYTECODE = 1.1
@@ -37,14 +42,18 @@ class Staged:
     incoming: tuple[Package, ...]
     replaced: tuple[Package, ...]
     removed: tuple[Package, ...]
+    installer: str
 
 
 class Stager:
-    def __init__(self, environment: Environment, machine: Machine, work: Path):
-        self._environment = environment
+    def __init__(
+        self, environment: Environment, machine: Machine, work: Path, preferences: Preferences
+    ):
+        self._environment, self._preferences = environment, preferences
         self._machine = machine
         self._interpreter = interpreter = environment.interpreter
         self._pip = Pip(interpreter, work)
+        self._uv = Uv.find(interpreter)
         self._sources = Sources(self._pip)
         self._root = work / "staged"
         self._site = self._root.joinpath(*interpreter.install_site.parts[1:])
@@ -59,8 +68,15 @@ class Stager:
             anchor = f"torch=={self._environment.packages['torch'].version}"
         companions = [self._fetch_companion(plan, *item) for item in plan.companions.items()]
         say("Resolving dependencies...")
+        companions += self._fetch_flash_attn(plan) if self._preferences.flash_attn else []
         wanted = [anchor, *map(str, companions), *plan.requirements]
-        rest, index = self._resolve(wanted, index)
+        rest, index = self._resolve_near_pins(wanted, index)
+        if self._uv and rest:
+            say(f"Downloading and unpacking {plural(len(rest), 'package')}, with uv...")
+            if self._uv.download_and_unpack(rest, index, self._root):
+                rest = self._for_older_pythons()
+            else:
+                self._uv = None
         self._unpack(companions + self._download(rest, index))
         # pip calls a package satisfied by its metadata, whatever has become of its files.
         after = self._after()
@@ -72,8 +88,42 @@ class Stager:
         self._unpack(self._download([f"{p.name}==={p.version}" for p in damaged], index))
         return self._result(plan)
 
+    def _for_older_pythons(self) -> list[str]:
+        """Of several indexes uv takes the first, even if a later one has this Python's wheel."""
+        own = "Tag: py{}{}-".format(*self._interpreter.version)
+        return [
+            f"{package.name}==={package.version}"
+            for package in Packages([self._site], self._interpreter.markers).values()
+            if re.search(r"Tag: py3\d", tags := (package.metadata / "WHEEL").read_text("utf-8"))
+            if own not in tags
+        ]
+
+    def _fetch_flash_attn(self, plan: Plan) -> list[Path]:
+        torch = self._site / "torch" if plan.fetch_torch else self._interpreter.torch
+        if torch and (url := flash_attn.wheel_url(self._interpreter, torch)):
+            say(f"Looking for {url}...")
+            with contextlib.suppress(PipFailed):  # `setup` then names the way to do without it
+                return list(map(flash_attn.named_as_inside, self._pip.fetch([url])))
+        return []
+
+    def _resolve_near_pins(
+        self, wanted: list[str], index: str | None
+    ) -> tuple[list[str], str | None]:
+        """Another system or torch may rule some pins out. Those of the stack are the last to go."""
+        there = () if self._preferences.moves_to_pins else self._environment.packages
+        pins = {n: v for n, v in self._preferences.pins.items() if n not in ("torch", *there)}
+        file = self._pip.work / "pins.txt"
+        for names in filter(None, (pins.keys(), pins.keys() & CORE)):
+            file.write_text("".join(f"{name}=={pins[name]}\n" for name in names), "utf-8")
+            with contextlib.suppress(PipFailed):
+                return self._resolve(["--constraint", file.as_uri(), *wanted], index)
+        return self._resolve(wanted, index)
+
     def _resolve(self, wanted: list[str], index: str | None) -> tuple[list[str], str | None]:
         """Within pip's constraints if possible. NGC images pin their own torch with those."""
+        for also in dict.fromkeys((None, index)):
+            if self._uv and (rest := self._uv.resolve(wanted, also)) is not None:
+                return rest, also
         for constrained in (True, False):
             for also in dict.fromkeys((None, index)):
                 try:
@@ -186,6 +236,8 @@ class Stager:
                 "free some space (`pip cache purge` may help), then try again",
             )
         say(f"Unpacking {plural(len(wheels), 'wheel')} ({size(needed)})...")
+        if self._uv and self._uv.unpack(by_name(wheels), self._root):
+            return
         user = self._interpreter.install_site != self._interpreter.site
         self._pip.unpack(wheels, self._root, user=user)
 
@@ -221,6 +273,7 @@ class Stager:
             tuple(incoming.values()),
             replaced=tuple(ours[name] for name in incoming if name in ours),
             removed=tuple(ours[name] for name in sorted(leaving) if name in ours),
+            installer="uv" if self._uv else "pip",
         )
 
 

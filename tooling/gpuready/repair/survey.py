@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
+from gpuready.catalog.builds import trainer_release
 from gpuready.facts import Facts
 from gpuready.machine.companions import unsuitable_companions
 from gpuready.machine.environment import Environment
@@ -41,6 +45,7 @@ def survey_environment(facts: Facts) -> Installed:
     trainers = filter(None, (facts.trainer.package, "axolotl", "llamafactory"))
     trainer = next((name for name in trainers if name in packages), None)
     bare_trl = "trl" if "trl" in packages and not facts.project.recipe_path else None
+    script = facts.trainer.title if facts.project.words else None
     spare = spare_libraries(environment)
     overwriters = {
         damage.overwritten_by.name for damage in environment.damage if damage.overwritten_by
@@ -48,7 +53,7 @@ def survey_environment(facts: Facts) -> Installed:
     unsuitable = tuple(unsuitable_companions(packages, torch)) if torch else ()
     wrong_triton = [d for d in packages.requirements("torch") if d.name in unsuitable]
     unmet = [demand for demand, _ in environment.unmet] + wrong_triton
-    return Installed(
+    installed = Installed(
         torch=torch,
         versions={name: package.version for name, package in packages.items()},
         demands_on_torch={n: demand for n in packages if (demand := demand_on_torch(packages, n))},
@@ -59,7 +64,24 @@ def survey_environment(facts: Facts) -> Installed:
         intruders=tuple(sorted(overwriters & spare.keys())),
         trainer=trainer,
         trainer_needs={d.name: d for d in packages.requirements(trainer)} if trainer else {},
-        resumer=trainer or facts.trainer.package or bare_trl,
+        resumer=trainer or facts.trainer.package or script or bare_trl,
+    )
+    return expecting(facts.trainer.package, installed)
+
+
+def expecting(trainer: str | None, installed: Installed) -> Installed:
+    """As if the config's trainer were there already, so that torch is chosen to suit it."""
+    if not trainer or trainer in installed.versions or not (release := trainer_release(trainer)):
+        return installed
+    needs = {demand.name: demand for demand in map(Requirement, release.needs)}
+    return replace(
+        installed,
+        versions=installed.versions | {trainer: Version(release.version)},
+        demands_on_torch=installed.demands_on_torch | {trainer: needs["torch"]},
+        trainer=trainer,
+        trainer_needs=needs,
+        resumer=trainer,
+        is_coming=True,
     )
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from gpuready.base import system
+from gpuready.base.commands import short_path
 from gpuready.base.errors import UserError
 from gpuready.project import Project
 from gpuready.report.output import show_result
-from gpuready.tasks.common import OVERRIDES, choice, task
+from gpuready.tasks.common import ANY_CONFIG, choice, task
 
 
 @task(
-    takes=OVERRIDES,
+    takes=ANY_CONFIG,
+    remainder="command",
     device="The default, auto, takes a GPU if the machine has one.",
     python="Adopt this environment and add only what it lacks, instead of making one.",
     force="Make the environment anew even if it is up to date.",
+    undo="Take out what the last setup added to an environment, and put back what it replaced.",
 )
 def setup(
     project: Project,
@@ -21,17 +24,25 @@ def setup(
     device: str = "auto",
     force: bool = False,
     json: bool = False,
+    undo: bool = False,
 ) -> None:
-    """Install the torch that suits this machine, and the training stack."""
+    """Install the trainer, a torch that suits it, and what the run needs."""
+    from gpuready.repair import fix_torch as repair
     from gpuready.repair.setup import set_up
 
+    if undo:
+        outcome = repair.undo(project, repair.Request(python=python))
+        show_result(outcome.text, outcome.to_json(), json=json)
+        return
     device = choice("device", device, ("auto", "cuda", "cpu"))
     result = set_up(project, device=device, python=python, force=force)
-    show_result(result.describe(), result.to_json(), json=json)
+    python_flag = ("--python", short_path(result.python))
+    step = f"\nNext: {project.command('preflight', *python_flag)}" if project.words else ""
+    show_result(result.describe() + step, result.to_json(), json=json)
 
 
 @task(
-    takes=OVERRIDES,
+    takes=ANY_CONFIG,
     device="What torch must work on (default: cuda).",
     dry_run="Show the plan, without using the network or changing anything.",
     yes="Do not ask before changing the environment.",

@@ -7,14 +7,16 @@ from pathlib import Path
 from gpuready.base.system import POSIX
 from gpuready.project import Project
 from gpuready.report.output import show_result
-from gpuready.tasks.common import OVERRIDES, choice, task, whole_number
+from gpuready.tasks.common import ANY_CONFIG, choice, task, whole_number
 from gpuready.tasks.tuning import CHAT_TEMPLATE_HELP
 
 
 @task(
-    takes=OVERRIDES,
+    takes=ANY_CONFIG,
+    remainder="command",
     needs=POSIX,
-    adapter="The adapter or checkpoint to judge (default: the one that `train` made).",
+    adapter="An adapter, a checkpoint or an output folder (default: what `train` made).",
+    data="A file of held-out chats, in place of the run's own eval rows.",
     device="The default, auto, takes a GPU if the machine has one.",
     html="Write the page here (default: evaluation.html in the output folder).",
     rows="The most eval rows to try (default: 200).",
@@ -33,6 +35,7 @@ def evaluate(
     json: bool = False,
     model: str | None = None,
     chat_template: str | None = None,
+    data: str | None = None,
 ) -> None:
     """Is the tuned model better than its base, on the eval set?"""
     from gpuready.facts import Facts, Options
@@ -43,7 +46,6 @@ def evaluate(
         whole_number("rows", rows) if rows else evaluation.DEFAULT_ROWS,
         whole_number("tokens", tokens) if tokens else None,
     )
-    project.require_recipe()
     device = choose_device(project, choice("device", device, ("auto", "cuda", "cpu")))
     result = evaluation.evaluate(
         Facts(project, Options(python=python, device=device)),
@@ -52,6 +54,7 @@ def evaluate(
         Path(html).expanduser().absolute() if html else None,
         model=model,
         chat_template=chat_template,
+        data=Path(data).expanduser().absolute() if data else None,
     )
     show_result(result.describe(), result.to_json(), json=json)
 

@@ -27,14 +27,20 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
     "Before you rent": {
         "fit": ("Qwen/Qwen3-8B", "Qwen/Qwen3-8B --method qlora --length 4096 --data chats.jsonl"),
         "init": ("--model Qwen/Qwen3-8B --data chats.jsonl",),
-        "setup": ("--device cpu", "--python /opt/venv"),
+        "setup": ("--config qlora.yml", "--device cpu", "--python /opt/venv"),
         "prepare": ("--source chats.jsonl", "--columns prompt=question,completion=answer"),
         "inspect": ("--row 3", "--config qlora.yml --row 3", "-- python train.py"),
         "threshold": ("--json",),
     },
     "On the machine": {
         "gpu-check": ("--seconds 300", "--markdown"),
-        "train": ("--max-steps 20", "--resume", "--nproc-per-node 4 --set training.sharding=fsdp"),
+        "train": (
+            "--resume --config qlora.yml",
+            "--max-cost 20 --price 1.5",
+            "--max-steps 20",
+            "--retries 2 -- python train.py",
+            "--nproc-per-node 4 --set training.sharding=fsdp",
+        ),
         "watch": ("--stall-minutes 20 -- axolotl train qlora.yml",),
         "all": ("--train", "--config qlora.yml"),
     },
@@ -43,7 +49,7 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
         "explain": ("torch.arch", '"Xid 79"'),
     },
     "After training": {
-        "evaluate": ("--rows 50",),
+        "evaluate": ("--rows 50", "--config qlora.yml", "--adapter out --data held-out.jsonl"),
         "export": ("--adapter outputs/run/adapter --quant q4_0",),
         "generate": ('--adapter outputs/run/adapter --prompt "Hello"',),
     },
@@ -57,14 +63,14 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
 _EXAMPLES = {name: examples for group in GROUPS.values() for name, examples in group.items()}
 # By the flag's name, or as command.flag where one command differs.
 _VALUES = {
-    "FILE": "config junit html log telemetry.file",
+    "FILE": "config junit html log telemetry.file evaluate.data",
     "DIR": "out adapter",
     "PATH": "python engine export.out",
     "N": "row rows tokens threads seed seconds max-steps expert-mb nproc-per-node nnodes node-rank"
-    " length batch",
-    "NUMBER": "temperature top-p max-rejected stall-minutes",
+    " length batch retries",
+    "NUMBER": "temperature top-p max-rejected stall-minutes max-hours",
     "SECONDS": "join-timeout",
-    "DOLLARS": "price",
+    "DOLLARS": "price max-cost",
     "FILE|URL": "prices",
     "NAME": "trainer method file rdzv-id",
     "NAME,...": "only",

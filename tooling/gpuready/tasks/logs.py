@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
 from gpuready.base.errors import UserError
 from gpuready.base.system import POSIX
 from gpuready.project import Project
 from gpuready.report.output import show_report
+from gpuready.tasks import limits
 from gpuready.tasks.common import WHOSE_CONFIG, task
 
 _CONFIG = "The run's own file, so that the remedy is in its keys."
@@ -49,21 +49,19 @@ def diagnose(
     words="command",
     needs=POSIX,
     config=_CONFIG,
-    log="Append the output to this file (default: watch-DATE-TIME.log).",
-    stall_minutes="End a run that is silent and idle for this long (60 with --on-exit).",
-    keep_going="Do not end a run whose loss has been NaN for 20 logged steps.",
+    keep_going=limits.KEEP_GOING,
     on_exit="A shell command to run at the end, unless Ctrl-C ended it. GPUREADY_CAUSE says why.",
+    **limits.HELP,
 )
 def watch(
     project: Project | None = None,
     python: str | None = None,
-    log: str | None = None,
-    stall_minutes: str | None = None,
     keep_going: bool = False,
     on_exit: str | None = None,
     json: bool = False,
     *,
     command: Sequence[str] = (),
+    **given: str | None,
 ) -> int:
     """Run any training command, and diagnose it if it fails or stalls."""
     assert sys.platform != "win32"
@@ -72,27 +70,9 @@ def watch(
 
     if not command:
         raise UserError("watch needs a command", "put it last, after --")
-    return watching.watch(
-        command,
-        report.Context(project, python),
-        log=Path(log).expanduser() if log else None,
-        stall_minutes=None if stall_minutes is None else _minutes(stall_minutes),
-        keep_going=keep_going,
-        on_exit=on_exit,
-        json=json,
-    )
-
-
-def _minutes(text: str) -> float:
-    try:
-        minutes = float(text)
-    except ValueError:
-        minutes = math.nan
-    if not 0 < minutes < 1e6:
-        raise UserError(
-            f"--stall-minutes cannot be {text!r:.80}", "use a number above 0, such as 20"
-        )
-    return minutes
+    policy = replace(limits.read_policy(given, keep_going), on_exit=on_exit)
+    context = report.Context(project, python)
+    return watching.watch(watching.Job.of(command, context, policy), context, policy, json=json)
 
 
 TASKS = (diagnose, watch)

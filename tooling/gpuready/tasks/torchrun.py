@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpuready.base.errors import UserError
 from gpuready.tasks.common import whole_number
@@ -19,7 +19,7 @@ _PASSED_ON = {
     "rdzv_endpoint": "torchrun: HOST:PORT of the rendezvous.",
     "rdzv_id": "torchrun: a name that the nodes of one run share.",
 }
-HELP = {
+HELP: dict[str, Any] = {
     "nproc_per_node": "torchrun: how many GPUs, or CPU processes, on this machine.",
     "nnodes": "torchrun: how many machines.",
     **_PASSED_ON,

@@ -152,8 +152,9 @@ class Trainer(ABC):
         """What `train` needs to go on with an unfinished run of this very plan, if there is one."""
         return ()
 
-    def resume_command(self) -> Command | None:
-        return None
+    def resume_command(self, plan: RunPlan) -> Command | None:
+        can_resume = plan.resuming and not plan.resuming.refusal and self.launch("", plan.hardware)
+        return self.project.command("train", "--resume") if can_resume else None
 
     def rehearsal(self, plan: RunPlan, python: Path) -> Program | None:
         """The run itself, with its outputs sent to `observe.run.OUTPUTS`. None if there is none."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -23,33 +24,47 @@ from gpuready.data.scan import SourceScan
 from gpuready.facts import Facts
 from gpuready.model.errors import ModelError
 from gpuready.model.tokenizer import Tokenizer
+from gpuready.plan.checkpoints import OURS
 from gpuready.plan.edits import cause_of
 from gpuready.plan.folder import RunFolder
 from gpuready.plan.jobs import model_job
+from gpuready.project import Project
 from gpuready.report import evaluation_page
 from gpuready.report.evaluation import TITLES, Attempt, Compared, Evaluation, Measure
 from gpuready.training import evaluate_scores as scores
 from gpuready.training.adapter import Adapter
-from gpuready.training.evaluate_rows import EvalRow, choose_rows
+from gpuready.training.evaluate_held_out import GIVE_ROWS, as_eval_rows, observe_held_out
+from gpuready.training.evaluate_rows import EvalRow, NoEvalRows, choose_rows
 from gpuready.training.prompt_format import PromptFormat
 from gpuready.training.train import with_settings
 from gpuready.training.tuned import Tuned, open_tuned
+from gpuready.training.which_adapter import choose_adapter
 from gpuready.workers import client
 from gpuready.workers.messages.evaluate import EVALUATE, Evaluated, EvaluateRequest
 from gpuready.workers.token_store import TokenWriter
 
 DEFAULT_ROWS = 200
 _FEWEST_NEW_TOKENS, _MOST_NEW_TOKENS = 64, 512
-
-
-class NoEvalRows(UserError):
-    pass
+_LENGTH_WITHOUT_CONFIG = 2048
+_NOT_COMPARED = "these rows were not compared with the training set."
 
 
 @dataclass(frozen=True)
 class Limits:
     rows: int = DEFAULT_ROWS
     new_tokens: int | None = None  # None leaves it to the references' lengths
+
+
+@dataclass(frozen=True)
+class _Rows:
+    facts: Facts  # of the run whose precision and quantization are used
+    trained: Tuned
+    tokenizer: Tokenizer
+    rows: list[EvalRow]
+    source: Path
+    available: int
+    notes: list[str]
+    cases: dict[int | None, Case] = field(default_factory=dict)  # by line
 
 
 def evaluate(
@@ -60,51 +75,68 @@ def evaluate(
     *,
     model: str | None = None,
     chat_template: str | None = None,
+    data: Path | None = None,
 ) -> Evaluation:
-    recipe = facts.recipe
-    run = RunFolder(facts.plan.output_dir.value)
-    if folder is None and not run.adapter.exists():
-        flags: tuple[str, ...] = ("--resume",) if run.unfinished_step() else ()
-        flags += ("--device", "cpu") if facts.options.device == "cpu" else ()
-        flags += ("--python", facts.options.python) if facts.options.python else ()
-        raise UserError(
-            f"there is no adapter in {short_path(run.path)}",
-            f"run `{facts.project.command('train', *flags)}`, or name one with --adapter",
-        )
-    adapter = Adapter.checked(folder or run.adapter)
+    project = facts.project
+    if not (data or project.has_run):
+        fix = f"name the config that trained it with --config, or {GIVE_ROWS}"
+        raise UserError("there is no recipe here, so the held-out rows are unknown", fix)
+    if project.words and (data or not folder):
+        needed = "--data takes the place of the command" if data else "a command needs --adapter"
+        raise UserError(needed, "give --adapter, and either --data or the command")
+    adapter = Adapter.checked(choose_adapter(facts, folder) or Path())
     if adapter.config.get("num_virtual_tokens"):
         raise UserError("this adapter is a trained prompt, and changes no layer", "name a LoRA")
-    python = facts.options.python
-    trained = open_tuned(
-        facts.project, adapter.folder, model=model, chat_template=chat_template, python=python
+    python = str(facts.interpreter.executable) if project.other_config else facts.options.python
+
+    def as_tuned(template: str | None = chat_template) -> Tuned:
+        return open_tuned(
+            project, adapter.folder, model=model, chat_template=template, python=python
+        )
+
+    if project.loaded:
+        page = page or RunFolder(facts.plan.output_dir.value).evaluation
+        given = with_settings(project, {"data.eval_path": str(data)}) if data else None
+        chosen = _of_recipe(Facts(given, facts.options) if given else facts, as_tuned(), limits)
+    elif data:
+        chosen = _of_file(facts, as_tuned(), data, limits)
+    else:
+        try:
+            trained = as_tuned()
+        except UserError:  # the rows come in the trainer's own format, so we need not know it
+            trained = as_tuned(chat_template or "base")
+        chosen = _of_trainer(facts, trained, limits)
+    is_checkpoint = adapter.folder.name.startswith("checkpoint-")
+    page = (
+        page
+        or (adapter.folder.parent if is_checkpoint else adapter.folder) / OURS / "evaluation.html"
     )
-    facts, notes = _as_trained(facts, trained)
-    notes += _about_quantization(facts, adapter)
-    scan, rows = _read_rows(facts, limits.rows)
-    new_tokens, rows = _limit_answers(facts, rows, limits.new_tokens)
-    notes += _about_rows(facts, scan, rows, new_tokens)
-    path = Outputs.of(facts.project, recipe.data).eval
-    cases = {case.place.line: case for case in read_examples(path)} if recipe.safety else {}
-    discard_report(page := page or run.evaluation)
+    facts, trained, tokenizer, notes = chosen.facts, chosen.trained, chosen.tokenizer, chosen.notes
+    new_tokens, rows = _limit_answers(trained, chosen.rows, limits.new_tokens)
+    if len(rows) < chosen.available:
+        notes.append(
+            f"this is a random {len(rows):,} of {chosen.available:,} rows; --rows takes more."
+        )
+    notes += _about_answers(rows, new_tokens)
+    discard_report(page)
     page.parent.mkdir(parents=True, exist_ok=True)
 
-    results = _run_models(facts, adapter, trained.token_ids, rows, new_tokens)
-    base, tuned = (list(_attempts(facts.tokenizer, rows, result)) for result in results)
-    expectations = [cases.get(row.line) for row in rows]
+    results = _run_models(facts, adapter, trained, tokenizer, rows, new_tokens)
+    base, tuned = (list(_attempts(tokenizer, rows, result)) for result in results)
+    expectations = [chosen.cases.get(row.line) for row in rows]
     notes += _ask_guard(facts, expectations, base, tuned)
     compared = [
-        _compared(facts.tokenizer, *parts)
-        for parts in zip(rows, expectations, base, tuned, strict=True)
+        _compared(tokenizer, *parts) for parts in zip(rows, expectations, base, tuned, strict=True)
     ]
     counts = [row.trained_tokens for row in rows]
     loss = scores.compare_losses(results[0]["losses"], results[1]["losses"], counts)
     result = Evaluation(
         model=trained.base.name,
         adapter=adapter.folder,
-        data=path,
+        data=chosen.source,
         device=facts.options.device,
         time=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
-        available=_available(facts, scan),
+        available=chosen.available,
         max_new_tokens=new_tokens if any(row.prompt for row in rows) else None,
         measures=[loss, *_rates(compared)],
         rows=sorted(compared, key=_badness, reverse=True),
@@ -113,6 +145,53 @@ def evaluate(
     )
     atomic_write(page, evaluation_page.render(result))
     return result
+
+
+def _of_recipe(facts: Facts, trained: Tuned, limits: Limits) -> _Rows:
+    facts, notes = _as_trained(facts, trained)
+    assert trained.adapter
+    notes += _about_quantization(facts, trained.adapter)
+    scan, rows = _read_rows(facts, limits.rows)
+    notes += _about_rows(facts, scan)
+    path = Outputs.of(facts.project, facts.recipe.data).eval
+    cases = {case.place.line: case for case in read_examples(path)} if facts.recipe.safety else {}
+    return _Rows(facts, trained, facts.tokenizer, rows, path, _available(facts, scan), notes, cases)
+
+
+def _of_file(facts: Facts, trained: Tuned, data: Path, limits: Limits) -> _Rows:
+    """Through a recipe that has the adapter's base, and these rows as its only data."""
+    project, plan = facts.project, facts.reading.plan
+    length = (plan and plan.max_seq_length.value) or _LENGTH_WITHOUT_CONFIG
+    trained.base.download()
+    recipe = {
+        "model": {"base_model": str(trained.base.folder), "max_seq_length": length},
+        "quantization": {"load_in_4bit": bool(plan and plan.adapter == "qlora")},
+        "data": {
+            "dataset_path": str(project.state("recipes") / "none.jsonl"),
+            "eval_path": str(data),
+        },
+    }
+    file = project.state("recipes") / f"{fingerprint(recipe)}.yaml"
+    atomic_write(file, json.dumps(recipe))
+    options = replace(facts.options, python=str(facts.interpreter.executable))
+    found = _of_recipe(Facts(Project(project.root, file), options), trained, limits)
+    notes = [note for note in found.notes if note.startswith("left out")]
+    return replace(found, notes=[*notes, _NOT_COMPARED])
+
+
+def _of_trainer(facts: Facts, trained: Tuned, limits: Limits) -> _Rows:
+    facts, held = observe_held_out(facts, limits.rows)
+    form, added = trained.form, [token.content for token in trained.form.tokens]
+    tokenizer = Tokenizer(trained.base.folder, None, form.eos_token, added)
+    if not (rows := as_eval_rows(held, tokenizer, form)):
+        raise NoEvalRows("no eval row of this run has a trained token", GIVE_ROWS)
+    notes = [f"these are {facts.trainer.title}'s own eval examples, numbered in its order."]
+    if held["leaked"] is None:
+        notes.append(_NOT_COMPARED)
+    elif held["leaked"]:
+        notes.append(f"left out {plural(held['leaked'], 'row')} that the training set has too.")
+    available = held["available"] - len(held["examples"]) + len(rows)
+    return _Rows(facts, trained, tokenizer, rows, facts.plan.config, available, notes)
 
 
 def _as_trained(facts: Facts, trained: Tuned) -> tuple[Facts, list[str]]:
@@ -190,12 +269,12 @@ def _available(facts: Facts, scan: SourceScan) -> int:
 
 
 def _limit_answers(
-    facts: Facts, rows: list[EvalRow], given: int | None
+    trained: Tuned, rows: list[EvalRow], given: int | None
 ) -> tuple[int, list[EvalRow]]:
     """A row is not asked if even its reference could not be written within the limit."""
     longest = max(len(row.reference) for row in rows)
     limit = given or min(max(2 * longest, _FEWEST_NEW_TOKENS), _MOST_NEW_TOKENS)
-    context = facts.model.config.get("max_position_embeddings") or float("inf")
+    context = trained.base.config.get("max_position_embeddings") or float("inf")
     return limit, [
         row
         if len(row.reference) <= limit and len(row.prompt) + limit <= context
@@ -204,16 +283,15 @@ def _limit_answers(
     ]
 
 
-def _about_rows(
-    facts: Facts, scan: SourceScan, rows: list[EvalRow], new_tokens: int
-) -> Iterator[str]:
+def _about_rows(facts: Facts, scan: SourceScan) -> Iterator[str]:
     measured, leaked = scan.measured, int(_leaked(facts, scan).sum())
-    if len(rows) < (kept := _available(facts, scan)):
-        yield f"this is a random {len(rows):,} of {kept:,} rows; --rows takes more."
     if unusable := int((measured.rows["digest"] == 0).sum()):
         yield f"left out {plural(unusable, 'row')} that training could not use either."
     if leaked:
         yield f"left out {plural(leaked, 'row')} that the training set has too."
+
+
+def _about_answers(rows: list[EvalRow], new_tokens: int) -> Iterator[str]:
     if unasked := sum(bool(row.messages) and not row.prompt for row in rows):
         yield (
             f"only the loss is known for {plural(unasked, 'chat')}, whose last answer is not"
@@ -224,27 +302,37 @@ def _about_rows(
 
 
 def _run_models(
-    facts: Facts, adapter: Adapter, token_ids: list[int], rows: list[EvalRow], new_tokens: int
+    facts: Facts,
+    adapter: Adapter,
+    trained: Tuned,
+    tokenizer: Tokenizer,
+    rows: list[EvalRow],
+    new_tokens: int,
 ) -> list[Evaluated]:
     hardware, python = facts.plan.hardware, facts.interpreter.executable
-    facts.model.download()
+    model = trained.base if facts.trainer.program else facts.model
+    model.download()
     say(
         f"Evaluating {short_path(adapter.folder)} on {plural(len(rows), 'row')},"
-        f" on {hardware.local_device}. Loading {facts.model.name}..."
+        f" on {hardware.local_device}. Loading {model.name}..."
     )
+    job = model_job(facts.plan, model, hardware.local_device)
+    if facts.trainer.program:  # whose kernels may come from the Hub, or from patches of its own
+        job["attention"] = "eager" if job["attention"] == "eager" else None
+        hardware = hardware.first(1)
     log_file = facts.project.state("logs") / "evaluate.log"
     with tempfile.TemporaryDirectory(prefix="gpuready-") as store:
         with TokenWriter(Path(store)) as writer:
             for row in rows:
                 writer.add(row.ids, row.trained)
         request: EvaluateRequest = {
-            "model": model_job(facts.plan, facts.model, hardware.local_device),
+            "model": job,
             "adapter": str(adapter.folder),
-            "token_ids": token_ids,
+            "token_ids": trained.token_ids,
             "tokens": store,
             "prompts": [row.prompt for row in rows if row.prompt],
             "max_new_tokens": new_tokens,
-            "stop_ids": sorted(facts.tokenizer.stop_ids),
+            "stop_ids": sorted(tokenizer.stop_ids),
         }
         with Relay(log_file, "evaluate", short_path(adapter.folder)) as log:
             reply = client.call_ranks(
@@ -268,7 +356,7 @@ def _failure(facts: Facts, reply: client.Reply[Evaluated], log: Path) -> UserErr
             return UserError(cause, fault.fix, report.exit_code, code=fault.code)
     code, fix, _ = cause_of(reply.problem or "", reply.error, facts.plan)
     if code == "run.out-of-memory":  # training's remedies are about its batches
-        fix = "set quantization.load_in_4bit: true, lower --tokens, or use more memory"
+        fix = f"set {facts.plan.edits.four_bit}, lower --tokens, or use more memory"
     return UserError(problem, fix or f"see {short_path(log)}", code=code)
 
 
@@ -302,7 +390,7 @@ def _ask_guard(
         if case and attempt.answer is not None
         for text in [scores.final_answer(attempt.answer)]
     ]
-    if (safety := facts.recipe.safety) is None:
+    if (safety := facts.recipe.safety if facts.project.loaded else None) is None:
         return []
     if not asked:
         return ["the guard was not tried: no answered row has an `expected` outcome."]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from gpuready.base.errors import UserError
 from gpuready.data.conversation import is_document, is_trained
 from gpuready.data.encode import EncodedRow, Encoder, windows
 from gpuready.data.readers import read_records
@@ -17,6 +18,10 @@ from gpuready.model.tokenizer import Tokenizer
 from gpuready.recipe.schema import Recipe
 
 T = TypeVar("T")
+
+
+class NoEvalRows(UserError):
+    pass
 
 
 @dataclass(frozen=True)

@@ -5,39 +5,42 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuready.base.commands import short_path
 from gpuready.base.console import say, wrap
-from gpuready.base.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK, UserError
+from gpuready.base.errors import EXIT_BLOCKED, EXIT_INTERRUPTED, EXIT_OK
 from gpuready.base.files import locked
 from gpuready.base.system import outlive_terminal
 from gpuready.checks.preflight import first_fault, run_preflight
 from gpuready.data.manifest import Flags, Settings, input_files, read_manifest
 from gpuready.data.outputs import Outputs
 from gpuready.data.prepare import prepare
+from gpuready.diagnosis.watch import Policy
 from gpuready.engine.build import build
+from gpuready.engine.models import default_quant
 from gpuready.facts import Facts, Options
 from gpuready.findings import Report
 from gpuready.machine.target import choose_target, read_setup_record
 from gpuready.model.hub import Unreachable
 from gpuready.project import Project
 from gpuready.recipe.schema import Recipe
-from gpuready.repair.setup import choose_device, set_up
+from gpuready.repair.setup import set_up
 from gpuready.report.output import exit_code_of, show_report
 from gpuready.report.terminal import table
 from gpuready.trainers import recognise
-from gpuready.training.evaluate import Limits, NoEvalRows, evaluate
+from gpuready.training.evaluate import Limits, evaluate
+from gpuready.training.evaluate_rows import NoEvalRows
 from gpuready.training.export import export
 from gpuready.training.train import train
 from gpuready.training.tuned import open_tuned
+from gpuready.training.which_adapter import choose_adapter
 from gpuready.workflow import run_nox
-from gpuready.workflow.start import judged_run
+from gpuready.workflow.start import has_finished, judged_run, require_startable, start_watched
 
 _DETAIL_WIDTH = 38
-_SET_UP = ("python", "torch", "stack")
 
 
 class Outcome(NamedTuple):
@@ -99,12 +102,7 @@ class Chain:
         self.trainer = recognise(project)
         if not self.trainer.program:
             project.require_recipe()
-        elif train:
-            raise UserError(
-                f"--train runs only our own trainer, and this is for {self.trainer.title}",
-                "leave it out: the last line is then that trainer's command",
-            )
-        record = read_setup_record(project)
+        record = read_setup_record(project, self.trainer.program)
         # Every step gets this one interpreter, once `setup` has settled it.
         self.python = python or (record["python"] if record.get("adopted") else None)
         self.train = train
@@ -119,7 +117,7 @@ class Chain:
 
     def run(self) -> Summary:
         actions: dict[str, Callable[[], Outcome]] = {
-            "setup": self._check_setup if self.trainer.program else self._setup,
+            "setup": self._setup,
             **({} if self.trainer.program else {"prepare": self._prepare}),
             "preflight": self._preflight,
             **({"train": self._train, "export": self._export} if self.train else {}),
@@ -142,28 +140,24 @@ class Chain:
         return Summary(steps, self.device, self.next_command if stopped == "preflight" else None)
 
     def _setup(self) -> Outcome:
-        result = set_up(self.project, device=self.device, python=self.python, force=self.force)
+        python = self.python or self._python_with_trainer()
+        result = set_up(self.project, device=self.device, python=python, force=self.force)
         self.device = result.device
         # Named only if it would not be chosen anyway, which keeps the remedies short.
-        chosen = choose_target(self.project).python == result.python
+        chosen = choose_target(self.project, program=self.trainer.program).python == result.python
         self.python = None if chosen else str(result.python)
         say(result.describe())
         return Outcome(
             "passed" if result.changed else "unchanged", f"torch {result.torch}, on {self.device}"
         )
 
-    def _check_setup(self) -> Outcome:
-        """Another trainer's environment is its user's, so nothing is installed in it."""
-        self.device = choose_device(self.project, self.device)
-        options = Options(python=self.python, device=self.device, quick=True, only=_SET_UP)
-        facts = Facts(self.project, options)
-        if (report := run_preflight(facts)).exit_code:
-            show_report(report, verbose=self.verbose)
-            return Outcome("failed", report.cause or report.verdict, report.exit_code)
-        assert facts.trainer.source is not None
-        self.python = str(facts.interpreter.executable)
-        say(found := f"{facts.trainer.source.package}, with torch {facts.torch}")
-        return Outcome("unchanged", f"{found}, on {self.device}")
+    def _python_with_trainer(self) -> str | None:
+        """An environment of the user's that has it is adopted, in place of making another."""
+        facts = Facts(self.project, Options(device="cpu", quick=True))
+        if not facts.trainer.source:
+            return None
+        is_ours = facts.interpreter.prefix.is_relative_to(self.project.root / ".nox")
+        return None if is_ours else str(facts.interpreter.executable)
 
     def _prepare(self) -> Outcome:
         # An earlier `prepare --source` or `--include-synthetic` still stands.
@@ -190,7 +184,13 @@ class Chain:
 
     def _preflight(self) -> Outcome:
         self.facts = Facts(self.project, Options(python=self.python, device=self.device))
+        if self.train and self.trainer.program:
+            resume = not self.force and bool(self.facts.trainer.resume_command(self.facts.plan))
+            self.facts = Facts(self.project, replace(self.facts.options, resume=resume))
+            require_startable(self.facts)
         self.report = report = run_preflight(self.facts)
+        if has_finished(self.facts, report):
+            return Outcome("skipped", "that run has already finished")
         show_report(report, verbose=self.verbose)
         self.next_command = report.next_command
         if report.stops_run:
@@ -200,6 +200,11 @@ class Chain:
         return Outcome("passed", f"ready on {self.device}")
 
     def _train(self) -> Outcome:
+        if self.trainer.program:
+            if has_finished(self.facts, self.report):
+                return Outcome("unchanged", "that run has already finished")
+            code = start_watched(self.facts, self.report, Policy())
+            return Outcome("failed" if code else "passed", f"with {self.trainer.title}", code)
         run = judged_run(self.facts, self.report.checks)
         earlier = run.folder.read("run")
         # A trial cut short by --max-steps is not the run that the recipe asks for.
@@ -213,14 +218,20 @@ class Chain:
         return Outcome(status, result.describe().partition("\n")[0], result.exit_code)
 
     def _export(self) -> Outcome:
-        tuned = open_tuned(self.project, judged_run(self.facts).folder.adapter)
-        quant = self.recipe.engine.quant
-        result = export(self.project, tuned, quant=quant, out=None, python=self.python)
+        plan, python = self.facts.plan, str(self.facts.interpreter.executable)
+        if plan.adapter == "full":
+            tuned = open_tuned(self.project, None, model=str(plan.output_dir.value))
+        else:
+            tuned = open_tuned(self.project, choose_adapter(self.facts, None), python=python)
+        quant = default_quant(self.project)
+        result = export(self.project, tuned, quant=quant, out=None, python=python)
         say(result.describe())
         self.tuned, self.next_command = result.folder, result.next_command(self.project)
         return Outcome("passed", short_path(result.gguf or result.folder))
 
     def _evaluate(self) -> Outcome:
+        if self.facts.plan.adapter == "full":
+            return Outcome("skipped", "it takes an adapter, and this run trains every weight")
         if self.facts.plan.sharding:
             return Outcome("skipped", "it needs one GPU that holds the model, which was sharded")
         try:

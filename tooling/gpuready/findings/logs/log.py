@@ -54,6 +54,7 @@ class Log:
     ranks: set[int] = field(default_factory=set)  # the process ids that its launcher names
     actors: set[int] = field(default_factory=set)  # those of Ray's, which share GPUs on purpose
     last: Line | None = None
+    resume: str | None = None  # the command, as `watch` logged it
     cut_traceback: Event | None = None  # one that lacks its exception
     earlier: list[Log] = field(default_factory=list)  # the runs before this one, oldest first
 
@@ -129,6 +130,9 @@ class _Reader:
         marks = marks_in(text)
         self._in_hook = Mark.HOOK in marks or (self._in_hook and Mark.START not in marks)
         if self._in_hook:
+            return
+        if Mark.RESUME in marks:
+            self.log.resume = text.partition("to resume: ")[2]
             return
         self.log.last = line
         if Mark.START in marks:

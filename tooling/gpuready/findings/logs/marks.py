@@ -78,6 +78,7 @@ class Mark(Enum):
     ERROR = r"(?-i:\w(?:Error|Exception)(?::|$))|\b(?:error|fatal|critical)[:\]]|command not found"
     VERDICT = r"^gpuready (?:watch|train): \[[a-z]+\.[a-z-]+\] "  # a code that we logged
     START = r"^gpuready (?:watch|train) on \S*:"  # our logs are appended to
+    RESUME = r"^gpuready watch: to resume: "
     HOOK = r"^gpuready watch: running --on-exit"
     HOST = r"^ *host +: \S|:\d+:\d+ \[\d+\] (?:\S+ )?NCCL "
 

@@ -6,35 +6,50 @@ import math
 import re
 from collections import Counter
 
+from gpuready.findings.logs.course import Count, Course
 from gpuready.findings.logs.excerpts import Block, without_escapes
 from gpuready.findings.logs.lines import Line, lines_of
 from gpuready.findings.logs.losses import reading_in
 from gpuready.findings.logs.marks import Mark, marks_in
 
 _LONGEST_LINE = 1 << 16
+_LAST_LINES = 8  # of each read, since only the newest count matters
 _WORTH_READING = re.compile(rb"loss|train|finish|complete|done")
 _ENDINGS = {Mark.FINISHED, Mark.EXITED, Mark.SAYS_FINISHED}
 _STEP = re.compile(
     r"(?<!/)(?:\b|global_)(?:step|iter|iteration)\W{1,9}(\d{1,9})\b|\| {0,3}(\d{1,9})/\d", re.I
 )
 _EVALUATING = re.compile(r"\b(?:eval|valid|val(?![a-z])|test(?:ing)?(?![a-z]))(?!\S*\.py)", re.I)
+_COUNTING = re.compile(rb"\d ?(?:/|of) ?\d|epoch")
+_EACH_EPOCH = re.compile(r"epoch\W{0,3}\d+\]? ?(?:/|of|:|.{0,9}%\|)", re.I)
 
 
 class Progress:
     def __init__(self) -> None:
         self.size = self.steps = self.nan_steps = 0
         self.finished = False  # it has said so since its last step
-        self._rest = b""
+        self._rest, self._course, self._counts_epochs = b"", Course(), False
         # Every rank may log the same step, so we count steps' numbers, or else one rank's lines.
         self._numbered: set[object] = set()
         self._by_rank: Counter[int | None] = Counter()
+
+    @property
+    def count(self) -> Count | None:
+        """Of the whole run's steps. A loop that counts its epochs may count only one's steps."""
+        return None if self._counts_epochs else self._course.count
 
     def feed(self, data: bytes) -> None:
         self.size += len(data)
         data = self._rest + data
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         self._rest = data[end:][-_LONGEST_LINE:]
-        for text in data[:end].splitlines():
+        texts = data[:end].splitlines()
+        for text in texts[-_LAST_LINES:]:
+            if _COUNTING.search(text.lower()):
+                for line in lines_of([Block(0, 1, without_escapes(text))]):
+                    self._course.read_counts(line, self.size)
+                    self._counts_epochs |= bool(_EACH_EPOCH.search(line.whole))
+        for text in texts:
             if _WORTH_READING.search(text.lower()):
                 for line in lines_of([Block(0, 1, without_escapes(text))]):
                     self._read(line)

@@ -83,6 +83,8 @@ def judge_output(file: ConfigFile, plan: RunPlan) -> Finding | None:
     if plan.resuming and plan.resuming.refusal:
         return None
     if plan.resuming and plan.resuming.checkpoint.value:
+        if not plan.resuming.checkpoint.is_default:
+            return None
         detail = f"{short_path(folder)} has a checkpoint, from which the run will resume"
         fix = "for a new run, name another output_dir"
         return warned("config.bad-value", detail, fix, plan.output_dir.where)

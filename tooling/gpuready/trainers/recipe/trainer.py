@@ -131,7 +131,7 @@ class Recipe(Trainer):
         identity = identity_of(self, plan, hash_data(self.project))
         return () if changes(folder.read("run"), identity) else ("--resume",)
 
-    def resume_command(self) -> Command:
+    def resume_command(self, plan: RunPlan) -> Command:
         return self.project.command("train", "--resume")
 
     def rehearsal(self, plan: RunPlan, python: Path) -> Program:

@@ -39,6 +39,7 @@ class Settings(TypedDict):
     names: list[str]  # by which the program may ask for the base model
     shapes: dict[str, tuple[int, ...]]  # of its real weights
     result: str | None  # where the trained model is saved, from the output folder; None is anywhere
+    held_out: int  # stop once this many of the eval examples are recorded
     find: list[str] | int  # stop at the example that holds these texts, or that has this number
 
 
@@ -89,7 +90,14 @@ class Saved(TypedDict, total=False):
     fitting_templates: list[str]
 
 
+class HeldOut(TypedDict):
+    examples: list[tuple[int, list[int], list[int]]]  # each one's number, tokens and labels
+    available: int
+    leaked: int | None  # None if the training set is a stream
+
+
 class Training(TypedDict, total=False):
+    held_out: HeldOut
     values: dict[str, Any]  # each setting as the program gave it, by the libraries' name for it
     lines: dict[str, Line]  # where the user's own code gave it, or made the thing of that name
     batches: Batches
@@ -125,6 +133,7 @@ class Record(TypedDict, total=False):
     trainings: list[Training]
     failure: Failure
     swallowed: list[Failure]  # that the user's own code caught, the latest last
+    splits_at_random: bool  # a dataset, with no seed of its own
     inputs: list[str]  # the user's files that it read
     unreached: dict[str, list[tuple[int, int]]]  # the first and last line of each such statement
     deletes: list[Line]  # at which it removes a file that was there before

@@ -10,6 +10,7 @@ from typing import Any
 from gpuready.workers.observer import failures, saves, script
 from gpuready.workers.observer.batches import length_of, read_batches
 from gpuready.workers.observer.devices import turn_off_half_precision
+from gpuready.workers.observer.held_out import read_held_out
 from gpuready.workers.observer.record import (
     STARTED,
     CannotObserve,
@@ -52,6 +53,8 @@ def patch_trainer(module: Any) -> None:
         script.mark("train")
         given = _settings_of(trainer, resume_from_checkpoint)
         start_training(trainer.model, model, given, getattr(trainer, "ref_model", None))
+        if settings["held_out"]:
+            note_training(held_out=read_held_out(trainer, settings["held_out"]))
         batches, examples = read_batches(trainer, model)
         note_training(batches=batches)
         if settings["find"]:
