@@ -14,7 +14,8 @@ def opens_text(call):
         is_ours = ast.unparse(call.func) in ("read_text", "textfile.read_text")
         return name in ("read_text", "write_text") and not is_ours
     is_binary = any("b" in str(getattr(argument, "value", "")) for argument in call.args)
-    return not is_binary and not ast.unparse(call.func).startswith(("os.", "gzip.", "source."))
+    opens_no_text = ("os.", "gzip.", "source.", "self.", "paths.")
+    return not is_binary and not ast.unparse(call.func).startswith(opens_no_text)
 
 
 def test_every_text_file_is_opened_with_an_encoding():

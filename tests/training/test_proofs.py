@@ -167,7 +167,7 @@ def test_a_wide_model_is_rehearsed_narrow_with_its_own_heads(tuning, tmp_path, w
 
 
 def test_rows_too_long_for_a_cpu_are_cut_around_their_answer(warm_server, tmp_path):
-    (settings := tmp_path / "settings.json").write_text("{}")
+    (settings := tmp_path / "settings.json").write_text(json.dumps({"scratch": str(tmp_path)}))
     ids = json.loads(warm_server.run(CROP, settings))
     assert ids == list(range(4010 - 2048, 4010))
 

@@ -102,7 +102,7 @@ def _diagnosed(done: Finished) -> Failure | None:
 def last_line(box: Sandbox) -> Line | None:
     """From the stacks that its processes print when we end them, the innermost frame first."""
     stacks = box.scratch / "stacks"
-    text = stacks.read_text("unicode_escape", errors="replace") if stacks.exists() else ""
+    text = stacks.read_text(encoding="unicode_escape", errors="replace") if stacks.exists() else ""
     for file, line in re.findall(r'File "(.*)", line (\d+)', text):
         if CELL in file or (file.startswith(str(box.root)) and "-packages" not in file):
             return unshadowed(file, box), int(line)
