@@ -96,7 +96,9 @@ class Result:
     def _load_adapter(self, saved: Saved) -> Any:
         import peft
 
-        plain = models.copies[self._name].folder if self._name in models.copies else self._name
+        # Our own trainer loads the base from its folder, and then gives it the recipe's name.
+        names = settings["names"] if self._name in settings["names"] else [self._name]
+        plain = next((models.copies[n].folder for n in names if n in models.copies), self._name)
         base = self._kind.from_pretrained(plain, num_labels=self._labels)
         if (rows := base.get_input_embeddings().weight.shape[0]) != self._rows:
             saved["new_tokens"] = self._rows - rows
