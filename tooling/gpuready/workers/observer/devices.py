@@ -73,6 +73,23 @@ def patch_accelerator(module: Any) -> None:
         start(accelerator, *args, **kwargs)
 
 
+def unpack_once(module: Any) -> None:
+    """bitsandbytes' CPU kernels are slow, and some repack a layer so that it cannot train."""
+    if not settings["stands_in"]:
+        return
+
+    @wrap(module.Linear4bit, "forward")
+    def _(forward: Any, layer: Any, x: Any) -> Any:
+        from bitsandbytes.functional import dequantize_4bit
+
+        if (state := getattr(layer.weight, "quant_state", None)) is None:
+            return forward(layer, x)
+        if "unpacked" not in vars(state):
+            state.unpacked = dequantize_4bit(layer.weight.data, state)
+        bias = None if layer.bias is None else layer.bias.to(x.dtype)
+        return module.torch.nn.functional.linear(x, state.unpacked.to(x.dtype), bias)
+
+
 def widen(model: Any) -> None:
     """Most CPUs are very slow in half precision."""
     tensors = itertools.chain(model.parameters(), model.buffers()) if settings["stands_in"] else ()

@@ -27,6 +27,7 @@ _PATCHES = {
     "transformers.modeling_utils": ["models.patch_loading", "saves.follow_models"],
     "transformers.generation.utils": ["steps.shorten_generation"],
     "transformers.trainer": ["training.patch_trainer"],
+    "bitsandbytes.nn.modules": ["devices.unpack_once"],
     "peft.peft_model": ["models.patch_adapters", "saves.follow_adapters"],
 }
 _PATCHES_FOR_SCRIPTS = {

@@ -14,7 +14,7 @@ from gpuready.workers.observer.devices import widen
 from gpuready.workers.observer.record import note_training, record, settings, wrap
 
 # In a batch. Each token's logits have the real vocabulary.
-_MOST_TOKENS = {"cpu": 256, "cuda": 4096}
+_MOST_TOKENS = {"cpu": 64, "cuda": 4096}
 _SHORTEST_ROW, _MOST_NEW_TOKENS, _WHOLE_GENERATIONS = 8, 8, 8
 _MOST_SECONDS = 2  # of CPU time, for reading an evaluation's batches
 _MOST_PREDICTED = 2**18  # tokens of a classifier's evaluation
@@ -125,7 +125,7 @@ def cropped(batch: Any, most: int) -> Any:
     if not isinstance(batch, Mapping) or any("pixel" in key or "cu_seq" in key for key in batch):
         return batch  # other tensors count these tokens
     if any(getattr(t, "ndim", 0) == 1 and not key.startswith("label") for key, t in batch.items()):
-        most *= 16  # those may be places in the rows, so only a very large batch is cropped
+        most *= 64  # those may be places in the rows, so only a very large batch is cropped
     result = dict(batch)
     for prefix, ids, mask, trained in sides(batch):
         rows, length = ids.shape
