@@ -1,8 +1,10 @@
 import shlex
+from dataclasses import replace
 
 import pytest
 
 import gpuready as api
+from gpuready.facts import Facts, Options
 from gpuready.project import Project
 from gpuready.tasks import collection
 from standins.trainers import TrainerProject
@@ -96,7 +98,8 @@ def test_another_trainers_command_does_not_pretend(gpuready, small_project, envi
     assert result.check("config.unknown-key")["where"][0]["file"] == "--set lora.r"
     missing = config.preflight("data.files", "--set", "datasets.0.path=none.jsonl")
     assert missing.check("data.files")["where"][0]["file"] == "--set datasets[0].path"
-    start = gpuready("train", "--json", "--config", "run.yaml", "--set", "lora_r=8").json["fix"]
+    facts = Facts(replace(Project.find("run.yaml"), overrides=("lora_r=8",)), Options(device="cpu"))
+    start = facts.commands.start(facts.plan)
     assert start.startswith("set lora_r: 8 in run.yaml")
     assert start.endswith("axolotl train run.yaml")
 
