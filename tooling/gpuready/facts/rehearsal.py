@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpuready.base.console import say
 from gpuready.base.files import hash_file
 from gpuready.machine.proofs import Proofs
 from gpuready.observe.observation import Observation
@@ -36,7 +35,7 @@ class Rehearsal:
         state = trainer.project.root / STATE_FOLDER
         if plan is None:
             own = Program(trainer.project.words, result=None)
-            return Observer(own, self.hardware, self.proofs, hidden=[state])
+            return Observer(own, self.hardware, self.proofs, hidden=[state], title=trainer.title)
         if not (program := trainer.rehearsal(plan, self.proofs.environment.interpreter.executable)):
             return None
         model = trainer.model
@@ -54,6 +53,7 @@ class Rehearsal:
             [plan.base_model.value, str(model.folder)],
             {} if "quantization_config" in model.config else model.weights.shapes,
             hidden=[plan.output_dir.value, state],
+            title=trainer.title,
             depends_on=[scans, files] if all(scans) else None,
         )
 
@@ -62,17 +62,14 @@ class Rehearsal:
         """None if the trainer has no command for this run."""
         if (observer := self._observer) is None:
             return None
-        say(f"Rehearsing the whole run with {self.trainer.title}, on a small copy of the model...")
         if self.plan is None:  # its code may name any layer
             return observer.observe(every_layer=True)
         targets = self.plan.lora.targets.value if self.plan.lora else ""
         every_layer = isinstance(targets, str) and bool(re.search(r"\d", targets))
         seen = observer.observe(every_layer=every_layer)
         if not every_layer and _may_want_more_layers(seen):
-            say("Rehearsing again, with every layer...")
             seen = observer.observe(every_layer=(every_layer := True))
         if seen.world_size > 1 and _blames_other_ranks(seen):
-            say("Rehearsing again, as one process...")
             seen = observer.observe(every_layer=every_layer, alone=True)
             seen.record["substituted"].append("the other processes")
         return seen

@@ -13,6 +13,7 @@ from typing import cast
 import msgspec
 
 from gpuready import workers
+from gpuready.base.console import say
 from gpuready.base.files import atomic_write
 from gpuready.machine.proofs import Proofs, circumstances
 from gpuready.observe import command, patience
@@ -49,6 +50,7 @@ class Observer:
     names: Sequence[str] = ()  # of the base model
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of its real weights
     hidden: Collection[Path] = ()
+    title: str = ""  # of what runs, for saying that it does
     depends_on: object = None  # whatever it reads that Python does not open. None is unknown.
 
     def observe(
@@ -83,6 +85,9 @@ class Observer:
                 kept = msgspec.json.decode(file.read_bytes(), type=Observation)
                 if all(_stamp(name) == stamp for name, stamp in kept.inputs.items()):
                     return kept
+        if not find:
+            how = "as one process" if alone else "on a small copy of the model"
+            say(f"Rehearsing the whole run with {self.title}, {how}...")
         with sandbox(Path.cwd(), self.proofs.environment.interpreter, hidden=self.hidden) as box:
             places = {"scratch": str(box.scratch), "root": str(box.root) if is_script else None}
             seen = self._run(box, cast(Settings, settings | places), ranks)
