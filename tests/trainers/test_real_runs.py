@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 STEPS = 300
 WITH_EVAL_ROWS = {
-    "axolotl": {"val_set_size": 0.25, "eval_steps": 1000, "bf16": False, "fp16": False},
+    "axolotl": {"val_set_size": 0.25, "eval_steps": 1000, "bf16": False, "fp16": False, "seed": 1},
     "llamafactory": {"val_size": 0.25, "overwrite_output_dir": True, "output_dir": "out put"},
     "trl": {
         "dataset_name": "chats",

@@ -37,20 +37,21 @@ def observe_held_out(facts: Facts, most: int) -> tuple[Facts, HeldOut]:
         else facts
     )
     say(f"Asking {title} for the rows that it holds out...")
-    held, at_random = _ask(reading, most)
+    held = _ask(reading, most)
     if not held["examples"]:
         why = "is in its training set too" if held["leaked"] else None
         problem = (
             f"every eval row of this run {why}" if why else "this run holds out no tokenized rows"
         )
         raise NoEvalRows(problem, GIVE_ROWS)
-    if at_random and _ask(reading, most)[0] != held:
+    say("Asking again, to see that they are not drawn at random...")
+    if _ask(reading, most) != held:
         problem = f"{title} splits its rows with no seed, so those that it held out are unknown"
         raise NoEvalRows(problem, GIVE_ROWS)
     return facts.of_training(0) if project.words else facts, held
 
 
-def _ask(facts: Facts, most: int) -> tuple[HeldOut, bool]:
+def _ask(facts: Facts, most: int) -> HeldOut:
     seen = facts.rehearsal.held_out(most)
     if not (seen and seen.trainings and "held_out" in seen.trainings[0]):
         failure = seen and seen.record.get("failure")
@@ -60,7 +61,7 @@ def _ask(facts: Facts, most: int) -> tuple[HeldOut, bool]:
         raise UserError(
             f"{facts.trainer.title} did not get as far as a Trainer's eval rows{why}", fix
         )
-    return seen.trainings[0]["held_out"], seen.record.get("splits_at_random", False)
+    return seen.trainings[0]["held_out"]
 
 
 def as_eval_rows(held: HeldOut, tokenizer: Tokenizer, form: PromptFormat) -> list[EvalRow]:

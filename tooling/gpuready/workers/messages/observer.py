@@ -133,7 +133,6 @@ class Record(TypedDict, total=False):
     trainings: list[Training]
     failure: Failure
     swallowed: list[Failure]  # that the user's own code caught, the latest last
-    splits_at_random: bool  # a dataset, with no seed of its own
     inputs: list[str]  # the user's files that it read
     unreached: dict[str, list[tuple[int, int]]]  # the first and last line of each such statement
     deletes: list[Line]  # at which it removes a file that was there before

@@ -7,17 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuready.workers.messages.observer import HeldOut
-from gpuready.workers.observer.record import note, wrap
 
 _KEPT = ("input_ids", "labels", "attention_mask")
-
-
-def follow_splits(module: Any) -> None:
-    @wrap(module.Dataset, "train_test_split")
-    def _(split: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("shuffle", True) and kwargs.get("seed") is None:
-            note(splits_at_random=True)
-        return split(*args, **kwargs)
 
 
 def read_held_out(trainer: Any, most: int) -> HeldOut:

@@ -19,7 +19,7 @@ from gpuready.workers.observer.record import note, settings, wrap
 
 # For each library's module, the functions of ours that patch it.
 _PATCHES = {
-    "datasets.builder": ["sampling.limit_datasets", "held_out.follow_splits"],
+    "datasets.builder": ["sampling.limit_datasets"],
     "torch.distributed": ["devices.fake_other_ranks"],
     "torch.nn.parallel.distributed": ["devices.keep_gradients"],
     "transformers.training_args": ["devices.patch_arguments"],
