@@ -23,6 +23,8 @@ def test_the_report_has_the_plan(preflight, small_project):
         "gradient_checkpointing": True,
         "gradient_accumulation_steps": 3, "gpus": 1, "steps": 12, "steps_left": 12,
         "resume_from": None, "unchecked_keys": [],
+        "reads": ["eval.jsonl", "model", "train.jsonl", "training/config.yaml"],
+        "writes": ["outputs/run"],
     }  # fmt: skip
 
 

@@ -35,8 +35,9 @@ def files_of(facts: Facts, plan: RunPlan, findings: Sequence[Finding]) -> dict[s
             for key in _CACHES
             if isinstance(p := values.get(key), str)
         ]
-    elif project.loaded and (recipe := project.loaded.recipe) and recipe.model.chat_template:
-        reads.append(project.resolve(recipe.model.chat_template))
+    elif project.loaded and (recipe := project.loaded.recipe):
+        files = (recipe.model.chat_template, recipe.data.dataset_path, recipe.data.eval_path)
+        reads += (project.resolve(file) for file in files if file)
     if any(f.id == "data.rows" and f.status in ("pass", "warn") for f in findings):
         reads += (file for scan in facts.data.scans for file in scan.summary.files)
     if any("rehearsal" in finding.figures for finding in findings):
