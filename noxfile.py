@@ -22,6 +22,8 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 IN_PARALLEL = (
     "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile", "--no-loadscope-reorder",
 )  # fmt: skip
+# The parts of `watch`, which refuses to start on Windows.
+POSIX_ONLY = r"/(process_tree|watch|supervisor|roles|redirected)\.py$"
 
 
 def run(session: nox.Session, module: str, *arguments: str) -> None:
@@ -57,7 +59,9 @@ def typecheck(session: nox.Session) -> None:
     """Check the source's types, strictly, as each system that laptops have would see it."""
     install(session, "types")
     for platform in ("linux", "darwin", "win32"):
-        run(session, "mypy", "--platform", platform, "--cache-dir", f".mypy_cache/{platform}")
+        cache = ("--cache-dir", f".mypy_cache/{platform}")
+        left_out = ("--exclude", POSIX_ONLY, "--follow-imports=silent") * (platform == "win32")
+        run(session, "mypy", "--platform", platform, *cache, *left_out)
 
 
 @nox.session

@@ -9,7 +9,6 @@ import re
 import select
 import signal
 import subprocess
-import sys
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,8 +19,6 @@ import psutil
 from gpuready.base.lifeline import WATCHER
 from gpuready.base.relay import Relay
 from gpuready.base.system import adopt_orphans, signal_group
-
-assert sys.platform != "win32"
 
 # Added to PATH, the one variable that tmux hands on to a pane of a server that already runs.
 _MARK = "/nonexistent/gpuready-run-"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +13,6 @@ from gpuready.base.process_tree import Member
 from gpuready.base.system import file_behind
 from gpuready.findings.logs.log import Log, read_log
 from gpuready.findings.logs.progress import Progress
-
-assert sys.platform != "win32"
 
 _MOST_BYTES = 1 << 20  # that are read of one file at a time, from its end
 

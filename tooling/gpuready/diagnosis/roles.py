@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-import sys
 from collections.abc import Iterable, Iterator
 
 import psutil
 
 from gpuready.base.process_tree import Member, walk
-
-assert sys.platform != "win32"
 
 
 def _programs(*patterns: str) -> re.Pattern[str]:

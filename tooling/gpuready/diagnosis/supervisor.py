@@ -6,7 +6,6 @@ import contextlib
 import math
 import os
 import signal
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,8 +23,6 @@ from gpuready.diagnosis.redirected import Redirected
 from gpuready.diagnosis.saver import Saver
 from gpuready.findings.logs.progress import Progress
 from gpuready.machine.monitor import Monitor
-
-assert sys.platform != "win32"
 
 NAN_STEPS = 20
 _SAMPLE_SECONDS = 2.0

@@ -8,7 +8,6 @@ import itertools
 import os
 import shlex
 import signal
-import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,9 +35,6 @@ from gpuready.findings.logs.log import read_log
 from gpuready.project import Project
 from gpuready.report.output import as_text, show_report
 from gpuready.trainers.resume import takes_checkpoint
-
-assert sys.platform != "win32"
-
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 _RETRY_SECONDS = 30.0  # times the number of the retry

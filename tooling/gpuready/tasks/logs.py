@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -64,7 +63,6 @@ def watch(
     **given: str | None,
 ) -> int:
     """Run any training command, and diagnose it if it fails or stalls."""
-    assert sys.platform != "win32"
     from gpuready.diagnosis import report
     from gpuready.diagnosis import watch as watching
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -16,9 +17,10 @@ _CHANGES = {"install", "uninstall"}
 
 
 def stand_in_for_pip() -> None:
-    """For `python -m pip`, which no folder on PATH can hide."""
+    """For `python -m pip` and pip's full path, which no folder on PATH can hide."""
     words = sys.orig_argv
-    if "pip" in map(os.path.basename, words[1:3]) and _CHANGES & set(words):
+    is_pip = any(re.fullmatch(r"pip[\d.]*(exe)?", os.path.basename(word)) for word in words[1:3])
+    if is_pip and _CHANGES & set(words):
         _install(words)
         finish()
 
