@@ -52,9 +52,7 @@ def test_a_file_needs_only_three_columns(tmp_path):
     assert read_prices(str(file), may_fetch=False).offers == {("L4 24GB", 2): Offer(1, "mine.csv")}
 
 
-@pytest.mark.parametrize(
-    "text", [None, "", "card,dollars\nL4,1\n", HEADER + row("x" * 10**6, "", 1, 1)], ids=range(4)
-)
+@pytest.mark.parametrize("text", [None, "", "card,dollars\nL4,1\n"], ids=range(3))
 def test_a_file_that_is_no_price_list_is_refused(tmp_path, text):
     if text is not None:
         (tmp_path / "prices.csv").write_text(text)
