@@ -126,12 +126,13 @@ def test_a_soak_ends_with_the_tool(torch_python, tmp_path, ending):
         assert tool.poll() is None
         time.sleep(0.1)
     tasks = Path(f"/proc/{tool.pid}/task").iterdir()
-    (worker,) = [pid for task in tasks for pid in (task / "children").read_text().split()]
+    children = [pid for task in tasks for pid in (task / "children").read_text().split()]
     tool.send_signal(ending)
     tool.wait(30)
     time.sleep(3)
-    status = Path(f"/proc/{worker}/status")
-    assert not status.exists() or "zombie" in status.read_text()
+    assert children
+    for status in (Path(f"/proc/{child}/status") for child in children):
+        assert not status.exists() or "zombie" in status.read_text()
 
 
 @pytest.mark.parametrize("seconds", ["0", "ten", "1.5", "90000"])
