@@ -5,7 +5,6 @@ import pytest
 
 from gpuready.base.errors import UserError
 from gpuready.catalog.prices import Offer, read_prices
-from standins.prices import HEADER, row
 
 
 def test_cards_are_told_apart_by_size_and_form(catalog):
