@@ -57,7 +57,7 @@ def _at(values: Any, *path: str) -> Any:
     return values
 
 
-def _offloads(device: object) -> bool:
+def is_offloaded(device: object) -> bool:
     return device in ("cpu", "nvme")
 
 
@@ -73,8 +73,8 @@ def deepspeed(file: ConfigFile, key: str) -> Sharding | None:
     return Sharding(
         library=file.setting(key, "deepspeed"),
         stage=stage if stage in (1, 2, 3) else 0,
-        offloads_optimizer=_offloads(_at(zero, "offload_optimizer", "device")),
-        offloads_weights=stage == 3 and _offloads(_at(zero, "offload_param", "device")),
+        offloads_optimizer=is_offloaded(_at(zero, "offload_optimizer", "device")),
+        offloads_weights=stage == 3 and is_offloaded(_at(zero, "offload_param", "device")),
         bucket=bucket if type(bucket) is int else None,
         saves_parts=None if gathers else Remedy(gather, file.place(key)),
     )
@@ -205,8 +205,8 @@ def read_launcher(file: ConfigFile, path: Path) -> Launcher:
             stage=stage,
             bucket=_DEFAULT_BUCKET,
             saves_parts=gather if stage == 3 and not gathers.value else None,
-            offloads_optimizer=_offloads(side["deepspeed_config.offload_optimizer_device"]),
-            offloads_weights=_offloads(side["deepspeed_config.offload_param_device"]),
+            offloads_optimizer=is_offloaded(side["deepspeed_config.offload_optimizer_device"]),
+            offloads_weights=is_offloaded(side["deepspeed_config.offload_param_device"]),
         )
     processes = side.get("num_processes", Count, None)
     launcher = Launcher(

@@ -76,8 +76,8 @@ def launcher(file: Observed) -> side_files.Launcher:
             library=named.to("deepspeed"),
             stage=stage,
             saves_parts=None if gathers else gather,
-            offloads_optimizer=options.get("offload_optimizer_device") in ("cpu", "nvme"),
-            offloads_weights=options.get("offload_param_device") in ("cpu", "nvme"),
+            offloads_optimizer=side_files.is_offloaded(options.get("offload_optimizer_device")),
+            offloads_weights=side_files.is_offloaded(options.get("offload_param_device")),
         )
     checkpoints = str(options.get("fsdp_activation_checkpointing")).lower() == "true"
     return side_files.Launcher(

@@ -25,7 +25,7 @@ from gpuready.workers.observer.record import (
     settings,
     wrap,
 )
-from gpuready.workers.observer.setup import loaded_models
+from gpuready.workers.observer.setup import dtype_name, loaded_models
 from gpuready.workers.observer.steps import Library
 from gpuready.workers.protocol import KnownFault
 
@@ -85,33 +85,35 @@ def patch_loading(module: Any) -> None:
 
 
 def _as_asked(kind: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    config, quantization = kwargs.get("config"), kwargs.get("quantization_config")
+    quantization = kwargs.get("quantization_config")
     described = getattr(quantization, "to_dict", lambda: quantization or {})()
     return {
         **{key: value for key, value in described.items() if "bit" in key},
         **{key: kwargs[key] for key in ("load_in_4bit", "load_in_8bit") if key in kwargs},
         "other_quantization": described.get("quant_method", "bitsandbytes") != "bitsandbytes",
-        # The Auto classes move it into the config.
-        "attn_implementation": kwargs.get("attn_implementation")
-        or getattr(config, "_attn_implementation", None),
+        "attn_implementation": _attention(kwargs),
         "device_map": str(kwargs.get("device_map")),
         "revision": kwargs.get("revision"),
         "trust_remote_code": not kind.__module__.startswith("transformers."),
     }
 
 
+def _attention(kwargs: dict[str, Any]) -> Any:
+    """The Auto classes move it into the config."""
+    moved = getattr(kwargs.get("config"), "_attn_implementation", None)
+    return kwargs.get("attn_implementation") or moved
+
+
 def _follow(model: Any, asked: dict[str, Any]) -> None:
     from gpuready.workers.observer.loops import watch_forward
 
-    dtype = str(model.get_input_embeddings().weight.dtype).removeprefix("torch.")
-    real = {"model": getattr(model.config, _MARK), "dtype": dtype}
+    embedding = model.get_input_embeddings().weight
+    real = {"model": getattr(model.config, _MARK), "dtype": dtype_name(embedding.dtype)}
     bits = 4 if asked.get("load_in_4bit") else 8 if asked.get("load_in_8bit") else None
-    bits = bits or 8 * model.get_input_embeddings().weight.element_size()
-    real["bytes"] = getattr(model.config, _SIZE) * bits // 8
+    real["bytes"] = getattr(model.config, _SIZE) * (bits or 8 * embedding.element_size()) // 8
     loaded_models.add(model)
     model.as_loaded = asked | real, script.mark("model")
-    is_asked = asked.get("load_in_4bit") or asked.get("load_in_8bit")
-    if is_asked and not getattr(model, "is_quantized", False):
+    if bits and not getattr(model, "is_quantized", False):
         # peft and TRL choose their types by either flag, and the other imports bitsandbytes.
         model.is_loaded_in_8bit = True
     watch_forward(model)
@@ -240,7 +242,7 @@ def _for_this_device(kwargs: dict[str, Any]) -> dict[str, Any]:
     if not settings["root"]:  # a trainer that we know has its types in its config
         kwargs.pop("torch_dtype", None)
         kwargs["dtype"] = torch.float32
-    if (attention := _as_asked(dict, kwargs)["attn_implementation"]) not in (None, "sdpa", "eager"):
+    if (attention := _attention(kwargs)) not in (None, "sdpa", "eager"):
         do_without(str(attention))
         kwargs["attn_implementation"] = "sdpa"
     if quantization := kwargs.get("quantization_config"):

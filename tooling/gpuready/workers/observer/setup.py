@@ -91,5 +91,4 @@ def _of_model(whole: Any, base: Any) -> dict[str, Any]:
         "is_checkpointed": base.is_gradient_checkpointing,
         "is_causal": is_causal,
         "is_classifier": bool(re.search("Classif|QuestionAnswering", type(base).__name__)),
-        "layers": getattr(base.config.get_text_config(), "num_hidden_layers", None),
     }

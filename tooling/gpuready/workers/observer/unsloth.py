@@ -15,6 +15,7 @@ import transformers
 
 from gpuready.workers.observer import script
 from gpuready.workers.observer.record import CannotObserve, do_without, settings, wrap
+from gpuready.workers.observer.setup import dtype_name
 from gpuready.workers.token_store import IGNORED_LABEL
 
 _TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -70,7 +71,7 @@ def _from_pretrained(
     base.as_loaded[0].update(
         load_in_4bit=load_in_4bit and not (full_finetuning or load_in_8bit),
         load_in_8bit=load_in_8bit, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=str(dtype).removeprefix("torch."), uses_unsloth=True,
+        bnb_4bit_compute_dtype=dtype_name(dtype), uses_unsloth=True,
     )  # fmt: skip
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_name, **passed)
     if tokenizer.pad_token in (None, tokenizer.eos_token):  # it finds one that is not the end token
