@@ -71,7 +71,7 @@ def test_the_flags_override_the_guess_and_stay_in_the_next_command(config):
 @pytest.mark.parametrize(
     ("name", "text", "said"),
     [
-        ("train.py", "import torch", "gpuready watch"),
+        ("train.py", "import torch", "preflight -- python train.py"),
         ("a.yaml", "model_name_or_path: m\ntemplate: qwen", "inference"),
         ("a.yaml", "model_name_or_path: m\ntemplate: qwen\nexport_dir: x", "export"),
         ("a.yaml", "model_name_or_path: m\nstage: sft\ndataset: d", "do_train: true"),

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from gpuready.base.commands import short_path
+from gpuready.base.commands import command, short_path
 from gpuready.base.errors import UserError
 from gpuready.base.suggestions import closest, suggest
 from gpuready.findings import Finding, Place, failed
@@ -23,7 +23,11 @@ from gpuready.recipe.synonyms import synonym
 from gpuready.recipe.wording import expectation, section_of
 
 OURS = "gpuready"
-_SCRIPTS = {".py": "a Python script", ".ipynb": "a notebook", ".sh": "a shell script"}
+_SCRIPTS = {
+    ".py": ("a Python script", ["python"]),
+    ".ipynb": ("a notebook", []),
+    ".sh": ("a shell script", ["bash"]),
+}
 _SECTIONS = ("model", "data", "lora", "training", "env", "engine")
 _ALL_KEYS = [
     f"{section.name}.{key}"
@@ -64,11 +68,10 @@ def load(
     One that no trainer could read is a recipe with that one problem.
     """
     if path.suffix in _SCRIPTS:
-        detail = f"{short_path(path)} is {_SCRIPTS[path.suffix]}, and only config files can be read"
-        fix = (
-            "call `gpuready.preflight().exit_unless_ready()` at the top of the script to check the"
-            " machine, and start it with `gpuready watch -- COMMAND`"
-        )
+        kind, runner = _SCRIPTS[path.suffix]
+        detail = f"{short_path(path)} is {kind}, and --config takes only config files"
+        example = command("preflight", "--", *runner, short_path(path))
+        fix = f"put it after -- in place of --config, as in `{example}`"
         return _refused(path, failed("config.not-training", detail, fix, [Place.of(path)]))
     try:
         written = document.read(path)

@@ -28,7 +28,7 @@ _DEVICE = "What the run will use (default: cuda)."
     only="Only these families or checks, such as gpu,driver,torch or data.length.",
     ignore="Finding codes that are shown but do not block, such as data.duplicates.",
     strict="Let warnings block too.",
-    for_gpu="Judge the recipe for a card that is not here, such as '4x RTX 4090'.",
+    for_gpu="Judge the run for a card that is not here, such as '4x RTX 4090'.",
     price="Dollars an hour for all that the run uses, such as 0.69, to estimate its cost.",
     prices=PRICES,
     **torchrun.HELP,
