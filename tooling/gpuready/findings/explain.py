@@ -10,8 +10,10 @@ from gpuready.findings.codes import CODES, Code
 _INTRODUCTION = """\
 # Finding codes
 
-Each finding names its own remedy, and `gpuready explain CODE` prints the general one. This page is
-made by `python -m gpuready.findings.explain > docs/codes.md`.
+<!-- Made by: python -m gpuready.findings.explain > docs/codes.md -->
+
+Each finding names its own remedy. `gpuready explain CODE` says more about a code, such as when it
+fails and when it only warns.
 """
 
 
@@ -20,11 +22,15 @@ def describe(name: str, code: Code) -> str:
     return "\n  ".join([name, *paragraphs])
 
 
+def _first_sentence(text: str) -> str:
+    return text.partition(". ")[0].removesuffix(".") + "."
+
+
 def page() -> str:
     lines = [_INTRODUCTION]
     for family, entries in itertools.groupby(CODES.items(), lambda e: e[0].partition(".")[0]):
-        lines += [f"## {family}", "", "| Code | Meaning |", "|---|---|"]
-        lines += [f"| `{name}` | {code.meaning} |" for name, code in entries] + [""]
+        lines += [f"## {family}", ""]
+        lines += [f"- `{name}`: {_first_sentence(code.meaning)}" for name, code in entries] + [""]
     return "\n".join(lines)
 
 
