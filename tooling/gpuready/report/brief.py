@@ -64,4 +64,4 @@ def _without_problems(
 
 
 def _shortened(text: str, width: int = _LINE) -> str:
-    return textwrap.shorten(text, width, placeholder="...") or text[:width]
+    return textwrap.shorten(text, width, placeholder="...").replace(",...", "...") or text[:width]
