@@ -1,4 +1,4 @@
-"""Small mechanical changes to the forward pass and the kernels."""
+"""Small mechanical changes to any file of the engine's source."""
 
 import re
 from typing import NamedTuple
@@ -6,22 +6,26 @@ from typing import NamedTuple
 from gpuready.engine.build import source_folder
 
 SOURCES = source_folder() / "src"
-HOST = ["forward.c", "mixture.c", "rope.c", "routing.h", "panels.c"]
-HOST += [f"cpu/{name}" for name in ("attention.c", "multiply.c", "routing.c", "kernels_generic.h")]
-DEVICE = sorted(f"cuda/{file.name}" for file in SOURCES.glob("cuda/*.cuh"))
+FILES = sorted(file.relative_to(SOURCES).as_posix() for file in SOURCES.rglob("*.[ch]*"))
 
 _VALUE = r"[\w.]+(?:->\w+)*"
 _CHANGES = {
     "index": [(r"(?<=\w)\[([a-z][\w.]*)\]", r"[\1 + 1]"), (r"(?<=\w)\[[a-z][\w.]*\]", "[0]")],
     "bound": [(" < ", " <= "), (" >= ", " > "), (r" [+-] 1\b", "")],
     "sign": [(r" \+ ", " - "), (" - ", " + "), (r" \+= ", " -= ")],
+    "factor": [(r" \* ", " / "), (" / ", " * "), (r"\bMIN\(", "MAX("), (r"\bMAX\(", "MIN(")],
+    "test": [(" < ", " > "), (" == ", " != "), (" && ", " || "), (r"!(?=[a-z*])", "")],
     "swap": [(rf"(?<=[(, ])({_VALUE}), ({_VALUE})(?=[,)])", r"\2, \1")],
     "drop": [
         (r"(?m)(?<=[;{}]\n)( +)(?!return|break|case)[\w*.>\[\]-]+(?: \S?= |\()[^\n{}]*;", r"\1;")
     ],
 }
-# Comments, and what the emulator never compiles.
-_IDLE = re.compile(r"/\*.*?\*/|#if(def __CUDACC__| defined\(__CUDA_ARCH__).*?#else", re.DOTALL)
+# Comments, strings, and what the emulator never compiles.
+_IDLE = re.compile(
+    r'/\*.*?\*/|(?<!\')"(\\.|[^"\\\n])*"|'
+    r"#if(def __CUDACC__| defined\(__CUDA_ARCH__).*?#e(lse|ndif)",
+    re.DOTALL,
+)
 
 
 class Mutant(NamedTuple):
@@ -43,7 +47,7 @@ class Mutant(NamedTuple):
 
 
 def mutants():
-    for file in (*HOST, *DEVICE):
+    for file in FILES:
         code = (SOURCES / file).read_text()
         code = _IDLE.sub(lambda idle: re.sub(r"[^\n]", " ", idle[0]), code)
         code = re.sub(r"(?m)([;{}])( +)$", r"\2\1", code)  # so that a statement ends its line

@@ -40,7 +40,9 @@ def judge_colibri(project, tmp_path):
 
 def test_a_sound_colibri_passes(judge_colibri):
     report = judge_colibri()
-    assert [finding.status for finding in report.checks] == ["pass"] * 7 + ["skip"]
+    left_out = [finding.id for finding in report.checks if finding.status != "pass"]
+    assert left_out == ["engine.sampling", "engine.interface", "engine.baseline"]
+    assert report.verdict == "passed"
 
 
 @pytest.mark.parametrize(

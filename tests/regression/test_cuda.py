@@ -25,6 +25,7 @@ def without_the_suite(request, monkeypatch):
     if "runs_what_it_can" not in request.node.name:
         monkeypatch.setattr(cuda.CudaFacts, "suite", [])
         monkeypatch.setattr(cuda, "wrong_operations", lambda _: None)
+        monkeypatch.setattr(cuda, "_judge_the_rest", lambda *_: ())
 
 
 @pytest.fixture

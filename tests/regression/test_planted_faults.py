@@ -10,7 +10,12 @@ from gpuready.base.files import locked
 from gpuready.engine.build import build, build_folder, source_folder
 from gpuready.engine.runner import Engine
 from gpuready.regression import baseline
+from gpuready.regression.checks import CHECKS
+from gpuready.regression.cuda import CudaFacts
+from gpuready.regression.fixtures import open_fixture
+from gpuready.regression.native import Native
 from gpuready.regression.session import regress
+from gpuready.telemetry.thresholds import Thresholds
 
 
 class Fault(NamedTuple):
@@ -22,6 +27,10 @@ class Fault(NamedTuple):
 
 
 ORACLE = ("engine.oracle", "engine.wrong-logits")
+SAMPLING = ("engine.sampling", "engine.wrong-sample")
+LRU = ("engine.cache", "engine.cache-not-lru")
+INTERFACE = ("engine.interface", "engine.wrong-behaviour")
+REPEAT = ("engine.determinism", "engine.nondeterministic")
 KERNEL = ("cuda.emulated", "cuda.wrong-kernel")
 CPU_FAULTS = {
     "a quantization scale 3% off": Fault(
@@ -100,6 +109,86 @@ CPU_FAULTS = {
         "engine.crashed",
     ),
 }
+# These leave the oracle's logits right. Each is tried on its own check alone, which is far quicker.
+HOST_FAULTS = {
+    "a sampler that multiplies by the temperature": Fault(
+        "sampler.c", "/ sampler->temperature", "* sampler->temperature", *SAMPLING
+    ),
+    "a temperature 10% off": Fault(
+        "sampler.c", "/ sampler->temperature", "/ sampler->temperature / 1.1", *SAMPLING
+    ),
+    "top-p ignored": Fault("sampler.c", "sampler->top_p < 1", "sampler->top_p < 0", *SAMPLING),
+    "a nucleus without its last token": Fault(
+        "sampler.c",
+        "&& kept < top_p * total",
+        "&& (!*count || kept + candidates[*count].weight < top_p * total)",
+        *SAMPLING,
+    ),
+    "a nucleus that is not normalised": Fault(
+        "sampler.c", "return kept;", "return total;", *SAMPLING
+    ),
+    "the last token never drawn": Fault(
+        "sampler.c", "count = vocab;", "count = vocab - 1;", *SAMPLING
+    ),
+    "greedy blind to negative logits": Fault("sampler.c", "top = -INFINITY", "top = 0", *SAMPLING),
+    "weights that overflow": Fault("sampler.c", "(logits[id] - top) /", "logits[id] /", *SAMPLING),
+    "each random number used twice": Fault(
+        "sampler.c",
+        "double left = random_unit(&sampler->state) * total;",
+        "static double unit; static int calls;\n"
+        "double left = (unit = calls++ % 2 ? unit : random_unit(&sampler->state)) * total;",
+        *SAMPLING,
+    ),
+    "a cache that evicts its newest entry": Fault(
+        "experts.c",
+        "slots[i].last_use < oldest->last_use",
+        "oldest->last_use && (!slots[i].last_use || slots[i].last_use > oldest->last_use)",
+        *LRU,
+    ),
+    "a cache that never evicts from its last slot": Fault(
+        "experts.c",
+        "i = 1; i < cache->slots_per_layer;",
+        "i = 1; i < cache->slots_per_layer - 1;",
+        *LRU,
+    ),
+    "a third of the bytes counted": Fault(
+        "experts.c", "counts->bytes_read +=", "if (!part) counts->bytes_read +=", *LRU
+    ),
+    "counts that carry into the next stage": Fault(
+        "mixture.c", "    m->counts = (ExpertCounts){0};\n", "", *LRU
+    ),
+    "a drawn token that is not fed back": Fault(
+        "main.c", "decode(run, id, position);", "decode(run, id / 2, position);", *REPEAT
+    ),
+    "only the first stop token heeded": Fault("main.c", "stops[i]", "stops[0]", *INTERFACE),
+    "the end token heeded beside --stop": Fault(
+        "main.c", "!options->stop_count && ", "", *INTERFACE
+    ),
+    "the end token not read": Fault("config.c", '"eos_token_id"', '"bos_token_id"', *INTERFACE),
+    "a seed of 32 bits": Fault("options.c", "seed = (uint64_t)", "seed = (uint32_t)", *INTERFACE),
+    "a budget in MiB": Fault("main.c", "expert_mb * 1000000", "expert_mb << 20", *INTERFACE),
+    "--every from the first id": Fault("main.c", "(count - 1 - position) % every", "0", *INTERFACE),
+    "a speed overstated": Fault(
+        "telemetry.c", "stage->tokens / MAX", "(stage->tokens + 1) / MAX", *INTERFACE
+    ),
+    "latencies in seconds": Fault("telemetry.c", "[rank - 1] * 1e3", "[rank - 1]", *INTERFACE),
+    "the head's time charged elsewhere": Fault("forward.c", "TIME_HEAD", "TIME_OTHER", *INTERFACE),
+    "a file's alignment ignored": Fault(
+        "gguf.c", "stated ? (uint64_t)stated->number : 32", "32", *INTERFACE
+    ),
+    "a wrong default for RoPE's base": Fault(
+        "config.c", 'base", 10000', 'base", 100000', *INTERFACE
+    ),
+    "an unknown setting ignored": Fault("config.c", "if (!v->used &&", "if (!v &&", *INTERFACE),
+    "logits that overwrite any file": Fault(
+        "logits_file.c", "return !length ||", "return length ||", *INTERFACE
+    ),
+    "RoPE wrong from position 4096": Fault(
+        "rope.c", "(float)position * frequency", "(float)(position % 4096) * frequency", *INTERFACE
+    ),
+}
+NAMED = ("a sampler that multiplies by the temperature", "a cache that evicts its newest entry")
+CPU_FAULTS |= {name: HOST_FAULTS.pop(name) for name in NAMED}
 FALLBACK = ("return cuda_open(device);", "return cpu_open(kernels, threads);")
 CUDA_FAULTS = {
     "no __syncthreads before a sum": Fault(
@@ -135,6 +224,7 @@ CUDA_FAULTS = {
         "engine.crashed",
     ),
 }
+CUDA_FAULTS |= {name: CPU_FAULTS[name]._replace(check="cuda.emulated") for name in NAMED}
 
 
 # One fault for each way of catching them runs by default.
@@ -145,13 +235,15 @@ BY_DEFAULT = {
     "a silent CPU fallback",
     "a device that only whole models show to be wrong",
     "no __syncthreads before a sum",
+    "only the first stop token heeded",
+    *NAMED,
 }
 
 
-def cases(faults):
+def cases(faults, quick=BY_DEFAULT):
     """In the order of their files, so that putting a file back seldom costs a compilation."""
     names = sorted(faults, key=lambda name: faults[name].file.replace("cuda/", "~"))
-    return [pytest.param(n, marks=() if n in BY_DEFAULT else pytest.mark.slow) for n in names]
+    return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in names]
 
 
 @pytest.fixture(scope="module")
@@ -189,6 +281,16 @@ def test_cpu_faults(project, warm_workers, plant, name):
     assert failures(report) == [(fault.check, fault.code)]
 
 
+@pytest.mark.parametrize("name", cases(HOST_FAULTS))
+def test_host_faults(project, plant, monkeypatch, name):
+    fault = HOST_FAULTS[name]
+    monkeypatch.setattr(Native, "_suite", [])
+    engine = Engine(build(project, sources=plant(*fault[:3])).path, timeout=120)
+    adapter = Native(engine, open_fixture(project, "tiny"), Thresholds(), None)
+    check = next(check for check in CHECKS if check.id == fault.check)
+    assert check.judge(adapter).code == fault.code
+
+
 @pytest.fixture
 def kept(project):
     baseline.save(project, Engine(build(project).path))
@@ -197,14 +299,10 @@ def kept(project):
 
 
 @pytest.mark.usefixtures("kept")
-def test_a_worse_eviction_policy_is_caught_by_its_exact_counts(project, warm_workers, plant):
-    sources = plant(
-        "experts.c",
-        "cache->slots_per_layer; i++)\n        if (slots[i].last",
-        "cache->slots_per_layer - 1; i++)\n        if (slots[i].last",
-    )
-    report = regress(project, backend="cpu", python=warm_workers, sources=sources)
-    assert failures(report) == [("engine.baseline", "engine.more-work")]
+def test_more_misses_than_the_baselines_fail(project, plant):
+    worse = build(project, sources=plant(*CPU_FAULTS["a cache that never hits"][:3]))
+    old, tiny = baseline.find(project, "cpu", None), open_fixture(project, "tiny")
+    assert baseline.judge(Engine(worse.path), old, tiny).code == "engine.more-work"
 
 
 @pytest.mark.usefixtures("kept")
@@ -221,9 +319,10 @@ def test_a_silent_fallback_in_the_real_cuda_build(project, plant):
     assert ("cuda.init", "cuda.silent-fallback") in failures(report)
 
 
-@pytest.mark.parametrize("name", cases(CUDA_FAULTS))
+@pytest.mark.parametrize("name", cases(CUDA_FAULTS, BY_DEFAULT - {*NAMED}))
 def test_cuda_faults_need_neither_a_gpu_nor_nvcc(project, plant, monkeypatch, name):
     fault = CUDA_FAULTS[name]
     monkeypatch.setenv("CUDACXX", "absent")
+    monkeypatch.setattr(CudaFacts, "suite", [])  # the tiny model alone shows each of these
     report = regress(project, backend="cuda", sources=plant(*fault[:3]))
     assert (fault.check, fault.code) in failures(report)

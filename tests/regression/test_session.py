@@ -12,10 +12,11 @@ from gpuready.engine.tiny import DENSE, write_tiny
 from gpuready.findings.codes import CODES
 from gpuready.machine.host import Host
 from gpuready.machine.interpreter import read_interpreter
-from gpuready.regression import baseline, fixtures, native, references
+from gpuready.regression import baseline, fixtures, interface, native, references
 from gpuready.regression.session import regress
 
-CPU_CHECKS = ["telemetry", "oracle", "determinism", "cache", "profile", "throughput", "disk-wait"]
+CPU_CHECKS = ["telemetry", "oracle", "determinism", "sampling", "cache", "interface", "profile"]
+CPU_CHECKS += ["throughput", "disk-wait"]
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +25,8 @@ def without_the_suite(request, warm_workers, monkeypatch):
     if "passes_a_sound_engine" not in request.node.name:
         monkeypatch.setattr(native.Native, "_suite", [])
         monkeypatch.setattr(native, "wrong_operations", lambda *_: None)
+        monkeypatch.setattr(native, "_DRAWS", {})
+        monkeypatch.setattr(interface, "claims", lambda _: ())
     monkeypatch.setattr(baseline, "_TINY_SECONDS", 0)  # one round
 
 
@@ -41,7 +44,7 @@ def test_the_task_passes_a_sound_engine_and_writes_every_form(command, torch_pyt
     assert all(check["title"] for check in report["checks"])
     assert "not checked: engine.baseline" in report["summary"]
     suite = ElementTree.parse(tmp_path / "r.xml").find("testsuite")
-    assert (suite.get("tests"), suite.get("skipped"), suite.get("failures")) == ("8", "1", "0")
+    assert (suite.get("tests"), suite.get("skipped"), suite.get("failures")) == ("10", "1", "0")
     page = (tmp_path / "r.html").read_text()
     assert all(part in page for part in ("dense matmul", "KL divergence by", "Decode speed by"))
 

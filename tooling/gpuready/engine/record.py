@@ -40,6 +40,8 @@ class Stage(Struct, frozen=True, kw_only=True):
 
 class Run(Struct, frozen=True, kw_only=True):
     engine: str
+    mode: str | None = None
+    architecture: str | None = None
     backend: str | None = None
     kernels: str | None = None
     threads: Count | None = None

@@ -96,5 +96,8 @@ class Engine:
                 finished = process.run(command, env=env, stdin=text, on_line=on_line)
             else:
                 finished = process.run(command, env=env, stdin=text, timeout=self.timeout)
-            rows = np.load(file) if file.exists() else None
+            try:
+                rows = np.load(file) if file.exists() else None
+            except (ValueError, EOFError) as error:
+                raise EngineFailed(f"the engine's logits cannot be read: {error}") from error
         return Result(finished, events.parse(finished.stdout), rows)

@@ -497,6 +497,18 @@ CODES = {
         " logits or hit rates differ.",
         "Look for a race, a sum whose order depends on the threads, or an unseeded generator.",
     ),
+    "engine.wrong-sample": Code(
+        "The engine's tokens do not follow its own logits at the temperature and top-p given.",
+        "Fix the sampler, or the way that its flags reach it.",
+    ),
+    "engine.wrong-behaviour": Code(
+        "A flag, a stop token, a refusal or a figure of the telemetry is not as documented.",
+        _BISECT,
+    ),
+    "engine.cache-not-lru": Code(
+        "The expert cache's hits, misses or bytes read differ from those of an LRU list.",
+        "Look at which expert is evicted, and at what is counted.",
+    ),
     "engine.cache-changes-output": Code(
         "A smaller expert cache gave different tokens or logits.",
         "Look for a slot that is used before it is read, or overwritten while in use.",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gpuready.engine.runner import Result
 from gpuready.findings import Finding
 from gpuready.regression.compare import Comparison
+from gpuready.regression.sampling import Sample
 from gpuready.telemetry.thresholds import Thresholds
 
 TIMEOUT = 600  # seconds for one run, so that a hang becomes a finding
@@ -35,12 +36,21 @@ class Repeat(NamedTuple):
     model: str = ""  # if it is not the adapter's own
 
 
+class Claim(NamedTuple):
+    """Something that the engine did, beside what it should have done."""
+
+    what: str
+    found: object
+    expected: object
+
+
 class CacheRuns(NamedTuple):
     """The same work with every expert cached, and with fewer."""
 
     full: Result
     smaller: dict[int, Result]  # by slots a layer
     others: Sequence[Repeat] = ()  # of other models, each with all and with few
+    lru: Iterable[Claim] | None = None  # its counts, where its routing is known
 
 
 class Adapter:
@@ -71,6 +81,12 @@ class Adapter:
 
     def repeats(self) -> Iterator[Repeat]:
         raise NoData(f"{self.engine} prints no tokens")
+
+    def samples(self) -> list[Sample]:
+        raise NoData(f"{self.engine} writes no logits")
+
+    def interface(self) -> Iterable[Claim]:
+        raise NoData("only our own engine's flags are known")
 
     def cache_runs(self) -> CacheRuns:
         raise NoData(f"{self.engine} has no expert cache")

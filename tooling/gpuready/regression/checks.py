@@ -7,7 +7,7 @@ shows in all of them.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -17,7 +17,8 @@ from gpuready.checks.framework import Check, check
 from gpuready.engine.record import Stage
 from gpuready.engine.runner import EngineFailed, Result
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped
-from gpuready.regression.adapter import Adapter, CacheRuns, NoData
+from gpuready.regression import sampling
+from gpuready.regression.adapter import Adapter, CacheRuns, Claim, NoData
 from gpuready.regression.compare import Comparison
 
 FactsT = TypeVar("FactsT")
@@ -121,6 +122,44 @@ def difference(first: Result, second: Result) -> str | None:
 
 
 @engine_check(
+    "engine.sampling",
+    "Tokens are drawn from the engine's own logits",
+    needs=["engine.telemetry"],
+    after=["engine.determinism"],
+)
+def sampler(adapter: Adapter) -> Finding:
+    return judge_samples(adapter.samples())
+
+
+def judge_samples(samples: Sequence[sampling.Sample]) -> Finding:
+    if fault := sampling.fault(samples):
+        return regressed("engine.wrong-sample", fault)
+    count = sum(len(sample.result.run.tokens) for sample in samples)
+    return passed(f"{count:,} tokens at {len(samples)} settings fit their logits")
+
+
+@engine_check(
+    "engine.interface",
+    "Flags, stop tokens, refusals and telemetry are as documented",
+    needs=["engine.telemetry"],
+    after=["engine.sampling", "engine.cache"],
+)
+def interface(adapter: Adapter) -> Finding:
+    return judge_interface(adapter.interface())
+
+
+def judge_interface(claims: Iterable[Claim]) -> Finding:
+    if fault := _first_false(claims):
+        return regressed("engine.wrong-behaviour", fault)
+    return passed("flags, stop tokens, refusals and telemetry are as documented")
+
+
+def _first_false(claims: Iterable[Claim]) -> str | None:
+    wrong = (claim for claim in claims if claim.found != claim.expected)
+    return next((f"{what}: found {found}, expected {due}" for what, found, due in wrong), None)
+
+
+@engine_check(
     "engine.cache",
     "A smaller expert cache changes only the hit rate",
     needs=["engine.telemetry"],
@@ -149,7 +188,10 @@ def judge_cache(runs: CacheRuns) -> Finding:
     never_keeps = len(smaller) > 1 and not smaller[-1]
     if smaller[0] >= full or never_keeps:
         return regressed("engine.cache-ineffective", f"by slots a layer, {rates}")
-    return passed(f"the same output with fewer slots; {rates}")
+    if fault := _first_false(runs.lru or ()):
+        return regressed("engine.cache-not-lru", fault)
+    modelled = ", and the misses of an LRU list" if runs.lru else ""
+    return passed(f"the same output with fewer slots{modelled}; {rates}")
 
 
 @engine_check(
@@ -237,4 +279,7 @@ def quantization(adapter: Adapter) -> Finding:
     return adapter.quantization_cost()
 
 
-CHECKS = (telemetry, oracle, determinism, cache, profile, throughput, disk_wait, baseline)
+CHECKS = (
+    telemetry, oracle, determinism, sampler, cache, interface, profile, throughput, disk_wait,
+    baseline,
+)  # fmt: skip

@@ -23,12 +23,12 @@ from gpuready.findings import Finding, failed, passed, skipped
 from gpuready.machine.driver import Driver
 from gpuready.machine.gpu import dotted
 from gpuready.project import Project
-from gpuready.regression import baseline
+from gpuready.regression import baseline, checks, interface, native
 from gpuready.regression.adapter import TIMEOUT
-from gpuready.regression.checks import difference, engine_check, first_fault, judge_cache, regressed
+from gpuready.regression.checks import difference, engine_check, first_fault, regressed
 from gpuready.regression.compare import Comparison, compare
 from gpuready.regression.fixtures import CannotJudge, Fixture, open_fixture, open_suite
-from gpuready.regression.native import cache_runs, decode_again, teacher_force, wrong_operations
+from gpuready.regression.native import decode_again, teacher_force, wrong_operations
 from gpuready.telemetry.thresholds import Thresholds
 
 _DECODED = range(250, 282)  # from one of attention's chunks into the next, if there are that many
@@ -197,7 +197,7 @@ def speed(facts: CudaFacts) -> Finding:
 
 
 def _judge_backend(facts: CudaFacts, built: Build, work: Sequence[Fixture]) -> Finding:
-    """Each operation alone, then whole models against the CPU's directly, then the expert cache."""
+    """Each operation alone, then whole models against the CPU's directly, then the rest."""
     device, cpu = (Engine(built.path, backend, TIMEOUT) for backend in (built.backend, "cpu"))
     if wrong := wrong_operations(device):
         return regressed("cuda.wrong-kernel", wrong)
@@ -220,14 +220,28 @@ def _judge_backend(facts: CudaFacts, built: Build, work: Sequence[Fixture]) -> F
             if differs := difference(repeat.first, repeat.second):
                 detail = f"{repeat.label} of {fixture.name}: {differs}"
                 return regressed("engine.nondeterministic", detail)
-    if (cache := judge_cache(cache_runs(device, facts.tiny, facts.suite))).blocks():
-        return cache
+    for finding in _judge_the_rest(facts, device, cpu):
+        if finding.blocks():
+            return finding
     least = min(comparisons, key=lambda comparison: comparison.agreement)
     worst = max(comparisons, key=lambda comparison: comparison.squared_error)
     return passed(
         "each kernel is right alone; against the CPU at worst,"
         f" {worst.describe()}, and {least.describe_agreement()}"
     )
+
+
+def _judge_the_rest(facts: CudaFacts, device: Engine, cpu: Engine) -> Iterator[Finding]:
+    """The sampler and the flags are host code, so the same program's CPU back end tries most."""
+    yield checks.judge_cache(native.cache_runs(device, facts.tiny, facts.suite))
+    samples = native.samples(device, facts.tiny)
+    repeat = native.force_again(device, facts.tiny, samples[1].result)
+    if differs := difference(repeat.first, repeat.second):
+        yield regressed("engine.nondeterministic", f"{repeat.label}: {differs}")
+    yield checks.judge_samples(samples)
+    yield checks.judge_samples(native.samples(cpu, facts.tiny))
+    for engine in (device, cpu):
+        yield checks.judge_interface(interface.claims(engine))
 
 
 def _against_cpu(
@@ -242,5 +256,5 @@ def _against_cpu(
 
 
 def run(facts: CudaFacts) -> list[Finding]:
-    checks = [toolkit, compiles, emulated, init, resident, agreement]
-    return run_checks(checks + ([speed] if facts.kept else []), facts)
+    always = [toolkit, compiles, emulated, init, resident, agreement]
+    return run_checks(always + ([speed] if facts.kept else []), facts)

@@ -16,11 +16,12 @@ from gpuready.engine.events import REPORT_ERRORS
 from gpuready.engine.runner import Engine, EngineFailed, Mode, Option, Result
 from gpuready.findings import Finding
 from gpuready.machine.interpreter import Interpreter
-from gpuready.regression import baseline, quantization
-from gpuready.regression.adapter import Adapter, CacheRuns, NoData, Repeat, floor_for
+from gpuready.regression import baseline, interface, lru, probe, quantization
+from gpuready.regression.adapter import Adapter, CacheRuns, Claim, NoData, Repeat, floor_for
 from gpuready.regression.compare import Comparison, Limits, compare
 from gpuready.regression.fixtures import Fixture, open_suite
 from gpuready.regression.references import references
+from gpuready.regression.sampling import Sample
 from gpuready.regression.suite import POSITIONS
 from gpuready.telemetry.thresholds import Thresholds
 from gpuready.workers.client import parse_messages
@@ -28,6 +29,11 @@ from gpuready.workers.client import parse_messages
 _PROMPT, _NEW_TOKENS = 16, 24
 _DECODED = range(200, POSITIONS)
 _PATHS: dict[Mode, str] = {"teacher": "prefill", "replay": "decode"}
+# By temperature and top-p. The last two leave little to chance, so a few draws judge them.
+_DRAWS = {
+    **dict.fromkeys([(0.6, 1.0), (1.5, 1.0), (0.7, 0.9), (1.8, 0.5)], 5000),
+    **dict.fromkeys([(0.01, 1.0), (5.0, 1e-6)], 200),
+}
 
 
 class Native(Adapter):
@@ -122,11 +128,20 @@ class Native(Adapter):
             generate(self._ours, self._fixture, temperature=1.5, top_p=0.98, seed=7) for _ in "ab"
         )
         yield Repeat("two sampled runs with one seed", first, second)
+        yield force_again(self._ours, self._fixture, first, threads=5)
         for fixture in self._suite:
             for quant in fixture.quants:
                 prefill = self._prefills.get((fixture.name, quant))
                 prefill = prefill or teacher_force(self._ours, fixture, quant)
                 yield decode_again(self._ours, fixture, quant, prefill, _DECODED, threads=3)
+
+    def samples(self) -> list[Sample]:
+        return samples(self._ours, self._fixture)
+
+    def interface(self) -> Iterator[Claim]:
+        if not self._fixture.is_tiny:
+            raise NoData("the interface is judged with the tiny model")
+        return interface.claims(self._ours)
 
     def cache_runs(self) -> CacheRuns:
         if not self._experts:
@@ -168,10 +183,42 @@ def decode_again(
     return Repeat("a prefill and a decode", same, decode, fixture.name)
 
 
+def _prompt(fixture: Fixture) -> list[int]:
+    return fixture.ids[: min(_PROMPT, len(fixture.ids) // 2)]
+
+
 def generate(engine: Engine, fixture: Fixture, **options: Option) -> Result:
     options |= {"tokens": _NEW_TOKENS, "stop": -1}
-    prompt = fixture.ids[: min(_PROMPT, len(fixture.ids) // 2)]
-    return engine.run("generate", fixture.model, prompt, options, logits=True).checked()
+    return engine.run("generate", fixture.model, _prompt(fixture), options, logits=True).checked()
+
+
+def force_again(engine: Engine, fixture: Fixture, generated: Result, **options: Option) -> Repeat:
+    """Only this shows that each token that was drawn went back in, at its own position."""
+    prompt = _prompt(fixture)
+    ids = [*prompt, *generated.run.tokens[:-1]]
+    forced = engine.run("teacher", fixture.model, ids, options, logits=True).checked()
+    same = replace(generated, logits=np.asarray(forced.logits)[len(prompt) - 1 :])
+    return Repeat("a generation and a prefill of its tokens", generated, same)
+
+
+def samples(engine: Engine, fixture: Fixture) -> list[Sample]:
+    """A few tokens from the fixture. With the tiny one, thousands from the probe as well."""
+    made = [
+        Sample(generate(engine, fixture)),
+        Sample(generate(engine, fixture, temperature=0.5, top_p=0.8), 0.5, 0.8),
+    ]
+    if not fixture.is_tiny:
+        return made
+    draws = _DRAWS
+    if engine.backend != "cpu":  # its logits go to the same sampler, on the host
+        draws = {(0.7, 0.9): min(probe.length_for(engine), 2000)}
+    with probe.written() as model:
+        for seed, ((temperature, top_p), count) in enumerate(draws.items(), 1):
+            options = {"temperature": temperature, "tokens": count, "seed": seed, "stop": -1}
+            nucleus = {"top_p": top_p} if top_p < 1 else {}
+            result = engine.run("generate", model, [0], options | nucleus, logits=True)
+            made.append(Sample(result.checked(), temperature, top_p))
+    return made
 
 
 def cache_runs(engine: Engine, fixture: Fixture, suite: Sequence[Fixture]) -> CacheRuns:
@@ -189,4 +236,5 @@ def cache_runs(engine: Engine, fixture: Fixture, suite: Sequence[Fixture]) -> Ca
         for other in suite
         if other.source.experts
     ]
-    return CacheRuns(generate(engine, fixture, expert_slots=experts), smaller, others)
+    full = generate(engine, fixture, expert_slots=experts)
+    return CacheRuns(full, smaller, others, lru.claims(engine) if fixture.is_tiny else None)
