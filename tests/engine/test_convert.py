@@ -123,6 +123,43 @@ def test_the_file_carries_what_llama_cpp_needs_to_tokenize(tiny):
     assert fields["tokenizer.chat_template"] == tiny.tokenizer.template.source
 
 
+# Each Split step of these models' own pre_tokenizer: its pattern, behavior and invert.
+DEEPSEEK_V3 = [
+    (r"\p{N}{1,3}", "isolated", False),
+    ("[一-龥぀-ゟ゠-ヿ]+", "isolated", False),
+    (
+        "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}"
+        "\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+        "isolated",
+        False,
+    ),
+]
+PHI_4_MINI = [
+    (
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re"
+        r"|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}"
+        r"\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+"
+        r"|\s+(?!\S)|\s+",
+        "removed",
+        True,
+    )
+]
+
+
+@pytest.mark.parametrize(("splits", "name"), [(DEEPSEEK_V3, "deepseek-v3"), (PHI_4_MINI, "gpt-4o")])
+def test_real_splitting_rules_get_llama_cpps_own_names(tmp_path, splits, name):
+    file, steps = str(write_tiny(tmp_path, DENSE) / "tokenizer.json"), tokenizers.pre_tokenizers
+    tokenizer = tokenizers.Tokenizer.from_file(file)
+    tokenizer.pre_tokenizer = steps.Sequence(
+        [steps.Split(tokenizers.Regex(pattern), *how) for pattern, *how in splits]
+        + [steps.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    tokenizer.save(file)
+    assert convert(tmp_path, tmp_path / "m.gguf", "f32") is None
+    fields = fields_of(tmp_path / "m.gguf")
+    assert (fields["tokenizer.ggml.model"], fields["tokenizer.ggml.pre"]) == ("gpt2", name)
+
+
 def test_llama_cpp_is_made_to_refuse_rules_that_it_has_no_name_for(tmp_path):
     file = str(write_tiny(tmp_path, DENSE) / "tokenizer.json")
     tokenizer = tokenizers.Tokenizer.from_file(file)
