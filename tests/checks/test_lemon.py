@@ -20,20 +20,27 @@ SOUND = {"tflops": 165, "tflops_sustained": 160, "bandwidth": 920, "from_host": 
          "bus": 12, "load_began": 0, "load_ended": 30}  # fmt: skip
 # By the driver's name: every published speed of a sound card, and DCGM's least bandwidth.
 PUBLISHED = {
-    "Tesla T4": ([24], 183), "Tesla V100-SXM2-16GB": ([94, 96], 607),
+    "Tesla T4": ([24, 41.91, 42.71, 41.93], 183), "Tesla V100-SXM2-16GB": ([94, 94.84, 96], 607),
     "Tesla V100-PCIE-32GB": ([], 607), "NVIDIA A10": ([], 480), "NVIDIA A10G": ([69.7], 363),
-    "NVIDIA L4": ([91.4], 198), "NVIDIA L40": ([170.3], None), "NVIDIA L40S": ([252], 525),
-    "NVIDIA A40": ([], 424), "NVIDIA RTX A5000": ([93.9], 507), "NVIDIA RTX A6000": ([131.2], 506),
-    "NVIDIA RTX 6000 Ada Generation": ([278.5], None), "NVIDIA A100-PCIE-40GB": ([253, 256], 970),
+    "NVIDIA L4": ([91.4, 70.89, 59.4, 54.9], 198), "NVIDIA L40": ([170.3], None),
+    "NVIDIA L40S": ([252, 269.15], 525), "NVIDIA A40": ([], 424),
+    "NVIDIA RTX A5000": ([93.9], 507), "NVIDIA RTX A6000": ([131.2, 123.34], 506),
+    "NVIDIA RTX 6000 Ada Generation": ([278.5], None),
+    "NVIDIA A100-PCIE-40GB": ([253, 256, 234.14], 970),
     "NVIDIA A100 80GB PCIe": ([253, 256], 1121), "NVIDIA A100-SXM4-40GB": ([246], None),
-    "NVIDIA A100-SXM4-80GB": ([271, 268, 265], 1173), "NVIDIA H100 PCIe": ([499.5], None),
-    "NVIDIA H100 NVL": ([488.5], 2043), "NVIDIA H100 80GB HBM3": ([794.5, 821, 789], 1905),
-    "NVIDIA H200": ([794.5], None), "NVIDIA H200 NVL": ([], 2212),
-    "NVIDIA GH200 480GB": ([852.5], None), "NVIDIA B200": ([1745, 1696], 4072),
-    "NVIDIA GeForce RTX 3090": ([78, 76], None),
-    "NVIDIA GeForce RTX 4090": ([178.8, 161, 173], None),
-    "NVIDIA GeForce RTX 5090": ([236], None),
+    "NVIDIA A100-SXM4-80GB": ([271, 268, 265], 1173), "NVIDIA H100 PCIe": ([499.5, 495.93], None),
+    "NVIDIA H100 NVL": ([488.5], 2043),
+    "NVIDIA H100 80GB HBM3": ([794.5, 821, 797.51, 783.66], 1905),
+    "NVIDIA H200": ([794.5, 790.29], None), "NVIDIA H200 NVL": ([], 2212),
+    "NVIDIA GH200 480GB": ([852.5, 842.5], None), "NVIDIA B200": ([1745, 1696], 4072),
+    "NVIDIA GeForce RTX 3090": ([78, 76.34, 76.68], None),
+    "NVIDIA GeForce RTX 4090": ([178.8, 160.53, 162.39, 173.31], None),
+    "NVIDIA GeForce RTX 5090": ([236, 242.18, 221.65, 240.05], None),
     "NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition": ([], 1147),
+}  # fmt: skip
+# One card of each was timed, or for the L4 two that differ by 40%.
+UNCONFIRMED = {
+    "A10G", "L4", "L40", "RTX A5000", "RTX 6000 Ada", "A100 SXM 40GB", "H100 NVL", "GH200",
 }  # fmt: skip
 
 
@@ -56,16 +63,35 @@ def statuses(device):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_published_figures_pass_and_half_of_them_fail(name):
+def test_every_published_figure_of_a_sound_card_passes(name):
     speeds, floor = PUBLISHED[name]
     bandwidth = floor or 0.75 * sound_card(Gpu(0, name)).bandwidth
     for tflops in speeds:
         assert statuses(card(name, tflops, bandwidth)) == ["pass"]
-        assert statuses(card(name, tflops / 2, bandwidth)) == ["fail"]
     assert speeds or statuses(card(name, 1, bandwidth)) == ["pass", "skip"]
     assert statuses(card(name, 9999, bandwidth / 2))[0] == "fail"
-    together = [card(name, tflops, bandwidth, index) for index, tflops in enumerate(speeds)]
-    assert {finding.status for finding in speed.siblings(together, [])} <= {"pass"}
+
+
+@pytest.mark.parametrize("name", [name for name, (speeds, _) in PUBLISHED.items() if speeds])
+def test_half_speed_fails_unless_the_floor_rests_on_one_figure(name):
+    model = sound_card(Gpu(0, name))
+    halved = card(name, min(PUBLISHED[name][0]) / 2, model.bandwidth)
+    assert statuses(halved) == ["warn" if model.name in UNCONFIRMED else "fail"]
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops", "bandwidth", "status"),
+    [("Tesla T4", 0.4 * 42, 240, "warn"), ("Tesla T4", 15, 240, "fail"),
+     ("NVIDIA H200", 790, 0.55 * 4800, "warn"), ("NVIDIA H200", 790, 0.4 * 4800, "fail")],
+)  # fmt: skip
+def test_between_sound_and_surely_slow_is_a_warning(name, tflops, bandwidth, status):
+    assert statuses(card(name, tflops, bandwidth)) == [status]
+
+
+def test_published_cards_of_one_model_are_good_siblings():
+    speeds, _ = PUBLISHED[name := "NVIDIA GeForce RTX 4090"]
+    together = [card(name, tflops, 920, index) for index, tflops in enumerate(speeds)]
+    assert [finding.status for finding in speed.siblings(together, [])] == ["pass"]
 
 
 def test_every_card_in_the_table_is_tried_above():
@@ -133,6 +159,8 @@ def gpu_check(gpuready, machine, environment, monkeypatch):
         ({"lanes": 4}, {"gpu.link": "warn"}, "keep"),
         ({"replays": 100}, {"gpu.link": "warn"}, "keep"),
         ({"xid": 79}, {"gpu.unhealthy": "fail"}, "give-back"),
+        ({"xid": 145}, {"gpu.unhealthy": "warn"}, "keep"),
+        ({"name": "NVIDIA L4", "tflops": 30, "tflops_sustained": 20}, {"gpu.slow": "warn"}, "keep"),
         ({"xid": 63}, {"gpu.unhealthy": "warn"}, "keep"),
         ({"recovery": 2}, {"gpu.unhealthy": "fail"}, "give-back"),
         ({"outcomes": {"vram": "wrong"}}, {"gpu.unhealthy": "fail"}, "give-back"),
@@ -173,6 +201,13 @@ def test_the_slowest_of_several_is_named_once(gpu_check):
     checks = gpu_check({}, {"tflops_sustained": 125}, {"bandwidth": 400}).json["checks"]
     raised = [(c["id"], c["status"], c["detail"][:5]) for c in checks if c["code"]]
     assert raised == [("gpu.speed.2", "fail", "GPU 2"), ("gpu.siblings", "warn", "GPU 1")]
+
+
+def test_a_sibling_settles_what_one_published_figure_cannot(gpu_check):
+    l4 = {"name": "NVIDIA L4", "tflops": 70, "tflops_sustained": 55, "bandwidth": 230}
+    result = gpu_check(l4, l4 | {"tflops": 30, "tflops_sustained": 25})
+    assert result.check("gpu.speed.1")["status"] == "warn"
+    assert result.json["recommendation"] == "give-back"
 
 
 def test_the_remedy_for_lost_peer_copies_works(gpu_check, monkeypatch):

@@ -35,3 +35,8 @@ def test_without_nvml_no_one_waits(machine):
 def test_an_xid_says_whose_fault_it_is():
     kinds = [look_up(number).kind for number in (79, 149, 31, 63, 45, 999)]
     assert kinds == ["hardware", "hardware", "program", "wear", "follow-up", "unknown"]
+
+
+def test_every_xid_for_which_nvidia_asks_a_reset_or_a_restart_is_a_fault():
+    numbers = (46, 62, 64, 79, 95, 109, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158)
+    assert [number for number in numbers if not look_up(number).proves_a_fault] == []

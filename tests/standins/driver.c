@@ -82,6 +82,14 @@ int nvmlDeviceGetMemoryInfo(long handle, bytes *memory) {
     memory[2] = setting("USED", handle - 1) * MIB;
     return 0;
 }
+int nvmlDeviceGetMemoryInfo_v2(long handle, bytes *memory) { /* total, reserved, free, used */
+    if (!text("RESERVED", handle - 1)) return NOT_SUPPORTED;
+    memory[1] = setting("MIB", handle - 1) * MIB;
+    memory[2] = setting("RESERVED", handle - 1) * MIB;
+    memory[4] = setting("USED", handle - 1) * MIB;
+    memory[3] = memory[1] - memory[2] - memory[4];
+    return 0;
+}
 int nvmlDeviceGetComputeMode(long handle, int *mode) { *mode = setting("MODE", handle - 1); return 0; }
 int nvmlDeviceGetMigMode(long handle, unsigned *now, unsigned *next) {
     *now = *next = setting("MIG", handle - 1);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 from gpuready.machine.gpu import Gpu
@@ -11,7 +12,6 @@ _MAG = "mag-/gpu_benchmark"
 _BEKMAN = "stas00/ml-engineering"
 _COMMUNITY = "zzc0208's table of torch results"
 _FORUM = "NVIDIA's developer forum, topic 264462"
-_USUAL_FLOOR = 0.6  # of the rated bandwidth; DCGM's floors are 46% to 67%, but for the A10's 80%
 
 
 class SoundCard(NamedTuple):
@@ -27,11 +27,14 @@ class SoundCard(NamedTuple):
     nvlink: bool = False  # it comes on a board that joins the GPUs at 100 GB/s or more
 
     @property
-    def bandwidth_floor(self) -> tuple[float, str]:
-        """With its source."""
-        if self.dcgm_floor:
-            return self.dcgm_floor, "NVIDIA DCGM's floor"
-        return _USUAL_FLOOR * self.bandwidth, f"{_USUAL_FLOOR:.0%} of its rating"
+    def published(self) -> list[float]:
+        """The TFLOP/s of each card of this model that someone has timed, slowest first."""
+        return sorted([self.tflops, *_OTHER_CARDS.get(self.name, ())] if self.tflops else [])
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether two of those figures agree. One alone may owe much to its shape or its host."""
+        return any(slower > 0.85 * faster for slower, faster in pairwise(self.published))
 
 
 SOUND_CARDS = (
@@ -66,6 +69,15 @@ SOUND_CARDS = (
         "RTX PRO 6000", "RTX PRO 6000 Blackwell (Max-Q )?Workstation Edition", 1792, 1147, 503.8
     ),
 )
+# Other cards of the same models, from the same sources. The T4's 24 above is under sustained load,
+# and these are bursts. This L4 was timed at 4096², and the one above at a small shape.
+_OTHER_CARDS: dict[str, tuple[float, ...]] = {
+    "T4": (41.9, 42.7), "V100 SXM2": (94.8,), "L4": (54.9,), "L40S": (269.2,),
+    "RTX A6000": (123.3,), "A100 PCIe 40GB": (234.1, 256.4), "A100 PCIe 80GB": (256.4,),
+    "A100 SXM 80GB": (264.5, 267.9), "H100 PCIe": (495.9,), "H100 SXM": (783.7, 797.5, 821),
+    "H200 SXM": (790.3,), "B200": (1696,), "RTX 3090": (76.3,), "RTX 4090": (160.5, 173.3),
+    "RTX 5090": (221.7, 242.2),
+}  # fmt: skip
 # Rated, without tensor cores, which torch leaves unused for float32 unless it is told otherwise.
 FLOAT32_TFLOPS = {
     "T4": 8.1, "V100 SXM2": 15.7, "V100 PCIe": 14, "A10": 31.2, "A10G": 31.5, "L4": 30.3,

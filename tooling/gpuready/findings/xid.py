@@ -19,6 +19,7 @@ _REMEDIES: dict[Kind, str] = {
     "follow-up": "look for an earlier Xid in `dmesg`",
     "unknown": "look it up in NVIDIA's Xid catalog",
 }
+_NVLINK_5 = range(144, 151)
 _TABLE: tuple[tuple[tuple[int, ...], Kind, str], ...] = (
     ((8,), "program", "a kernel stalled"),
     ((13,), "program", "a kernel raised an exception"),
@@ -32,7 +33,7 @@ _TABLE: tuple[tuple[tuple[int, ...], Kind, str], ...] = (
     ((62,), "hardware", "the GPU's internal controller halted"),
     ((63,), "wear", "a bad memory row is to be remapped"),
     ((64,), "hardware", "a bad memory row could not be remapped"),
-    ((74, 136, *range(144, 151), 155), "hardware", "an NVLink error"),
+    ((74, 136, *_NVLINK_5, 155), "hardware", "an NVLink error"),
     ((79,), "hardware", "the GPU has fallen off the bus"),
     ((92,), "wear", "many single-bit memory errors were corrected"),
     ((94,), "hardware", "a memory error that ended one program"),
@@ -57,6 +58,11 @@ class Xid(NamedTuple):
 
     def __str__(self) -> str:
         return f"Xid {self.number} ({self.meaning})"
+
+    @property
+    def proves_a_fault(self) -> bool:
+        """By its number alone. The catalog says to ignore many of NVLink 5's sub-codes."""
+        return self.kind == "hardware" and self.number not in _NVLINK_5
 
     @property
     def remedy(self) -> str:

@@ -103,7 +103,8 @@ def flops(device: Device, request: GpuCheckRequest) -> Measured:
     products = torch.zeros(_PRODUCTS, side, side, dtype=dtype, device=device)
     first = torch.matmul(*operands, out=products[0]).clone()
     _compare_rows(first, left, weight)
-    burst = max(_burst(*operands, products[0], size) for size in (side // 2, side))
+    # A card with a low power cap, such as an L4, is at its best on the smallest.
+    burst = max(_burst(*operands, products[0], side // part) for part in (4, 2, 1))
 
     def multiply() -> None:
         for product in products:

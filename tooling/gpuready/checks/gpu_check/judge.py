@@ -39,7 +39,7 @@ def judge(facts: Facts, measured: Measurements) -> list[Finding]:
             own += _named("speed", speed.against_a_sound_card(device), suffix)
             own += _named("heat", [readings.heat(device)], suffix)
             own += _named("xid", readings.xids(device), suffix)
-        slow += [device] * any(finding.code == "gpu.slow" for finding in own)
+        slow += [device] * any(f.code == "gpu.slow" and f.blocks() for f in own)
         findings += own
     findings += _named("siblings", speed.siblings(measured.devices, slow))
     for step, judge_link in (("peer-copy", links.peer_copy), ("all-reduce", links.all_reduce)):

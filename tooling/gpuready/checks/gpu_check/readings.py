@@ -57,7 +57,7 @@ def xids(device: Device) -> Iterator[Finding]:
     heard = [sample["xids"] for _, sample in device.samples]
     errors = [look_up(n) for n in dict.fromkeys(n for numbers in heard for n in numbers or ())]
     # Others follow from a hardware error. 45 alone is what ending any program can raise.
-    if hardware := [xid for xid in errors if xid.kind == "hardware"]:
+    if hardware := [xid for xid in errors if xid.proves_a_fault]:
         detail = f"{device.label} raised {', '.join(map(str, hardware))}"
         yield failed("gpu.unhealthy", detail, hardware[0].remedy)
     elif any(sample["lost"] for _, sample in device.samples):

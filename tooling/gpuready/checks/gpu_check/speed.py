@@ -8,12 +8,16 @@ from gpuready.catalog.speeds import sound_card
 from gpuready.checks.gpu_check.measure import Device
 from gpuready.findings import Finding, failed, passed, skipped, warned
 
-# Shares of the published figure. That is the best of many shapes, and we try two. Under sustained
-# load, a sound card with a low power cap (L4, RTX 6000 Ada) falls far below its bursts.
+# Of the slowest published card. Its figure is the best of many shapes, and we try three. Under
+# sustained load, a sound card with a low power cap (L4, RTX 6000 Ada) falls far below its bursts.
 _BURST_FLOOR, _SUSTAINED_FLOOR = 0.65, 0.45
+_DOUBTFUL_BURST = 0.5  # of the fastest published card; a sound T4 has 56% of it, and an L4 60%
+# Of the rated bandwidth, where DCGM has no floor. Its floors are 46% to 67%, but for the A10's.
+_BANDWIDTH_FLOOR, _DOUBTFUL_BANDWIDTH = 0.45, 0.6
 # Of the fastest sibling. Sound RTX 4090s have been published 10% apart.
 _BEHIND, _FAR_BEHIND = 0.85, 0.65
 _REMEDY = "ask for another machine"
+_COMPARE = "few such cards have been timed, so compare it with another; if it trails, " + _REMEDY
 
 
 def against_a_sound_card(device: Device) -> Iterator[Finding]:
@@ -25,32 +29,40 @@ def against_a_sound_card(device: Device) -> Iterator[Finding]:
     if not {"tflops", "bandwidth"} <= figures.keys():
         yield skipped("the timed steps did not finish")
         return
-    floor, source = card.bandwidth_floor
-    slow = figures["bandwidth"] < floor
+    bandwidth, floor = figures["bandwidth"], card.dcgm_floor or _DOUBTFUL_BANDWIDTH * card.bandwidth
+    is_slow = bandwidth < (card.dcgm_floor or _BANDWIDTH_FLOOR * card.bandwidth)
+    is_doubtful = bandwidth < floor
+    source = "NVIDIA DCGM's floor" if card.dcgm_floor else f"{_DOUBTFUL_BANDWIDTH:.0%} of that"
     detail = (
-        f"{figures['bandwidth']:.0f} GB/s of a rated {card.bandwidth}, where a sound {card.name}"
+        f"{bandwidth:.0f} GB/s of a rated {card.bandwidth}, where a sound {card.name}"
         f" does {floor:.0f} or more ({source})"
     )
-    if card.tflops:
+    if card.published:
         burst, sustained = figures["tflops"], figures["tflops_sustained"]
-        slow |= burst < _BURST_FLOOR * card.tflops or sustained < _SUSTAINED_FLOOR * card.tflops
+        least, most = card.published[0], card.published[-1]
+        is_behind = burst < _BURST_FLOOR * least or sustained < _SUSTAINED_FLOOR * least
+        is_slow |= is_behind and card.is_confirmed
+        is_doubtful |= is_behind or burst < _DOUBTFUL_BURST * most
+        others = f", and from {least:g} to {most:g} in all" if least < most else ""
         detail = (
-            f"{burst:.0f} TFLOP/s in bursts and {sustained:.0f} sustained, against bursts of"
-            f" {card.tflops:g} on a sound card ({card.source}); {detail}"
+            f"{burst:.0f} TFLOP/s in bursts and {sustained:.0f} sustained, against"
+            f" {card.tflops:g} on a sound card ({card.source}){others}; {detail}"
         )
-    yield _slow(device, detail) if slow else passed(detail)
-    if not card.tflops:
+    yield _slow(device, detail, is_slow) if is_slow or is_doubtful else passed(detail)
+    if not card.published:
         yield skipped(f"we have no matmul speed for a sound {card.name}")
 
 
-def _slow(device: Device, detail: str) -> Finding:
+def _slow(device: Device, detail: str, is_sure: bool) -> Finding:
     if device.shared:
-        return failed(
+        return (failed if is_sure else warned)(
             "gpu.busy",
             f"{device.label} is slow, but something else was using it: {detail}",
             "stop what `nvidia-smi` shows to be using it; if that is not yours, " + _REMEDY,
         )
-    return failed("gpu.slow", f"{device.label} is slow: {detail}", _REMEDY)
+    if is_sure:
+        return failed("gpu.slow", f"{device.label} is slow: {detail}", _REMEDY)
+    return warned("gpu.slow", f"{device.label} may be slow: {detail}", _COMPARE)
 
 
 def siblings(devices: Sequence[Device], known_slow: Sequence[Device]) -> Iterator[Finding]:
