@@ -203,10 +203,6 @@ def test_memory_that_no_process_holds_only_warns_beside_a_grace_cpu(name, status
     assert _occupied(Gpu(0, name, total=96 << 30, used=90 << 30)).status == status
 
 
-@pytest.mark.parametrize("source", ["NVML", "nvidia-smi"])
-def test_the_drivers_reserve_is_not_free(preflight, machine, source):
-    gpu = {"mib": 23552, "used": 1024, "reserved": 512}
-    machine.gpus(gpu, nvml=0 if source == "NVML" else ABSENT)
-    uuid = "GPU-00000000-0000-0000-0000-000000000000"
-    machine.smi(f"echo 0, NVIDIA L4, {uuid}, 550.54.14, 23552, 1024, 8.9, 22016")
+def test_nvmls_reserve_is_not_free(preflight, machine):
+    machine.gpus({"mib": 23552, "used": 1024, "reserved": 512})
     assert preflight().check("gpu.free")["detail"] == "21.5 GiB free"

@@ -126,7 +126,7 @@ def test_the_file_carries_what_llama_cpp_needs_to_tokenize(tiny):
 # Each Split step of these models' own pre_tokenizer: its pattern, behavior and invert.
 DEEPSEEK_V3 = [
     (r"\p{N}{1,3}", "isolated", False),
-    ("[一-龥぀-ゟ゠-ヿ]+", "isolated", False),
+    ("[一-龥぀-ゟ゠-ヿ]+", "isolated", False),  # noqa: RUF001
     (
         "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}"
         "\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
