@@ -107,21 +107,28 @@ def _replace_optimizer(arguments: Any) -> None:
 
 
 def fake_other_ranks(distributed: Any) -> None:
-    """torch's `fake` backend answers every collective at once, so this is rank 0 of them all."""
+    """torch's `fake` backend answers every collective at once, so this is rank 0 of them all.
+
+    Even for a lone rank, NCCL would connect to a port of its own, which the sandbox refuses.
+    """
     if not distributed.is_available():
         return
 
     @wrap(distributed, "init_process_group")
     def _(start: Any, *args: Any, **kwargs: Any) -> None:
-        if world_size() == 1 and not settings["root"]:
-            start(*args, **kwargs)
-            return
         from torch.serialization import register_package
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
         if settings["stands_in"]:  # each rank loads its checkpoint to its own device, here cpu:0
             register_package(0, lambda _: None, lambda data, at: data if at == "cpu:0" else None)
         start("fake", store=FakeStore(), rank=0, world_size=world_size())
+
+    @wrap(distributed, "reduce_scatter_tensor")
+    def _(reduce: Any, output: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+        """FSDP's gradients come through here, and torch 2.8's `fake` leaves them unwritten."""
+        if output.numel() == input.numel():
+            output.copy_(input.view_as(output))
+        return reduce(output, input, *args, **kwargs)
 
 
 def keep_gradients(module: Any) -> None:
