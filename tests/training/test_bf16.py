@@ -3,9 +3,12 @@
 import itertools
 import json
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
+from gpuready import workers
 from gpuready.facts import Facts, Options
 from gpuready.plan.cluster import Cluster
 from gpuready.project import Project
@@ -26,6 +29,32 @@ modeling_utils.caching_allocator_warmup = lambda *_: print("reserved")
 job = json.load(sys.stdin)
 make_trainer(job, make_arguments(job, sys.argv[1], None))
 """
+
+
+# On a GPU, `get_state_buffer` is where bitsandbytes pages. A CPU gets plain memory from it.
+PAGED = """
+import bitsandbytes, torch
+from gpuready.workers.training.patches import page_again
+weight = torch.nn.Parameter(torch.randn(400, 400))
+weight.grad = torch.randn(400, 400)
+first, resumed = (bitsandbytes.optim.PagedAdamW8bit([weight]) for _ in range(2))
+first.step()
+resumed.load_state_dict(first.state_dict())
+def paged(like, dtype):
+    buffer = torch.zeros_like(like, dtype=dtype)
+    buffer.is_paged = True
+    return buffer
+resumed.get_state_buffer = paged
+page_again(resumed)
+for name in ("state1", "state2"):
+    state = resumed.state[weight][name]
+    print(state.is_paged, torch.equal(state, first.state[weight][name]))
+"""
+
+
+def test_a_resumed_paged_optimizer_is_paged_again(torch_python):
+    command, tooling = [torch_python, "-c", PAGED], Path(workers.__file__).parents[2]
+    assert subprocess.check_output(command, cwd=tooling, text=True).split() == ["True"] * 4
 
 
 def in_bf16(*arguments):

@@ -94,6 +94,7 @@ class RunResult(TypedDict):
     processes: int
     peak_gpu_bytes: int | None
     peak_ram_bytes: int
+    paged_bytes: int  # of the optimizer's state, which the driver may move off the GPU
 
 
 RUN: Worker[RunRequest, RunResult] = Worker("training.run")

@@ -119,6 +119,16 @@ def keep_adapter_in_float32(model: Any) -> None:
             parameter.data = parameter.data.float()
 
 
+def page_again(optimizer: Any) -> None:
+    """bitsandbytes loads a paged optimizer's state into plain GPU memory, where it may not fit."""
+    if getattr(optimizer, "is_paged", False):
+        _require(optimizer, "get_state_buffer", "bitsandbytes")
+        for weight, state in optimizer.state.items():
+            for name in state.keys() & {"state1", "state2"}:
+                loaded = state[name].cpu()
+                state[name] = optimizer.get_state_buffer(weight, loaded.dtype).copy_(loaded)
+
+
 class TrainerHooks:
     """Listed before trl's SFTTrainer among a class's bases, it gives that class these hooks."""
 

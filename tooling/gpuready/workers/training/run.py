@@ -183,6 +183,12 @@ def train(request: RunRequest) -> RunResult:
         "processes": trainer.args.world_size,
         "peak_gpu_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
         "peak_ram_bytes": _peak_memory(),
+        "paged_bytes": sum(
+            value.nbytes
+            for state in trainer.optimizer.state.values()
+            for value in state.values()
+            if getattr(value, "is_paged", False)
+        ),
     }
     if torch.distributed.is_initialized():
         torch.distributed.barrier()

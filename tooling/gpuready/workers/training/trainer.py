@@ -117,6 +117,7 @@ class Trainer(patches.TrainerHooks, trl.SFTTrainer):  # type: ignore[misc]
             for index, moments in state["optimizer"]["state"].items():
                 moments |= {name: like(weights[index], whole) for name, whole in moments.items()}
         self.optimizer.load_state_dict(state["optimizer"])
+        patches.page_again(getattr(self.optimizer, "optimizer", self.optimizer))
         self.lr_scheduler.load_state_dict(state["scheduler"])
         if self.accelerator.scaler and state["scaler"]:
             self.accelerator.scaler.load_state_dict(state["scaler"])
