@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import sys
 import sysconfig
@@ -10,6 +11,7 @@ from pathlib import Path
 import nox
 
 from gpuready import sessions
+from gpuready.base.errors import UserError
 
 nox.options.default_venv_backend = "none"
 nox.options.reuse_venv = "yes"
@@ -74,6 +76,28 @@ def tests(session: nox.Session) -> None:
 def slow(session: nox.Session) -> None:
     """Run the long matrices, and the tests that need gigabytes."""
     pytest(session, "slow")
+
+
+@nox.session(default=False)
+def wheels(session: nox.Session) -> None:
+    """Gather the wheels that a GPU machine with no network needs for `nox -s hardware`."""
+    from gpuready.hardware.wheels import MOST_BYTES, gather
+
+    parser = argparse.ArgumentParser("nox -s wheels --")
+    parser.add_argument("--out", type=Path, default=Path("dist/wheels"))
+    parser.add_argument(
+        "--python-version", default="3.12", choices=[f"3.{n}" for n in range(10, 15)]
+    )
+    flags = parser.parse_args(session.posargs)
+    try:
+        size = gather(Path.cwd(), session.invoked_from / flags.out, flags.python_version)
+    except UserError as error:
+        session.error(f"{error.message}; {error.fix}")
+    if size > MOST_BYTES:
+        session.error(f"the wheels come to {size / 1e6:.1f} MB, over {MOST_BYTES / 1e6:.0f}")
+    session.log(
+        f"{size / 1e6:.1f} MB. Install them: pip install --no-index --no-deps {flags.out}/*"
+    )
 
 
 @nox.session(python=["3.10", "3.13"], venv_backend="virtualenv", default=False)

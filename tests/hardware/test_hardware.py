@@ -2,15 +2,18 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import gpuready as package
 from gpuready.base.process import Finished
-from gpuready.hardware import engine, training
-from gpuready.hardware.workspace import STEPS, Output, Workspace
+from gpuready.hardware import session, training
+from gpuready.hardware.shapes import STEPS
+from gpuready.hardware.workspace import Output, Workspace
 
 MIB = 2**20
 PREDICTED = {
@@ -54,75 +57,172 @@ def test_a_resumed_run_has_every_step_once_and_learns(steps, last, resumed_from,
     assert training.judge_run("LoRA", summary, resumed_from).status == status
 
 
-@pytest.mark.parametrize(
-    ("log", "status"),
-    [("========= ERROR SUMMARY: 0 errors", "pass"), ("", "skip"),
-     ("=========\n========= Invalid __global__ read\n========= ERROR SUMMARY: 2 errors", "fail")],
-)  # fmt: skip
-def test_the_sanitizers_log_decides(tmp_path, monkeypatch, log, status):
-    program = tmp_path / "compute-sanitizer"
-    program.write_text(
-        '#!/bin/sh\nwhile [ "$1" != --log-file ]; do shift; done\n'
-        f'echo "{log}" > "$2"; echo \'{{"verdict": "passed"}}\''
-    )
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    plain = Output(Finished(0, "", ""), {"verdict": "passed"})
-    workspace = Workspace(tmp_path, Path(sys.executable), "cuda", {"regress": plain})
-    assert engine.sanitizer(workspace).status == status
+def test_memory_that_was_not_measured_has_not_passed():
+    assert training.judge_memory(PREDICTED, {"peak_gpu_bytes": 0}, None).status == "skip"
 
 
-def test_a_part_that_fails_or_lacks_a_package_does_not_stop_the_rest(
-    gpuready, tmp_path, monkeypatch
-):
-    printed = {
-        "gpu-check": (-11, {}),
+@pytest.mark.parametrize(("paged", "status"), [(100 * MIB, "pass"), (0, "fail")])
+def test_a_paged_optimizer_must_have_paged_state(paged, status):
+    assert training.judge_paging({"paged_bytes": paged}).status == status
+
+
+@pytest.fixture
+def printed(monkeypatch):
+    """By task, the exit code and the JSON that our commands give in place of running."""
+    planted = {
+        "gpu-check": (0, {"summary": "sound", "devices": [{"bandwidth": 2000}]}),
         "preflight": (1, {"cause": "stack.missing", "summary": "not installed: peft"}),
         "regress": (0, {"verdict": "passed", "summary": "7 checks passed"}),
-        "bench": (0, {"run": {}}),
-    }
+        "build": (0, {"path": "engine"}),
+        "bench": (0, {"run": {"backend": "cpu", "dense_bytes": 10**9}, "decode_tok_s": 500,
+                      "prefill_tok_s": 9000}),
+    }  # fmt: skip
 
-    def run(workspace, name, task, *_, **__):
-        code, fields = printed[task]
-        return workspace.outputs.setdefault(name, Output(Finished(code, "", "oh"), fields))
+    def echo(workspace, task, *_):
+        code, fields = planted[task]
+        return workspace.run(task, ["sh", "-c", f'echo "$0"; exit {code}', json.dumps(fields)])
 
-    monkeypatch.setattr(Workspace, "run", run)
-    result = gpuready("hardware", "--device", "cpu", "--out", tmp_path / "out", "--json")
-    statuses = {c["id"].removeprefix("hardware."): c["status"] for c in result.json["checks"]}
+    monkeypatch.setattr(Workspace, "gpuready", echo)
+    return planted
+
+
+@pytest.fixture
+def hardware(gpuready, tmp_path):
+    def run(*flags, device="cpu"):
+        result = gpuready("hardware", "--device", device, "--out", tmp_path, "--json", *flags)
+        return result, json.loads((tmp_path / f"{device}.json").read_text())
+
+    return run
+
+
+def statuses(report):
+    return {check["id"].removeprefix("hardware."): check["status"] for check in report["checks"]}
+
+
+def test_a_part_that_fails_or_lacks_a_package_does_not_stop_the_rest(hardware, printed, tmp_path):
+    printed |= {"gpu-check": (139, {}), "bench": (0, {"run": {}})}
+    result, record = hardware()
     assert (result.code, result.json["cause"]) == (1, "hardware.failed")
-    parts = ("gpu-check", "preflight", "qlora", "regression", "engine-speed")
-    assert [statuses[part] for part in parts] == ["fail", "skip", "skip", "pass", "error"]
-    assert json.loads((tmp_path / "out/cpu.json").read_text()) == result.json
-    assert "| hardware.regression | pass |" in (tmp_path / "out/cpu.md").read_text()
+    parts = ("gpu-check", "lora", "script", "regression", "engine-speed")
+    assert [statuses(record)[part] for part in parts] == ["fail", "skip", "skip", "pass", "error"]
+    assert record == result.json
+    assert "| hardware.regression | pass |" in (tmp_path / "cpu.md").read_text()
 
 
-# The session starts torch dozens of times, so its commands get their workers from the warm server.
-NOXFILE = """
-from gpuready import sessions
-from gpuready.hardware.workspace import Workspace
+def test_separate_calls_add_up_and_what_has_not_run_has_not_passed(hardware, printed):
+    hardware("--only", "gpu-check")
+    result, record = hardware("--only", "engine-speed")
+    assert (result.json["verdict"], record["verdict"]) == ("passed", "skipped")
+    assert "25% of the 2000 GB/s" in result.check("hardware.engine-speed")["detail"]
+    ran = {"gpu-check": "pass", "engine-speed": "pass"}
+    assert statuses(record) == dict.fromkeys(session.PARTS, "skip") | ran
 
-def run(workspace, *arguments, module=("gpuready",), cold=Workspace.run, **options):
-    (workspace.folder / "warmly.py").write_text({warmly!r})
-    return cold(workspace, *arguments, module=("warmly", *module), **options)
 
-Workspace.run = run
-sessions.register()
+def test_a_part_that_is_cut_off_loses_its_earlier_pass(hardware, printed, monkeypatch):
+    hardware("--only", "gpu-check,engine-speed")
+    echo = Workspace.gpuready
+
+    def cut_off(workspace, task, *flags):
+        if task == "bench":
+            raise KeyboardInterrupt
+        return echo(workspace, task, *flags)
+
+    monkeypatch.setattr(Workspace, "gpuready", cut_off)
+    _, record = hardware("--only", "engine-speed")
+    assert (statuses(record)["gpu-check"], statuses(record)["engine-speed"]) == ("pass", "skip")
+    assert [*record["commands"]] == ["gpu-check: gpu-check", "engine-speed: build"]
+
+
+@pytest.mark.parametrize("change", [lambda text: text[:50], lambda text: text.replace("A", "B")])
+def test_a_damaged_record_or_another_machines_is_set_aside(
+    hardware, printed, tmp_path, monkeypatch, change
+):
+    monkeypatch.setattr(session.system, "processor_name", lambda: "A")
+    hardware("--only", "gpu-check")
+    (tmp_path / "cpu.json").write_text(earlier := change((tmp_path / "cpu.json").read_text()))
+    _, record = hardware("--only", "regression")
+    assert statuses(record)["gpu-check"] == "skip"
+    assert [file.read_text() for file in tmp_path.glob("cpu-*.json")] == [earlier]
+
+
+@pytest.mark.parametrize("part", ["fp16", "sanitizer"])
+def test_a_part_that_needs_a_gpu_does_not_pass_on_the_cpu(hardware, part):
+    assert hardware("--only", part)[0].json["verdict"] == "skipped"
+
+
+def test_an_unknown_part_is_refused(gpuready):
+    result = gpuready("hardware", "--only", "lora,fp61")
+    assert (result.code, "fp16" in result.err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("code", "fields"),
+    [(3, {"summary": "unproven", "cause": None}), (1, {"error": "no", "code": "cuda.no-toolkit"})],
+)
+def test_what_could_not_be_judged_is_a_skip(code, fields):
+    assert Output(Finished(code, "", ""), fields).problem.status == "skip"
+
+
+@pytest.mark.parametrize(
+    ("log", "plain", "sanitized", "status"),
+    [
+        ("ERROR SUMMARY: 0 errors", 0, 0, "pass"),
+        ("ERROR SUMMARY: 0 errors", 1, 0, "fail"),
+        ("ERROR SUMMARY: 0 errors", 0, 1, "fail"),
+        ("ERROR SUMMARY: 0 errors", 0, "never", "skip"),
+        ("", 0, 255, "skip"),
+        ("Error: Device not supported. Please refer to\nERROR SUMMARY: 2 errors", 0, 2, "skip"),
+        ("Invalid __global__ read of size 4\nby thread (0,0,0)\nERROR SUMMARY: 2 errors", 0, 0,
+         "fail"),
+    ],
+)  # fmt: skip
+def test_a_sanitizer_that_refuses_the_device_is_a_skip(
+    hardware, printed, machine, log, plain, sanitized, status
+):
+    scripts = dict.fromkeys(("engine", "check-kernels"), f"exit {plain}")
+    scripts["compute-sanitizer"] = (
+        f'while [ "$1" != --log-file ]; do shift; done; echo "{log}" > "$2"; '
+    ) + ("exit 0" if sanitized == "never" else f"echo ran; exit {sanitized}")
+    for name, script in scripts.items():
+        (machine.folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (machine.folder / name).chmod(0o755)
+    printed["build"] = (0, {"path": str(machine.folder / "engine")})
+    result, _ = hardware("--only", "sanitizer", device="cuda")
+    assert [check["status"] for check in result.json["checks"]] == [status] * 2
+
+
+ASK = """
+import sys
+from gpuready.base import process
+for python in sys.argv[1:]:
+    print(process.run([python, "-c", "import carried"], cwd="/").ok)
 """
-WARMLY = """
-import runpy, sys
-sys.path.append({tests!r})
-from standins.warm_workers import divert
-divert({python!r})
-runpy.run_module(sys.argv.pop(1), run_name="__main__")
-"""
+
+
+def test_only_our_own_python_keeps_the_path_that_gpuready_came_by(tmp_path, environment):
+    """As after `pip install --target site`."""
+    shutil.copytree(Path(package.__file__).parent / "base", tmp_path / "site/gpuready/base")
+    for name in ("gpuready/__init__.py", "carried.py"):
+        (tmp_path / "site" / name).touch()
+    pythons = [sys.executable, Path(sys.executable).with_name("python3"), environment.python]
+
+    def found():
+        env = os.environ | {"PYTHONPATH": "site"}
+        command = [sys.executable, "-c", ASK, *pythons]
+        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True).split()
+
+    assert found() == ["True", "True", "False"]
+    shutil.rmtree(tmp_path / "site/gpuready")
+    assert found() == ["False"] * 3
 
 
 @pytest.mark.slow
-def test_the_whole_session_on_the_cpu(torch_python, warm_server, tmp_path):
-    warmly = WARMLY.format(tests=str(Path(__file__).parents[1]), python=str(warm_server.python))
-    (tmp_path / "noxfile.py").write_text(NOXFILE.format(warmly=warmly))
-    nox = [sys.executable, "-m", "nox", "-s", "hardware"]
-    subprocess.run([*nox, "--", "--device", "cpu", "--python", torch_python], cwd=tmp_path)
+@pytest.mark.parametrize("part", ["lora", "qlora", "script", "sharded"])
+def test_a_part_trains_on_the_cpu(torch_python, tmp_path, part):
+    (tmp_path / "noxfile.py").write_text("from gpuready import sessions; sessions.register()")
+    flags = ["--device", "cpu", "--python", torch_python, "--only", part]
+    subprocess.run([sys.executable, "-m", "nox", "-s", "hardware", "--", *flags], cwd=tmp_path)
     record = json.loads((tmp_path / ".gpuready/hardware/cpu.json").read_text())
-    assert record["verdict"] == "passed", record["summary"]
-    assert record["commands"]["kill qlora"]["exit_code"] == -9
+    own = [check for check in record["checks"] if check["id"] == f"hardware.{part}"]
+    assert [check["status"] for check in own[:2]] == ["pass", "pass"], own
+    assert "memory predicted and measured" in own[2]["detail"]

@@ -24,6 +24,7 @@ Argument = str | os.PathLike[str]
 
 # These would make another interpreter import this one's packages.
 _SCRUBBED = ("PYTHONPATH", "PYTHONHOME")
+_OWN_PATH = [os.path.abspath(f) for f in os.environ.get("PYTHONPATH", "").split(os.pathsep) if f]
 _GRACE_SECONDS = 5
 _KILLED = -9  # the return code after SIGKILL
 
@@ -82,7 +83,7 @@ def run(
     Ctrl-C or SIGTERM only asks the program to stop, and we wait while it saves its work. What is
     shown passes through `relay`, if there is one. A program whose output we read ends when we do.
     """
-    changed = {**os.environ, **dict.fromkeys(_SCRUBBED), **(env or {})}
+    changed = {**os.environ, **dict.fromkeys(_SCRUBBED), **_own_path(command[0]), **(env or {})}
     own_group = timeout is not None or stop_files is not None
     sys.stderr.flush()
     shown = relay.channels() if relay else contextlib.nullcontext((2, 2))
@@ -122,6 +123,18 @@ def run(
     return Finished(
         child.returncode, stdout or "", stderr or "", forwarded=next(iter(forwarded), None)
     )
+
+
+def _own_path(program: Argument) -> dict[str, str]:
+    """After `pip install --target`, PYTHONPATH is a part of our own interpreter's environment."""
+    if Path(__file__).resolve().parents[2] not in (Path(folder).resolve() for folder in _OWN_PATH):
+        return {}
+    # In the same folder too, since every virtualenv's Python is a link to one file.
+    ours, theirs = Path(sys.executable), Path(program).absolute()
+    is_ours = (
+        ours.parent.resolve() == theirs.parent.resolve() and ours.resolve() == theirs.resolve()
+    )
+    return {"PYTHONPATH": os.pathsep.join(_OWN_PATH)} if is_ours else {}
 
 
 @contextlib.contextmanager

@@ -62,7 +62,7 @@ def choose_toolkit(project: Project, driver_cuda: Pair | None, gpus: Sequence[Pa
     problem = "; ".join(objections.values()) or "there is no nvcc, the CUDA compiler"
     if named := os.environ.get("CUDACXX"):
         problem += f" (only CUDACXX={named} was tried; unset it to look further)"
-    raise NoToolkit(problem, install_command(project, driver_cuda, gpus))
+    raise NoToolkit(problem, install_command(project, driver_cuda, gpus), code="cuda.no-toolkit")
 
 
 def install_command(

@@ -1,70 +1,83 @@
-"""Every part in turn, whatever became of the one before, and the record of them all."""
+"""The parts that were asked for, each in turn, whatever became of the one before."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import platform
 import shutil
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from gpuready.base import system
-from gpuready.base.commands import short_path
-from gpuready.base.console import plural, say
-from gpuready.base.errors import EXIT_BLOCKED, EXIT_OK, UserError
-from gpuready.base.files import atomic_write, locked
-from gpuready.base.version import __version__
-from gpuready.checks.framework import Check, run_checks
-from gpuready.findings import Finding, Report, passed
-from gpuready.hardware import engine, training
-from gpuready.hardware.workspace import SHAPES, Workspace
+from gpuready.base.console import say
+from gpuready.base.errors import UserError
+from gpuready.base.files import locked
+from gpuready.checks.framework import Check, Judge, run_checks
+from gpuready.findings import Finding, Report, passed, skipped, warned
+from gpuready.hardware import engine, shapes, training
+from gpuready.hardware.record import Record
+from gpuready.hardware.workspace import Workspace
+from gpuready.machine.driver import read_driver
 from gpuready.machine.target import choose_target
 from gpuready.project import Project
-from gpuready.report import markdown
 
 
-def _gpu_check(workspace: Workspace) -> Finding:
-    output = workspace.run("gpu-check", "gpu-check", "--device", workspace.device)
-    return output.problem or passed(output.json["summary"])
+def _gpu_check(workspace: Workspace) -> Iterator[Finding]:
+    output = workspace.gpuready("gpu-check", "--device", workspace.device, *workspace.python_flag)
+    yield output.problem or passed(output.json["summary"])
+    for check in output.json.get("checks", ()):
+        if check["status"] == "warn":
+            yield warned(check["code"], check["detail"], check["fix"])
 
 
-PARTS: tuple[Check[Workspace], ...] = (
-    Check("hardware.gpu-check", _gpu_check, title="The machine is sound"),
-    Check("hardware.preflight", training.preflights, title="Each shape's preflight passes"),
-    *(
-        Check(
-            f"hardware.{shape.name}",
-            partial(training.train, shape=shape),
-            title=f"The {shape.name} run trains, in the memory and time predicted",
-        )
-        for shape in SHAPES
-    ),
-    Check("hardware.regression", engine.regression, title="The engine's regression passes"),
-    Check("hardware.sanitizer", engine.sanitizer, title="compute-sanitizer finds no error"),
-    Check("hardware.engine-speed", engine.speed, title="The engine is timed on the device"),
-)
+def _run(shape: shapes.Shape, what: str) -> tuple[Judge, str]:
+    return partial(training.train, shape=shape), f"{what} trains in the memory and time predicted"
 
 
-def run_hardware(project: Project, python: str | None, device: str, out: Path | None) -> Report:
-    out = out or project.state("hardware")
+# The most telling first. The sanitizer is last, because it may leave the GPU unusable.
+PARTS: dict[str, tuple[Judge, str]] = {
+    "gpu-check": (_gpu_check, "The machine is sound"),
+    "lora": _run(shapes.LORA, "LoRA"),
+    "regression": (engine.regression, "The engine's regression passes"),
+    "qlora": _run(shapes.QLORA, "QLoRA with a paged optimizer"),
+    "script": _run(shapes.SCRIPT, "An observed script"),
+    "fp16": _run(shapes.FP16, "LoRA in fp16"),
+    "sharded": _run(shapes.SHARDED, "Sharded LoRA"),
+    "sharded-qlora": _run(shapes.SHARDED_QLORA, "Sharded QLoRA"),
+    "engine-speed": (engine.speed, "The engine is timed on the device"),
+    "sanitizer": (engine.sanitizer, "compute-sanitizer finds no error"),
+}
+
+
+def run_hardware(
+    project: Project, python: str | None, device: str, out: Path | None, only: Collection[str] = ()
+) -> Report:
+    """The report is of this call's parts. The record in `out` has those of earlier calls too."""
+    out = (out or project.state("hardware")).absolute()
     out.mkdir(parents=True, exist_ok=True)
-    files, start = (out / f"{device}.json", out / f"{device}.md"), time.monotonic()
-    findings: list[Finding] = []
+    parts = [part for part in PARTS if not only or part in only]
+    gpus = read_driver().visible if device == "cuda" else ()
+    machine = [gpu.name for gpu in gpus] or [system.processor_name()]
+    record = Record(out, device, machine, {p: [_open(p, "it has not run")] for p in PARTS})
     with _scratch(project) as folder:
-        workspace = _workspace(project, folder, python, device)
-        for number, part in enumerate(PARTS, 1):
-            say(f"{part.id}, {number} of {len(PARTS)}...")
-            findings += run_checks([part], workspace)
-            # After each part, so that a machine that goes down leaves what it had found.
-            left = [part.id for part in PARTS[number:]]
-            report = _report(workspace, findings, left, time.monotonic() - start, files)
-            atomic_write(files[0], json.dumps(report.to_json(), indent=2, default=str))
-            atomic_write(files[1], markdown.render(report) + "\n")
-    return report
+        workspace = Workspace(folder, _target(project, python), device, gpus, record)
+        record.take_up_earlier()
+        for number, part in enumerate(parts, 1):
+            say(f"{part}, {number} of {len(parts)}...")
+            record.begin(part, _open(part, "it started, and did not end"))
+            workspace.begin(part)
+            judge, title = PARTS[part]
+            check = Check[Workspace](f"hardware.{part}", judge, title=title)
+            record.findings[part] = run_checks([check], workspace)
+            record.write()
+    return record.report(parts)
+
+
+def _open(part: str, reason: str) -> Finding:
+    finding = skipped(reason, f"run it with --only {part}")
+    return replace(finding, id=f"hardware.{part}", title=PARTS[part][1])
 
 
 @contextlib.contextmanager
@@ -74,64 +87,21 @@ def _scratch(project: Project) -> Iterator[Path]:
     with locked(project.state("locks") / "hardware", "testing the hardware"):
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
+        (folder / "pyproject.toml").touch()  # which makes it a project of its own
+        # The toolkit and the builds are the project's, so that three calls compile only once.
+        for shared in (project.state_folder / "cuda", project.state("engine")):
+            if shared.is_dir():
+                (Project(folder).state() / shared.name).symlink_to(shared)
         try:
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _workspace(project: Project, folder: Path, python: str | None, device: str) -> Workspace:
-    (folder / "pyproject.toml").touch()  # which makes it a project of its own
-    if (toolkit := project.state_folder / "cuda").is_dir():
-        (Project(folder).state() / "cuda").symlink_to(toolkit)
+def _target(project: Project, python: str | None) -> Path:
     try:
-        target = choose_target(project, python, prefer_own=True).interpreter.executable
+        return choose_target(project, python, prefer_own=True).interpreter.executable
     except UserError:
         if python:
             raise
-        target = Path(sys.executable)  # the parts that need torch will say that it has none
-    return Workspace(folder, target, device)
-
-
-def _report(
-    workspace: Workspace,
-    findings: Sequence[Finding],
-    left: Sequence[str],
-    seconds: float,
-    files: Sequence[Path],
-) -> Report:
-    blocking = [finding for finding in findings if finding.blocks()]
-    skips = [f.id for f in findings if f.status == "skip" and f.applies] + [*left]
-    summary = f"{plural(sum(f.status == 'pass' for f in findings), 'check')} passed"
-    summary += f" on {workspace.device} in {seconds:.0f} s"
-    for words, ids in (
-        ("failed", [finding.id for finding in blocking]),
-        ("warnings in", [finding.id for finding in findings if finding.status == "warn"]),
-        ("not checked", skips),
-    ):
-        summary += f"; {words}: {', '.join(dict.fromkeys(ids))}" if ids else ""
-    if not any(output.json.get("estimate") for output in workspace.outputs.values()):
-        summary += "; the time of a step was not predicted"
-    machine = [gpu.name for gpu in workspace.gpus] or [system.processor_name()]
-    commands = {
-        name: {"exit_code": output.finished.returncode, "output": output.json}
-        | ({} if output.finished.ok else {"stderr": output.finished.tail(40)})
-        for name, output in workspace.outputs.items()
-    }
-    return Report(
-        title="hardware",
-        verdict="failed" if blocking else "skipped" if skips else "passed",
-        exit_code=EXIT_BLOCKED if blocking else EXIT_OK,
-        summary=summary,
-        checks=tuple(findings),
-        cause=blocking[0].code if blocking else None,
-        notes=(f"Machine: {', '.join(machine)}", f"Record: {' and '.join(map(short_path, files))}"),
-        extra={
-            "gpuready": __version__,
-            "device": workspace.device,
-            "machine": machine,
-            "platform": platform.platform(),
-            "seconds": round(seconds, 1),
-            "commands": commands,
-        },
-    )
+        return Path(sys.executable)  # the parts that need torch will say that it has none

@@ -2,69 +2,66 @@
 
 from __future__ import annotations
 
-import math
+import json
+import sys
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from gpuready.base.console import size
+from gpuready.base.console import plural, size
 from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
-from gpuready.hardware.workspace import SHAPES, STEPS, Output, Shape, Workspace
-from gpuready.machine.host import usable_cores
+from gpuready.hardware.shapes import STEPS, Shape, write_run
+from gpuready.hardware.workspace import REPORT_IT, Workspace
+from gpuready.machine.driver import timeout as driver_timeout
 from gpuready.machine.monitor import Monitor
 from gpuready.workers.checkpoints import find_checkpoints
 from gpuready.workers.messages.monitor import Sample
 
-REPORT_IT = "report this, with the record"
 _TOLERANCE, _WORKSPACES = 0.1, 64 * 2**20  # cuBLAS's are allocated as tensors, and not traced
 
 
-def preflights(workspace: Workspace) -> Iterator[Finding]:
-    """Side by side, since their time goes into importing. Each `train` then finds its cached."""
-    for shape in SHAPES:
-        workspace.write_recipe(shape)
-
-    def preflight(shape: Shape) -> Output:
-        return workspace.run(f"preflight {shape.name}", "preflight", *workspace.flags(shape))
-
-    exclusive = any(gpu.compute_mode for gpu in workspace.gpus)
-    with ThreadPoolExecutor(1 if exclusive else min(math.ceil(usable_cores()), 4)) as pool:
-        for shape, output in zip(SHAPES, pool.map(preflight, SHAPES), strict=True):
-            yield output.problem or passed(f"{shape.name}: {output.json['summary']}")
-
-
 def train(workspace: Workspace, shape: Shape) -> Iterator[Finding]:
-    preflight = workspace.outputs.get(f"preflight {shape.name}")
-    if preflight is None or preflight.problem:
-        yield skipped("its preflight did not pass")
+    on_gpu, folder = workspace.device == "cuda", shape.output(workspace)
+    if shape.fp16 and not on_gpu:
+        yield not_applicable("a run on the CPU is always in float32")
         return
-    flags, resumed_from = workspace.flags(shape), 0
+    flags, resumed_from = write_run(workspace, shape), 0
+    preflight = workspace.gpuready("preflight", *flags)  # each `train` then finds it cached
+    yield preflight.problem or passed(preflight.json["summary"])
+    if preflight.problem and not preflight.is_unproven:
+        return
     if shape.killed:
-        folder = workspace.output_dir(shape)
-        module = ("gpuready.hardware.killed", str(folder))
-        first = workspace.run(f"kill {shape.name}", "train", *flags, module=module)
+        killed = [sys.executable, "-m", "gpuready.hardware.killed", str(folder)]
+        first = workspace.run("killed train", [*killed, "train", "--json", *flags])
         resumed_from = max(find_checkpoints(folder), default=0)
         if not resumed_from:
             yield first.problem or failed("hardware.failed", "no checkpoint was saved", REPORT_IT)
             return
     samples: list[Sample] = []
-    with Monitor(0.2, samples.append):
-        output = workspace.run(f"train {shape.name}", "train", *flags, *["--resume"] * shape.killed)
+    with Monitor(0.1, samples.append) as monitor:
+        monitor.wait_for_sample(driver_timeout())  # of the memory in use before
+        output = workspace.gpuready("train", *["--resume"] * shape.killed, *flags)
     if output.problem:
         yield output.problem
         return
-    yield judge_run(_describe(workspace, shape), output.json, resumed_from)
-    yield judge_memory(preflight.json, output.json, _most_used(workspace, samples))
-    # The preflights that ran side by side timed each other's load.
-    alone = workspace.run(f"time {shape.name}", "preflight", "--only", "run.time", *flags)
-    tokens = workspace.length(shape) * shape.batch
-    yield alone.problem or judge_time(alone.json, output.json, tokens)
+    summary = json.loads((folder / "summary.json").read_bytes())
+    yield judge_run(_describe(workspace, shape), summary, resumed_from)
+    yield judge_memory(preflight.json, summary, _most_used(workspace, samples))
+    yield judge_time(preflight.json, summary, shape.length(workspace) * shape.batch)
+    if shape.paged:
+        yield judge_paging(summary) if on_gpu else not_applicable("a CPU pages nothing")
 
 
 def _describe(workspace: Workspace, shape: Shape) -> str:
-    words = ["QLoRA" if shape.four_bit else "LoRA", f"{shape.batch} x {workspace.length(shape)}"]
-    words += ["checkpointing"] * shape.checkpointing
-    return ", ".join(words + ["2 GPUs"] * (workspace.processes(shape) > 1))
+    words = ["QLoRA" if shape.four_bit else "LoRA", f"{shape.batch} x {shape.length(workspace)}"]
+    words += ["checkpointing"] * shape.checkpointing + ["FSDP"] * shape.sharded
+    return ", ".join([*words, plural(shape.processes(workspace), "rank")])
+
+
+def judge_paging(summary: Mapping[str, Any]) -> Finding:
+    """The card is never filled to make the driver evict those pages, since that can hang it."""
+    if paged := summary["paged_bytes"]:
+        return passed(f"{size(paged)} of the optimizer's state is in paged memory")
+    return failed("hardware.failed", "none of the optimizer's state is in paged memory", REPORT_IT)
 
 
 def judge_run(name: str, summary: Mapping[str, Any], resumed_from: int) -> Finding:
@@ -99,6 +96,8 @@ def judge_memory(
         for name, (predicted, found) in compared.items()
         if found
     )
+    if not measured and not whole:
+        return skipped("no memory was measured")
     if measured and abs(measured - tensors) > _TOLERANCE * measured + _WORKSPACES:
         return (failed if measured > tensors else warned)(
             "hardware.mispredicted", detail, REPORT_IT
@@ -116,7 +115,7 @@ def judge_time(preflight: Mapping[str, Any], summary: Mapping[str, Any], tokens:
         return skipped("no step was timed")
     if not estimate.get("seconds"):
         pace = f"{measured:.3f} s a step, {tokens / measured:,.0f} tokens a second"
-        return not_applicable(f"time is not predicted; measured, {pace}")
+        return skipped(f"time is not predicted; measured, {pace}")
     predicted = estimate.get("step_seconds") or estimate["seconds"] / STEPS
     least, most = (predicted * bound / estimate["seconds"] for bound in estimate["range"])
     detail = (

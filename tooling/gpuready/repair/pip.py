@@ -138,4 +138,5 @@ class Pip:
             }
         pip = [sys.executable, "-m", "pip", "--python", str(self.interpreter.executable)]
         command = [*pip, "--disable-pip-version-check", *arguments]
-        return process.run(command, env=env, show=show, timeout=timeout)
+        # pip would hand our own PYTHONPATH on to the target.
+        return process.run(command, env={**env, "PYTHONPATH": None}, show=show, timeout=timeout)

@@ -9,7 +9,7 @@ from gpuready.base.errors import UserError
 from gpuready.base.system import LINUX
 from gpuready.project import Project
 from gpuready.report.output import show_report
-from gpuready.tasks.common import OVERRIDES, choice, task, whole_number
+from gpuready.tasks.common import OVERRIDES, choice, comma_list, task, whole_number
 
 if TYPE_CHECKING:
     from gpuready.findings import Report
@@ -47,23 +47,28 @@ def gpu_check(
     needs=LINUX,
     device="What to test (default: cuda).",
     out="The folder for the JSON record and the Markdown table (default: .gpuready/hardware).",
+    only="The parts to run, such as gpu-check,lora (default: all). Records in one folder add up.",
 )
 def hardware(
     project: Project,
     python: str | None = None,
     device: str = "cuda",
     out: str | None = None,
+    only: str | None = None,
     json: bool = False,
 ) -> int:
     """Test gpuready itself on this GPU, offline, with generated models."""
-    return show_report(hardware_report(project, python, device, out), json=json)
+    return show_report(hardware_report(project, python, device, out, only), json=json)
 
 
-def hardware_report(project: Project, python: str | None, device: str, out: str | None) -> Report:
-    from gpuready.hardware.session import run_hardware
+def hardware_report(
+    project: Project, python: str | None, device: str, out: str | None, only: str | None
+) -> Report:
+    from gpuready.hardware.session import PARTS, run_hardware
 
     device, folder = choice("device", device, ("cuda", "cpu")), out and Path(out).expanduser()
-    return run_hardware(project, python, device, folder or None)
+    parts = [choice("only", part, PARTS) for part in comma_list(only)]
+    return run_hardware(project, python, device, folder or None, parts)
 
 
 TASKS = (gpu_check, hardware)

@@ -57,7 +57,7 @@ GROUPS: dict[str, dict[str, tuple[str, ...]]] = {
         "build": ("--backend cuda",),
         "bench": ("--quant q4_0 --threads 4",),
         "telemetry": ("engine.log",),
-        "hardware": ("--device cuda",),
+        "hardware": ("--only gpu-check,lora",),
     },
 }
 _EXAMPLES = {name: examples for group in GROUPS.values() for name, examples in group.items()}
