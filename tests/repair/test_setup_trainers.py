@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -100,6 +101,67 @@ def test_llamafactorys_companions_are_of_torchs_variant(setup, warm_pip, index, 
     index.publish(*torch_wheels("2.6.0+cu124")[1:])
     result = setup("--python", environment.python, trainer="llamafactory")
     assert {"torchvision-0.21.0+cu124", "torchaudio-2.6.0+cu124"} <= installed(result)
+
+
+@pytest.fixture
+def mirror(index, warm_pip, monkeypatch):
+    """pip's default index and a CPU torch beside it, with no way to PyTorch's own index."""
+    monkeypatch.setenv("GPUREADY_TORCH_INDEX", "none")
+    names = {"torchvision": "0.28.0", "torchaudio": "2.11.0"}
+    index.publish(
+        *torch_wheels("2.13.0+cpu"),
+        *torch_wheels("2.13.0+cu130", plain=True),
+        *(companion(name, f"{version}+cu130", plain=True) for name, version in names.items()),
+        wheel("llamafactory", "0.9.5", {"llamafactory/train/tuner.py": ""}, list(names)),
+    )
+    return {"torch-2.13.0", *map("-".join, names.items())}
+
+
+def follow(gpuready, fix):
+    words = shlex.split(fix.split("`")[1])
+    return gpuready(*words[words.index("fix-torch") :], "--yes")
+
+
+def test_torch_is_chosen_for_the_companions_that_can_be_had(setup, mirror, environment):
+    result = setup("--python", environment.python, "--device", "cpu", trainer="llamafactory")
+    assert mirror <= installed(result)
+    assert "no torchvision or torchaudio for torch 2.13.0+cpu" in result.err
+    assert "Downloading torch 2.13.0+cpu" not in result.err
+
+
+@pytest.mark.parametrize("trainer", ["llamafactory", "axolotl"])
+def test_the_remedy_for_a_torch_without_companions_works(
+    setup, gpuready, mirror, index, environment, trainer
+):
+    """LLaMA-Factory asks for them itself, and this axolotl only through another package."""
+    index.publish(wheel("einops", "0.9", requires=["torchvision", "torchaudio"]))
+    before = environment.install(*torch_wheels("2.13.0+cpu")).snapshot()
+    flags = ("--python", environment.python, "--device", "cpu")
+    refused = setup(*flags, trainer=trainer)
+    assert ("Installing" in refused.err, environment.snapshot()) == (False, before)
+    assert follow(gpuready, refused.json["fix"]).code == 0
+    assert mirror <= installed(setup(*flags, trainer=trainer))
+
+
+def test_the_remedy_for_a_companion_that_cannot_be_mended_works(gpuready, mirror, environment):
+    environment.install(*torch_wheels("2.13.0+cpu"), companion("torchvision", "0.28.0+cu130"))
+    flags = ("--python", environment.python, "--device", "cpu", "--json")
+    assert follow(gpuready, gpuready("fix-torch", *flags, "--yes").json["fix"]).code == 0
+    assert gpuready("fix-torch", *flags).json["action"] == "none"
+
+
+def test_with_no_companions_at_all_no_torch_is_downloaded(setup, warm_pip, index, environment):
+    result = setup("--python", environment.python, trainer="llamafactory")
+    assert "no torchvision or torchaudio" in result.json["error"]
+    assert "GPUREADY_TORCH_INDEX" in result.json["fix"]
+    assert not any(path.endswith(".whl") for path in index.requests)
+
+
+def test_a_rolled_back_setup_does_not_ask_for_a_repair(setup, mirror, index, environment):
+    index.publish(companion("torchvision", "0.28.0+cu126", plain=True))
+    result = setup("--python", environment.python, "--device", "cpu", trainer="llamafactory")
+    assert "taken out" in result.json["error"]
+    assert "fix-torch" not in result.json["fix"]
 
 
 @pytest.mark.parametrize("is_built", [True, False])

@@ -165,9 +165,9 @@ def torch_wheels(build, targets=MAXWELL_TO_HOPPER, *, plain=False, extra="", req
     return [wheel("torch", number if plain else build, files, [*pins, *requires]), *nvidia]
 
 
-def companion(name, build, requires=()):
+def companion(name, build, requires=(), *, plain=False):
     files = {f"{name}/__init__.py": "", f"{name}/version.py": f"__version__ = {build!r}\n"}
-    return wheel(name, build, files, requires)
+    return wheel(name, build.partition("+")[0] if plain else build, files, requires)
 
 
 def bitsandbytes(version="0.50.2", binaries=("121", "124"), targets="60 70 75 80 90"):

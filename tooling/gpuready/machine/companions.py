@@ -34,11 +34,15 @@ def _problem(packages: Packages, name: str, torch: TorchBuild) -> str | None:
     # Its last release names no torch, but needs one at least as new as itself.
     if name == "torchaudio" and package.version.release[:2] > torch.version.release[:2]:
         return f"is newer than torch {torch}"
-    parts, built_for = _CUDA_PARTS_COMPARED.get(name), _built_for(package)
-    if parts and built_for and built_for[:parts] != (torch.cuda or ())[:parts]:
+    if (built_for := _built_for(package)) and not loads_beside(name, built_for, torch):
         theirs = f"CUDA {dotted(torch.cuda)}" if torch.cuda else "no CUDA"
         return f"is built for CUDA {dotted(built_for)}, and torch {torch} for {theirs}"
     return None
+
+
+def loads_beside(name: str, built_for: Pair | None, torch: TorchBuild) -> bool:
+    parts = _CUDA_PARTS_COMPARED.get(name)
+    return not (parts and built_for) or built_for[:parts] == (torch.cuda or ())[:parts]
 
 
 def _built_for(package: Package) -> Pair | None:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from gpuready.base.console import say
 from gpuready.base.errors import UserError
+from gpuready.facts import Facts
 from gpuready.findings import Finding
 from gpuready.machine.environment import Environment
 from gpuready.machine.interpreter import Interpreter
-from gpuready.repair.choice import Machine
-from gpuready.repair.plan import Installed, Plan, Preferences, with_build
+from gpuready.repair.plan import Plan, Preferences
 from gpuready.repair.staging import Staged, Stager
 from gpuready.repair.transaction import Transaction
 
@@ -34,15 +34,14 @@ def is_protected(interpreter: Interpreter) -> bool:
 
 def apply_plan(
     plan: Plan,
-    environment: Environment,
-    installed: Installed,
-    machine: Machine,
+    facts: Facts,
     preferences: Preferences,
     *,
     verify: Callable[[], Finding | None],
     keep_for_undo: bool,
 ) -> Applied:
-    """`environment` is what the plan was made for. A substitute for its torch is planned anew."""
+    """`facts` are those that the plan was made from."""
+    environment = facts.environment
     transaction = Transaction(environment.interpreter)
     before = str(environment.torch) if environment.torch else None
     with transaction.locked():
@@ -52,9 +51,7 @@ def apply_plan(
                 "the environment changed while the plan waited", "run the command again"
             )
         try:
-            staged = Stager(environment, machine, transaction.begin(), preferences).stage(
-                plan, replan=lambda build: with_build(plan, build, machine, installed, preferences)
-            )
+            staged = Stager(facts, transaction.begin(), preferences).stage(plan)
             say("Installing...")
             outgoing = list(_outgoing_files(staged, environment))
             transaction.swap(outgoing, staged.root, before, str(staged.plan.build))

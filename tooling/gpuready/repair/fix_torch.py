@@ -160,15 +160,7 @@ class _Repair:
         self._confirm()
         self.python = str(facts.interpreter.executable)
         working = loadable(facts.interpreter, extensions)
-        applied = apply_plan(
-            plan,
-            facts.environment,
-            installed,
-            machine,
-            self.preferences,
-            verify=self._verify,
-            keep_for_undo=True,
-        )
+        applied = apply_plan(plan, facts, self.preferences, verify=self._verify, keep_for_undo=True)
         lost = filter(Path.exists, working - loadable(facts.interpreter, working))
         # The repair may have installed another version of the package.
         now = Environment(facts.interpreter).packages

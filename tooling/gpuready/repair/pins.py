@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -47,5 +47,11 @@ def installed_pins(packages: Packages, roots: Iterable[str]) -> dict[str, str]:
     }
 
 
-def write_pins(file: Path, pins: Mapping[str, str]) -> None:
-    atomic_write(file, _HEADER + "".join(f"{name}=={pins[name]}\n" for name in sorted(pins)))
+def record_pins(file: Path, now: dict[str, str]) -> list[str]:
+    """Add what the file lacks, and return a note if the environment departs from it."""
+    pins = read_pins(file)
+    if now.keys() - pins.keys():
+        lines = (f"{name}=={version}\n" for name, version in sorted((now | pins).items()))
+        atomic_write(file, _HEADER + "".join(lines))
+    others = [f"{n} {now[n]} for {pins[n]}" for n in pins if now.get(n, pins[n]) != pins[n]]
+    return [f"unlike {short_path(file)}, this has {', '.join(others)}"] if others else []

@@ -51,7 +51,7 @@ class Preferences:
     whole_stack: bool = False  # install the training stack, not only move what is there
     extras: tuple[str, ...] = ()  # the trainer, and what the run's settings need
     pins: dict[str, str] = field(default_factory=dict)  # as another machine had them
-    moves_to_pins: bool = False  # even a package that is there, in an environment of our own
+    adopted: bool = False  # the user's own environment, whose packages do not move to the pins
     flash_attn: bool = False
 
 
@@ -176,7 +176,7 @@ def _replace(reason: str, machine: Machine, installed: Installed, preferences: P
     if not ranked:
         return _nothing_runs(asked, candidates, machine, near)
     notes, first = [], ranked[0]
-    if not preferences.torch and not (ranked := _accepted(ranked, installed)):
+    if not preferences.torch and not (ranked := accepted(ranked, installed)):
         return _trainer_forbids(first, installed)
     if asked == "torch" and (why := why_not(near, machine)):
         notes.append(f"{near} cannot run here: {why}. The nearest build that can is {first}.")
@@ -215,7 +215,7 @@ def _objections(build: Build, installed: Installed) -> dict[str, str]:
     return found
 
 
-def _accepted(ranked: list[Build], installed: Installed) -> list[Build]:
+def accepted(ranked: list[Build], installed: Installed) -> list[Build]:
     """Those that every package accepts, or failing that, those that the trainer's stack does."""
     essential = {installed.trainer, *STACK}
     return [build for build in ranked if not _objections(build, installed)] or [

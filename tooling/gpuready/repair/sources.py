@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 
 from gpuready.catalog.builds import Build
+from gpuready.machine.companions import loads_beside
+from gpuready.repair.choice import Machine
 from gpuready.repair.pip import Pip
 
 INDEX_VARIABLE = "GPUREADY_TORCH_INDEX"
@@ -26,9 +29,8 @@ def index_for(build: Build) -> str | None:
 
 
 class Sources:
-    def __init__(self, pip: Pip):
-        self._pip = pip
-        self._listings: dict[tuple[str, str | None], list[str]] = {}
+    def __init__(self, pip: Pip, machine: Machine):
+        self._listing, self._machine = cache(pip.versions), machine
 
     def offers(
         self, name: str, version: str, build: Build, *, use_index: bool = True
@@ -47,11 +49,18 @@ class Sources:
                 if candidate in self._listing(name, index):
                     yield Offer(f"{name}==={candidate}", index)
                     break
-        # A companion's plain wheel may suit another variant too, and is judged once unpacked.
-        if (build.plain or name != "torch") and version in self._listing(name, None):
+        if self._plain_suits(name, version, build) and version in self._listing(name, None):
             yield Offer(f"{name}==={version}")
 
-    def _listing(self, name: str, index: str | None) -> list[str]:
-        if (name, index) not in self._listings:
-            self._listings[name, index] = self._pip.versions(name, index)
-        return self._listings[name, index]
+    def lacking(self, build: Build, companions: Iterable[str]) -> list[str]:
+        """Those of the companions that no source lists in a variant that loads beside the build."""
+        versions = {name: build.companions.get(name) for name in companions}
+        return [n for n, v in versions.items() if v and not any(self.offers(n, v, build))]
+
+    def _plain_suits(self, name: str, version: str, build: Build) -> bool:
+        """A companion's plain wheel has the variant of the plain torch that it came out with."""
+        if name == "torch":
+            return build.plain
+        plain = (b for b in self._machine.builds if b.plain and b.companions.get(name) == version)
+        first = next(plain, None)
+        return first is None or loads_beside(name, first.torch.cuda, build.torch)

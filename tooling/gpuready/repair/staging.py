@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,20 +15,22 @@ from gpuready.base import system
 from gpuready.base.console import plural, say, size
 from gpuready.base.errors import UserError
 from gpuready.catalog.builds import Build
+from gpuready.facts import Facts
 from gpuready.machine.environment import Environment
 from gpuready.machine.packages import Package, Packages
 from gpuready.machine.stack import CORE
 from gpuready.machine.torch_build import read_torch_build
 from gpuready.repair import flash_attn
-from gpuready.repair.choice import Machine, gpu_obstacle
+from gpuready.repair.choice import gpu_obstacle, rank
 from gpuready.repair.pip import Pip, PipFailed, by_name
-from gpuready.repair.plan import Plan, Preferences
+from gpuready.repair.plan import Plan, Preferences, accepted, with_build
 from gpuready.repair.sources import INDEX_VARIABLE, Offer, Sources, index_for
-from gpuready.repair.survey import spare_libraries
+from gpuready.repair.survey import spare_libraries, survey_environment, survey_machine
 from gpuready.repair.uv import Uv
 
 _MOST_REJECTED_DOWNLOADS = 2
 _ROOM_FOR_BYTECODE = 1.1
+_FIND_A_MIRROR = f"check the network, or set {INDEX_VARIABLE} to a mirror of PyTorch's wheel index"
 _LONG_PATHS = (
     r"reg add HKLM\SYSTEM\CurrentControlSet\Control\FileSystem"
     " /v LongPathsEnabled /t REG_DWORD /d 1 /f"
@@ -46,31 +48,35 @@ class Staged:
 
 
 class Stager:
-    def __init__(
-        self, environment: Environment, machine: Machine, work: Path, preferences: Preferences
-    ):
-        self._environment, self._preferences = environment, preferences
-        self._machine = machine
-        self._interpreter = interpreter = environment.interpreter
+    def __init__(self, facts: Facts, work: Path, preferences: Preferences):
+        self._environment, self._commands = facts.environment, facts.commands
+        self._machine, self._installed = survey_machine(facts), survey_environment(facts)
+        self._preferences = preferences
+        self._interpreter = interpreter = facts.interpreter
         self._pip = Pip(interpreter, work)
         self._uv = Uv.find(interpreter)
-        self._sources = Sources(self._pip)
+        self._sources = Sources(self._pip, self._machine)
         self._root = work / "staged"
         self._site = self._root.joinpath(*interpreter.install_site.parts[1:])
 
-    def stage(self, plan: Plan, replan: Callable[[Build], Plan]) -> Staged:
-        """`replan` gives the plan for a substitute."""
+    def stage(self, plan: Plan) -> Staged:
         index = None
         if plan.fetch_torch:
-            plan, wheel, index = self._stage_torch(plan, replan)
+            plan, wheel, index = self._stage_torch(plan)
             anchor = str(wheel)
         else:
             anchor = f"torch=={self._environment.packages['torch'].version}"
-        companions = [self._fetch_companion(plan, *item) for item in plan.companions.items()]
+        companions = self._fetch_companions(plan, plan.companions)
         say("Resolving dependencies...")
         companions += self._fetch_flash_attn(plan) if self._preferences.flash_attn else []
         wanted = [anchor, *map(str, companions), *plan.requirements]
         rest, index = self._resolve_near_pins(wanted, index)
+        # A resolver would take any variant of a companion that another package brings.
+        assert plan.build is not None
+        lines = {line.partition("=")[0]: line for line in rest}
+        brought = [name for name in lines if plan.build.companions.get(name)]
+        companions += self._fetch_companions(plan, brought)
+        rest = [line for name, line in lines.items() if name not in brought]
         if self._uv and rest:
             say(f"Downloading and unpacking {plural(len(rest), 'package')}, with uv...")
             if self._uv.download_and_unpack(rest, index, self._root):
@@ -110,7 +116,7 @@ class Stager:
         self, wanted: list[str], index: str | None
     ) -> tuple[list[str], str | None]:
         """Another system or torch may rule some pins out. Those of the stack are the last to go."""
-        there = () if self._preferences.moves_to_pins else self._environment.packages
+        there = self._environment.packages if self._preferences.adopted else ()
         pins = {n: v for n, v in self._preferences.pins.items() if n not in ("torch", *there)}
         file = self._pip.work / "pins.txt"
         for names in filter(None, (pins.keys(), pins.keys() & CORE)):
@@ -139,9 +145,8 @@ class Stager:
                 return rest, also
         raise failure
 
-    def _stage_torch(
-        self, plan: Plan, replan: Callable[[Build], Plan]
-    ) -> tuple[Plan, Path, str | None]:
+    def _stage_torch(self, plan: Plan) -> tuple[Plan, Path, str | None]:
+        assert plan.build is not None
         rejected: list[str] = []
         for build, offer in self._torch_offers(plan):
             if build is not plan.build:
@@ -158,7 +163,7 @@ class Stager:
                 real = replace(self._machine.find(torch.version) or build, torch=torch)
                 if build is plan.build and torch.version == build.torch.version:
                     return replace(plan, build=real), wheel, offer.index
-                actual = replan(real)
+                actual = with_build(plan, real, self._machine, self._installed, self._preferences)
                 return replace(actual, notes=(self._announce(plan, real),)), wheel, offer.index
             rejected.append(f"{wheel.name} cannot run here: {obstacle}")
             say(rejected[-1])
@@ -166,33 +171,32 @@ class Stager:
             wheel.unlink()
             if len(rejected) == _MOST_REJECTED_DOWNLOADS:
                 break
-        raise UserError(
-            "; ".join(
-                [f"found neither torch {plan.build} nor a build to stand in for it", *rejected]
-            ),
-            f"check the network, or set {INDEX_VARIABLE} to a mirror of PyTorch's wheel index",
-        )
+        problem = f"{self._shortage(plan)}, and no other build could stand in"
+        fix = _FIND_A_MIRROR if rejected else self._way_to(plan.companions, plan.build)
+        raise UserError("; ".join([problem, *rejected, "nothing was changed"]), fix)
 
     def _torch_offers(self, plan: Plan) -> Iterator[tuple[Build, Offer]]:
+        """Only of builds whose companions can be had too, which the listings tell in advance."""
         assert plan.build is not None
         for build in (plan.build, *plan.substitutes):
             use_index = build is plan.build
-            for offer in self._sources.offers(
-                "torch", str(build.version), build, use_index=use_index
-            ):
-                yield build, offer
+            offers = self._sources.offers("torch", str(build.version), build, use_index=use_index)
+            for offer in offers:
+                if not self._sources.lacking(build, plan.companions):
+                    yield build, offer
+
+    def _shortage(self, plan: Plan, companions: Iterable[str] = ()) -> str:
+        assert plan.build is not None
+        lacking = " or ".join(self._sources.lacking(plan.build, companions or plan.companions))
+        wanted = f"{lacking} for torch" if lacking else "torch"
+        index = "is unreachable or has none" if index_for(plan.build) else "is turned off"
+        return f"pip's sources have no {wanted} {plan.build}, PyTorch's index {index}"
 
     def _announce(self, plan: Plan, substitute: Build) -> str:
-        assert plan.build is not None
-        index = "is unreachable or lacks it" if index_for(plan.build) else "is turned off"
-        text = (
-            f"pip's sources have no torch {plan.build}, and PyTorch's index {index},"
-            f" so {substitute} stands in for it."
-        )
-        needless = substitute.torch.cuda and not self._machine.capabilities
-        return text + (
-            " It brings gigabytes of CUDA libraries that a CPU will not use." if needless else ""
-        )
+        text = f"{self._shortage(plan)}, so {substitute} stands in."
+        if substitute.torch.cuda and not self._machine.capabilities:
+            text += " It runs on a CPU too, but brings gigabytes of CUDA libraries."
+        return text
 
     def _try(self, offer: Offer) -> Path | None:
         """Only PyTorch's index may fail quietly: a hiccup elsewhere must not change the version."""
@@ -204,16 +208,32 @@ class Stager:
             say(error.message)
             return None
 
-    def _fetch_companion(self, plan: Plan, name: str, version: str) -> Path:
+    def _fetch_companions(self, plan: Plan, names: Collection[str]) -> list[Path]:
         assert plan.build is not None
-        for offer in self._sources.offers(name, version, plan.build):
+        wheels = []
+        for name in names:
+            version = str(plan.build.companions[name])
             say(f"Downloading {name} {version}...")
-            if wheel := self._try(offer):
-                return wheel
-        raise UserError(
-            f"found no {name} {version} for torch {plan.build}; nothing was changed",
-            f"check the network and {INDEX_VARIABLE}, or uninstall {name} if you do not use it",
-        )
+            offers = self._sources.offers(name, version, plan.build)
+            if (wheel := next(filter(None, map(self._try, offers)), None)) is None:
+                problem = f"{self._shortage(plan, names)}, so nothing was changed"
+                raise UserError(problem, self._way_to(names, plan.build))
+            wheels.append(wheel)
+        return wheels
+
+    def _way_to(self, companions: Collection[str], build: Build) -> str:
+        """Another torch that can be had with these companions, if there is one."""
+        ranked = rank(self._machine.builds, self._machine, build.torch.version)
+        for other in accepted(ranked, self._installed):
+            if (
+                other.torch.version != build.torch.version
+                and all(map(other.companions.get, companions))
+                and any(self._sources.offers("torch", str(other.version), other, use_index=False))
+                and not self._sources.lacking(other, companions)
+            ):
+                change = self._commands.ours("fix-torch", "--torch", str(other))
+                return f"run `{change}` first; or {_FIND_A_MIRROR}"
+        return _FIND_A_MIRROR
 
     def _download(self, requirements: Sequence[str], also: str | None) -> list[Path]:
         if requirements:
