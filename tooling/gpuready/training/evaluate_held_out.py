@@ -5,19 +5,37 @@ from __future__ import annotations
 from array import array
 from dataclasses import replace
 
-from gpuready.base.console import say
+from gpuready.base.console import plural, say
 from gpuready.base.errors import UserError
 from gpuready.facts import Facts
 from gpuready.model.tokenizer import Tokenizer
-from gpuready.training.evaluate_rows import EvalRow, NoEvalRows
-from gpuready.training.prompt_format import PromptFormat
+from gpuready.training.evaluate_rows import NOT_COMPARED, EvalRow, EvalSet, NoEvalRows
+from gpuready.training.tuned import Tuned
 from gpuready.workers.messages.observer import HeldOut
 from gpuready.workers.token_store import IGNORED_LABEL
 
 GIVE_ROWS = "name a file of chats that it was not trained on with --data"
 
 
-def observe_held_out(facts: Facts, most: int) -> tuple[Facts, HeldOut]:
+def of_trainer(facts: Facts, trained: Tuned, most: int) -> EvalSet:
+    facts, held = _observe(facts, most)
+    form, added = trained.form, [token.content for token in trained.form.tokens]
+    tokenizer = Tokenizer(trained.base.folder, None, form.eos_token, added)
+    asking = (form.render(tokenizer, "user") or "").partition("@0@")[2]
+    marker = tokenizer.backend.encode(asking, add_special_tokens=False).ids
+    examples = (_row(*example, tokenizer, marker) for example in held["examples"])
+    if not (rows := [row for row in examples if row.trained_tokens]):
+        raise NoEvalRows("no eval row of this run has a trained token", GIVE_ROWS)
+    notes = [f"these are {facts.trainer.title}'s own eval examples, numbered in its order."]
+    if held["leaked"] is None:
+        notes.append(NOT_COMPARED)
+    elif held["leaked"]:
+        notes.append(f"left out {plural(held['leaked'], 'row')} that the training set has too.")
+    available = held["available"] - len(held["examples"]) + len(rows)
+    return EvalSet(facts, trained, tokenizer, rows, facts.plan.config, available, notes)
+
+
+def _observe(facts: Facts, most: int) -> tuple[Facts, HeldOut]:
     """With the facts of that training. Only the trainer knows how it shuffles, drops and splits."""
     project, title = facts.project, facts.trainer.title
     if not project.words:
@@ -31,18 +49,14 @@ def observe_held_out(facts: Facts, most: int) -> tuple[Facts, HeldOut]:
         for key in ("packing", "eval_packing")
         if project.other_config and project.other_config.value.get(key)
     ]
-    reading = (
-        Facts(replace(project, overrides=(*project.overrides, *apart)), facts.options)
-        if apart
-        else facts
-    )
+    unpacked = replace(project, overrides=(*project.overrides, *apart))
+    reading = Facts(unpacked, facts.options) if apart else facts
     say(f"Asking {title} for the rows that it holds out...")
     held = _ask(reading, most)
     if not held["examples"]:
-        why = "is in its training set too" if held["leaked"] else None
-        problem = (
-            f"every eval row of this run {why}" if why else "this run holds out no tokenized rows"
-        )
+        problem = "this run holds out no tokenized rows"
+        if held["leaked"]:
+            problem = "every eval row of this run is in its training set too"
         raise NoEvalRows(problem, GIVE_ROWS)
     say("Asking again, to see that they are not drawn at random...")
     if _ask(reading, most) != held:
@@ -62,13 +76,6 @@ def _ask(facts: Facts, most: int) -> HeldOut:
             f"{facts.trainer.title} did not get as far as a Trainer's eval rows{why}", fix
         )
     return seen.trainings[0]["held_out"]
-
-
-def as_eval_rows(held: HeldOut, tokenizer: Tokenizer, form: PromptFormat) -> list[EvalRow]:
-    asking = (form.render(tokenizer, "user") or "").partition("@0@")[2]
-    marker = tokenizer.backend.encode(asking, add_special_tokens=False).ids
-    rows = (_row(*example, tokenizer, marker) for example in held["examples"])
-    return [row for row in rows if row.trained_tokens]
 
 
 def _row(
