@@ -57,6 +57,16 @@ def test_a_pass_is_remembered_until_the_recipe_or_data_change(tuning, monkeypatc
         monkeypatch.delenv("CUDA_HOME", raising=False)
 
 
+def test_the_rehearsal_lacks_pythonpath_as_training_does(tuning, monkeypatch):
+    def run(*_, env, **__):
+        raise InterruptedError(env["PYTHONPATH"])
+
+    monkeypatch.setenv("PYTHONPATH", "their-modules")
+    monkeypatch.setattr(Sandbox, "run", run)
+    with pytest.raises(InterruptedError, match=r"site$"):
+        judge(rehearsal.runs, tuning)
+
+
 def test_the_rehearsal_catches_what_no_file_shows(tuning):
     tuning.edit("config.json", hidden_act="no-such-activation")
     finding, _ = judge(rehearsal.runs, tuning)

@@ -40,6 +40,7 @@ class Program:
     # which starts its own processes and saves where it likes.
     result: str | None = "."
     has_one_rank: bool = False  # it cannot be shown the run's real world size
+    gets_pythonpath: bool = True  # the user's, which our own workers start without
 
 
 @dataclass(frozen=True)
@@ -106,12 +107,13 @@ class Observer:
         for name, text in program.files.items():
             (box.shadow / name).write_text(text, encoding="utf-8")
         (file := box.scratch / "settings.json").write_text(json.dumps(settings), encoding="utf-8")
+        users_path = os.environ.get("PYTHONPATH") if program.gets_pythonpath else None
         variables = {
             **(world_variables(ranks, ranks) if ranks > 1 else {}),
             **hardware.variables,
             VARIABLE: str(file),
             "TORCHDYNAMO_DISABLE": "1",
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), users_path])),
         }
 
         def has_trained() -> bool:

@@ -150,7 +150,10 @@ class Recipe(Trainer):
         command = [str(python), str(client.LAUNCH), RUN.module]
         # FSDP would gather its weights from the other ranks, which are not there.
         is_sharded = plan.sharding is not None
-        return Program(command, json.dumps(request), result="adapter", has_one_rank=is_sharded)
+        stdin = json.dumps(request)
+        return Program(
+            command, stdin, result="adapter", has_one_rank=is_sharded, gets_pythonpath=False
+        )
 
 
 TRAINER = Recipe
