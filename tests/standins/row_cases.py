@@ -161,7 +161,7 @@ AXOLOTL = {
     "repeats removed": Case(put(CHAT, 6, CHAT[0]), {}, {"dataset_exact_deduplication": True}),
     "leak": Case(CHAT, {"data.leakage": WARN}, {"test_datasets": [{"path": "e.jsonl", "type": "chat_template"}]}, line=2, files={"e.jsonl": [chat(50), CHAT[3], chat(51)]}),
     "small packed eval": Case(CHAT, {}, {"val_set_size": 2, "seed": 1, **PACKED}, rehearsal={SETTING: WARN}),
-    "small packed eval, no step": Case(CHAT, {}, {"val_set_size": 2, "num_epochs": 0.5, **PACKED}, stops=True, rehearsal={SETTING: FAIL}),
+    "small packed eval, no step": Case(CHAT, {}, {"val_set_size": 2, "seed": 1, "num_epochs": 0.5, **PACKED}, stops=True, rehearsal={SETTING: FAIL}),
     "alpaca": Case(put(ALPACA, 7, {"instruction": LONG * 2, "output": "a"}), {CUT: WARN}, typed("alpaca", top=ROOMY), line=7, adds_bos=True),
     "alpaca:phi": Case(ALPACA, {}, typed("alpaca:phi", top=ROOMY)),
     "alpaca, no column": Case(QUESTIONS, {BAD: FAIL}, typed("alpaca"), stops=True),

@@ -33,6 +33,21 @@ def cold(small_project, gpuready, torch_python):
     return ScriptProject(small_project, gpuready, torch_python)
 
 
+@pytest.mark.parametrize(
+    ("split", "warns"),
+    [
+        ("data.train_test_split(4)", True),
+        ("data.train_test_split(4, seed=0); data.train_test_split(4, None, False)", False),
+        ("T.set_seed(0); data.train_test_split(4)", False),
+    ],
+)
+def test_a_split_that_evaluate_could_not_repeat_is_named(script, split, warns):
+    result = script.write(LOAD, DATA, split, TRAINER, TRAIN, SAVE).preflight(only="run.effects")
+    assert result.raised == ({"data.unseeded-split": "warn"} if warns else {})
+    if warns:
+        assert result.check("data.unseeded-split")["where"] == [script.place_of(split)]
+
+
 def test_a_script_that_assumes_a_gpu_gets_its_plan_memory_and_time(script):
     on_gpu = 'device_map="auto", dtype=torch.bfloat16'
     script.write(

@@ -18,7 +18,7 @@ OUTGOING = {
     "axolotl": {
         "hub_model_id": "me/tuned", "wandb_project": "p", "dataset_prepared_path": "prepared",
         "push_dataset_to_hub": "me/data", "hf_use_auth_token": True, "val_set_size": 0.2,
-        "flash_attention": True, "evals_per_epoch": 1, "saves_per_epoch": 1,
+        "flash_attention": True, "evals_per_epoch": 1, "saves_per_epoch": 1, "seed": 1,
     },
     "llamafactory": {
         "push_to_hub": True, "hub_model_id": "me/tuned", "report_to": "none", "cache_dir": "cache",

@@ -71,6 +71,22 @@ def test_rows_are_held_out_by_share_or_number(config, size, held):
     assert (totals["rows"], totals["eval_rows"]) == (24 - held, held)
 
 
+@pytest.mark.parametrize(
+    ("trainer", "changes", "warns"),
+    [
+        ("axolotl", {"val_set_size": 0.25}, True),
+        ("axolotl", {"val_set_size": 0.25, "seed": 0}, False),
+        ("axolotl", {"val_set_size": 0.25, "shuffle_merged_datasets": False}, False),
+        ("axolotl", {}, False),
+        ("llamafactory", {"val_size": 0.25}, False),
+        ("trl", {"test_split_size": 0.25, "seed": 1}, True),
+    ],
+)
+def test_a_split_that_evaluate_could_not_repeat_is_named(config, trainer, changes, warns):
+    raised = config(trainer, **changes).preflight("config.data").raised
+    assert raised == ({"data.unseeded-split": "warn"} if warns else {})
+
+
 def test_packed_sequences_are_nearly_full(config):
     totals = written(config, "trl", "packed, split").preflight(DATA).json["data"]
     assert 0 <= totals["sequences"] - totals["tokens"] / 128 < 2

@@ -8,6 +8,7 @@ from gpuready.checks.framework import check
 from gpuready.findings import Finding, passed, warned
 from gpuready.observe.observation import Observation
 from gpuready.trainers.command.settings import place_of
+from gpuready.trainers.config_rows import unseeded_split
 
 
 @check("run.effects", title="The command deletes none of your files")
@@ -29,3 +30,5 @@ def effects(observation: Observation) -> Iterator[Finding]:
             "copy what you want to keep, or give the run another folder",
             map(place_of, observation.record["deletes"]),
         )
+    if line := observation.record.get("unseeded_split"):
+        yield unseeded_split("train_test_split", "pass it seed=42", (place_of(line),))

@@ -360,6 +360,11 @@ CODES = {
         " eval loss then means nothing. It warns of fewer, and when only the prompt is shared.",
         "Let `prepare` make the split.",
     ),
+    "data.unseeded-split": Code(
+        "Other eval rows are held out at each start. `evaluate` then cannot find them, and a"
+        " resumed run may train on them.",
+        "Give the split a seed, or keep the eval rows in a file of their own.",
+    ),
     "corpus.below-threshold": Code(
         "The corpus falls short of the recipe's demands. It has too few examples, or the guard"
         " disagrees with one.",

@@ -15,7 +15,7 @@ from gpuready.data.rows.format import Format
 from gpuready.data.rows.reader import DatasetReader, Location, Selection
 from gpuready.data.rows.rules import RowRules
 from gpuready.data.rows.sources import DataSource, Reader
-from gpuready.findings import failed, warned
+from gpuready.findings import Finding, Place, failed, warned
 from gpuready.plan.run_plan import Method, Setting
 from gpuready.project import Project
 from gpuready.trainers.config_file import ConfigFile
@@ -83,11 +83,22 @@ class ConfigRows(RowRules):
         report = failed if self.installed else warned
         self.faults.append(report("config.bad-value", detail, fix, name.where))
 
-    def hold_out(self, size: Setting[float]) -> None:
+    def hold_out(self, size: Setting[float], seed_fix: str | None = None) -> None:
+        """`seed_fix` is given if the trainer would draw these rows with no seed."""
         self.held_out = size.value
+        if size.value and seed_fix:
+            self.faults.append(unseeded_split(size.key, seed_fix, size.where))
         if size.value == 1:
             fix = "use a share below 1, such as 0.05, or a number of rows from 2"
             self.refuse(size.key, f"{size.key} is 1, which is taken as all of the rows", fix)
+
+
+def unseeded_split(splitter: str, fix: str, where: tuple[Place, ...]) -> Finding:
+    detail = (
+        f"{splitter} holds out other rows at each start, so `evaluate` cannot find them, and a"
+        " resumed run may train on them"
+    )
+    return warned("data.unseeded-split", detail, fix, where)
 
 
 def locate(file: ConfigFile, name: Setting[str], **options: Any) -> Location:

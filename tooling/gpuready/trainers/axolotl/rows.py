@@ -66,7 +66,10 @@ class AxolotlRows(ConfigRows):
         if (size := file.get("val_set_size", Amount, 0.0)).value and file["test_datasets"]:
             detail = "val_set_size and test_datasets are both set"
             self.refuse("val_set_size", detail, "set val_set_size to 0")
-        self.hold_out(size.to(0) if self._streams else size)
+        values = file.values  # so that these keys stay listed as unchecked
+        is_fixed = "seed" in values or values.get("curriculum_sampling")
+        is_random = values.get("shuffle_merged_datasets", True) and not is_fixed
+        self.hold_out(size.to(0) if self._streams else size, "set seed: 42" if is_random else None)
         self._judge_template("chat_template")
 
     def _add(self, key: str) -> None:

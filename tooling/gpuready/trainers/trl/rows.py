@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 _BUILDERS = {".csv": "csv", ".parquet": "parquet", ".txt": "text"}
 # Scripts that are built on TRL load their data by these.
 _OTHER_SCRIPTS = ("dataset_mixture", "dataset_mixer", "dataset_id_or_path", "dataset_prompt_column")
+_SPLIT_BEFOREHAND = (
+    "TRL's seed does not reach it: split the rows into FOLDER/train.jsonl and FOLDER/test.jsonl,"
+    " and set dataset_name: FOLDER in place of datasets and test_split_size"
+)
 
 
 class TrlRows(ConfigRows):
@@ -81,7 +85,7 @@ class TrlRows(ConfigRows):
         if any(shares) and (self._streams or not all(shares)):
             fix = "give every dataset a fraction or none, and none when streaming"
             self.refuse("datasets", "fraction cannot be used as it is", fix)
-        self.hold_out(self._held)
+        self.hold_out(self._held, _SPLIT_BEFOREHAND)
         made = ["train", "test"] if self.held_out else ["train"]
         if train.value not in made:
             fix = "take it out, and set split in each dataset"

@@ -137,6 +137,7 @@ class Record(TypedDict, total=False):
     unreached: dict[str, list[tuple[int, int]]]  # the first and last line of each such statement
     deletes: list[Line]  # at which it removes a file that was there before
     imports: dict[str, Line]  # of the user's own code, by module
+    unseeded_split: Line  # at which it holds out rows at random
     installs: list[str]  # what it asked pip for
 
 

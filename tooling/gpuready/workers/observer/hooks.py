@@ -31,6 +31,8 @@ _PATCHES = {
     "peft.peft_model": ["models.patch_adapters", "saves.follow_adapters"],
 }
 _PATCHES_FOR_SCRIPTS = {
+    "numpy.random": ["sampling.follow_seed"],
+    "datasets.arrow_dataset": ["sampling.follow_splits"],
     "torch": ["card.show_card", "loops.patch_torch", "saves.follow_torch"],
     "torch.distributed.run": ["launchers.patch_torchrun"],
     "accelerate.commands.launch": ["launchers.patch_accelerate"],

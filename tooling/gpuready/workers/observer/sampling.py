@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import sys
 import uuid
@@ -13,6 +14,7 @@ from gpuready.workers.observer.record import note, record, settings, wrap
 # Of each dataset. A trainer's own preparation takes about a second for each megabyte.
 _MOST_ROWS, _MOST_BYTES = 10_000, 16 * 2**20
 _TRACED_CALLS = 100
+_has_seed = False
 
 
 def limit_datasets(module: Any) -> None:
@@ -30,6 +32,26 @@ def limit_datasets(module: Any) -> None:
     wrap(module.Dataset, "filter")(sampled)
     wrap(module.Dataset, "save_to_disk")(_alone)
     wrap(module.DatasetBuilder, "download_and_prepare")(_alone)
+
+
+def follow_seed(module: Any) -> None:
+    """Given no seed, `datasets` takes one from NumPy's global state, which `set_seed` seeds."""
+
+    @wrap(module, "seed")
+    def _(run: Any, seed: Any = None) -> None:
+        global _has_seed
+        _has_seed = seed is not None
+        run(seed)
+
+
+def follow_splits(module: Any) -> None:
+    @wrap(module.Dataset, "train_test_split")
+    def _(run: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(inspect.signature(run).parameters, args, strict=False)) | kwargs
+        is_seeded = _has_seed or given.get("seed") is not None or given.get("generator")
+        if given.get("shuffle", True) and not is_seeded and (line := script.users_line()):
+            note(unseeded_split=line)
+        return run(*args, **kwargs)
 
 
 def _alone(run: Any, *args: Any, **kwargs: Any) -> Any:
