@@ -8,9 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuready.diagnosis import budget, supervisor
+from gpuready.diagnosis import budget
 from gpuready.diagnosis.budget import Budget, Pacer
 from gpuready.diagnosis.saver import State
+from gpuready.findings import Report
 from gpuready.findings.logs.progress import Progress
 from gpuready.plan.checkpoints import checkpoints_in, newest_whole
 from gpuready.trainers.resume import with_checkpoint
@@ -21,12 +22,7 @@ GIB = 2**30
 
 
 @pytest.fixture
-def watch(gpuready, tmp_path, machine, monkeypatch):
-    machine.no_gpu()
-    monkeypatch.setattr(supervisor, "_SETTLE_SECONDS", 0)
-    monkeypatch.setattr(supervisor, "_SAMPLE_SECONDS", 0.05)
-    monkeypatch.setattr("gpuready.diagnosis.report._machine_now", lambda *_: [])
-    monkeypatch.setattr("gpuready.diagnosis.watch._RETRY_SECONDS", 0)
+def watch(gpuready, tmp_path, quick_watch):
     command = trainer_loop.write(tmp_path)
     return lambda flags, *words, command=command: gpuready(
         "watch", "--json", "--log", "run.log", *flags.split(), "--", *command, *words
@@ -48,6 +44,22 @@ def test_a_budget_ends_the_run_once_it_has_saved(watch, gpuready, monkeypatch):
     assert " train --resume --max-cost 4 --price 3600 " in result.json["next"]
     assert result.json["next"].endswith("train.py")
     assert gpuready("diagnose", "run.log", "--json").json["next"] == result.json["next"]
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_the_pace_is_compared_with_a_preflight_of_that_very_command(
+    watch, gpuready, tmp_path, monkeypatch, is_edited
+):
+    monkeypatch.setattr(budget, "_EARLY_SECONDS", 0)
+    estimated = Report("preflight", "ready", 0, "", (), extra={"estimate": {"step_seconds": 7.5}})
+    monkeypatch.setattr("gpuready.checks.preflight.run_preflight", lambda _: estimated)
+    command = [*trainer_loop.write(tmp_path), "--steps", "100"]
+    assert gpuready("preflight", "--json", "--", *command).code == 0
+    if is_edited:
+        trainer_loop.write(tmp_path, f"{trainer_loop.SCRIPT}# with another batch")
+    said = watch("--retries 1", command=command).err
+    assert "a step takes" in said
+    assert ("against an estimate of 7.5 s" in said) != is_edited
 
 
 def test_a_run_with_no_trainer_is_told_to_stop_in_time(watch):

@@ -31,11 +31,7 @@ WAIT = "import os, time\nprint('ready')\nwhile not os.path.exists('go'): time.sl
 
 
 @pytest.fixture
-def watch(gpuready, tmp_path, machine, monkeypatch):
-    machine.no_gpu()
-    monkeypatch.setattr(supervisor, "_SETTLE_SECONDS", 0)
-    monkeypatch.setattr(supervisor, "_SAMPLE_SECONDS", 0.05)
-    monkeypatch.setattr("gpuready.diagnosis.report._machine_now", lambda *_: [])
+def watch(gpuready, tmp_path, quick_watch):
     (tmp_path / "hook.py").write_text(HOOK)
     return lambda script, *flags, words=(): gpuready(*arguments(script, *flags), *words)
 

@@ -50,10 +50,10 @@ def trainer_python(torch_python):
     """The interpreter of a real trainer. Installing one takes minutes, so it is kept."""
 
     def python(name):
-        if name == "trl":
-            return torch_python
         if given := os.environ.get(f"GPUREADY_TEST_{name.upper()}_PYTHON"):
             return Path(given)
+        if name == "trl":
+            return torch_python
         folder = REPOSITORY / ".nox/trainers" / name
         if not (folder / ".installed").exists():
             install(name, folder, torch_python)

@@ -97,7 +97,6 @@ def test_a_preempted_run_ends_as_an_unbroken_one(run, gpuready):
         assert np.abs(weights(run.out) - broken).max() < 1e-5
 
 
-@pytest.mark.parametrize("run", ["trl"], indirect=True)
 def test_a_budget_ends_a_run_with_a_checkpoint_that_resumes(run, gpuready):
     run.set(max_steps=10**6, save_steps=10**5, eval_steps=10**5)
     flags = [*run.flags, "--device", "cpu", "--json"]

@@ -80,6 +80,14 @@ def test_a_new_run_keeps_the_earlier_ones_checkpoints_apart(train):
     assert len(checkpoints_in(Path("out/_gpuready/previous-1"))) == 3
 
 
+@pytest.mark.parametrize("flags", [(), ("--resume",)])
+def test_a_run_from_the_first_step_keeps_the_earlier_ones_adapter(train, flags):
+    Path("out").mkdir()
+    Path("out/adapter_model.safetensors").write_text("paid for")
+    assert train(*flags, steps=2).code == 0
+    assert Path("out/_gpuready/previous-1/adapter_model.safetensors").read_text() == "paid for"
+
+
 def test_checkpoints_that_are_all_damaged_are_not_trained_over(train):
     train()
     for checkpoint in checkpoints_in(Path("out")):

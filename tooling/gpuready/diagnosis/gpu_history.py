@@ -8,6 +8,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from gpuready.base.console import size
@@ -30,13 +31,12 @@ class _Gpu:
     memory: int = 0
     degrees: int | None = None
     slowed: Counter[str] = field(default_factory=Counter)
-    said: set[str] = field(default_factory=set)
     recent: deque[GpuSample] = field(default_factory=lambda: deque(maxlen=_RECENT))
 
 
 class GpuHistory:
     def __init__(self, note: Callable[[str], None]):
-        self._note, self._lock = note, threading.Lock()
+        self._note_once, self._lock = cache(note), threading.Lock()
         self._gpus: dict[int, _Gpu] = {}
         self._lost_before: set[int] | None = None
         self._sampled_at = time.monotonic()
@@ -61,9 +61,7 @@ class GpuHistory:
         history.slowed.update(slowdowns(gpu["clock_reasons"]))
         events = [f"reported {look_up(number)}" for number in gpu["xids"] or ()]
         for event in (*events, *["no longer answers: the GPU is lost"] * gpu["lost"]):
-            if event not in history.said:
-                history.said.add(event)
-                self._note(f"GPU {gpu['index']} {event}")
+            self._note_once(f"GPU {gpu['index']} {event}")
 
     def take_recent(self) -> list[list[GpuSample]]:
         """Each GPU's samples since the last call, and the one before them."""

@@ -20,7 +20,7 @@ from gpuready.trainers.trainer import Trainer
 _ROOM_FOR_WEIGHTS = 0.92  # a batch needs the rest at least
 _STOPPED = ("run.interrupted", "run.over-budget")
 # Once these are put right, the same run can go on.
-_NOT_THE_RUNS_FAULT = (
+NOT_THE_RUNS_FAULT = (
     "run.stalled", "run.unfinished", "run.collective-failed", "run.port-in-use", "run.fragmented",
     "host.disk", "host.ram", "host.shm", "gpu.busy", "gpu.unhealthy",
 )  # fmt: skip
@@ -46,7 +46,7 @@ def remedy(
         say(f"warning: the remedy is not in that file's keys: {error.message}")
     if resume and diagnosis.code in _STOPPED:
         return resume, ()
-    if resume and diagnosis.code in _NOT_THE_RUNS_FAULT:
+    if resume and diagnosis.code in NOT_THE_RUNS_FAULT:
         return f"{advice.text(keys).rstrip('.')}; to go on, run `{resume}`", ()
     return advice.text(keys), ()
 

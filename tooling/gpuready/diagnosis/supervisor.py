@@ -8,7 +8,8 @@ import os
 import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from gpuready.base import system
 from gpuready.base.errors import EXIT_BLOCKED
@@ -17,7 +18,7 @@ from gpuready.base.process_tree import Member, ProcessTree, walk
 from gpuready.base.relay import Relay
 from gpuready.diagnosis import roles
 from gpuready.diagnosis.activity import Activity
-from gpuready.diagnosis.budget import Pacer
+from gpuready.diagnosis.budget import Budget, Pacer
 from gpuready.diagnosis.gpu_history import GpuHistory
 from gpuready.diagnosis.redirected import Redirected
 from gpuready.diagnosis.saver import Saver
@@ -45,6 +46,17 @@ _DISMISSED = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    budget: Budget = field(default_factory=Budget)
+    retries: int = 0
+    stall_minutes: float | None = None
+    keep_going: bool = False
+    log: Path | None = None
+    on_exit: str | None = None
+    flags: tuple[str, ...] = ()  # that give `train` the same
+
+
 @dataclass(frozen=True)
 class Ending:
     exit_code: int
@@ -62,25 +74,15 @@ def doing_without(part: str, relay: Relay) -> Iterator[None]:
 
 
 class Supervisor:
-    def __init__(
-        self,
-        relay: Relay,
-        pacer: Pacer,
-        saver: Saver,
-        *,
-        stall_minutes: float | None,
-        keep_going: bool,
-        has_hook: bool,
-        saves_first: bool,
-    ):
+    def __init__(self, relay: Relay, pacer: Pacer, saver: Saver, policy: Policy, saves_first: bool):
         """With `saves_first`, a first Ctrl-C or SIGTERM is held back until the run has saved."""
-        self._pacer, self._saver, self._saves_first = pacer, saver, saves_first
+        self._pacer, self.saver, self._saves_first = pacer, saver, saves_first
         self._held: int | None = None
         self._saving_for_budget = False
         self.gpus, self.redirected = GpuHistory(relay.note), Redirected(relay.path)
-        self._relay, self._stall_minutes, self._keep_going = relay, stall_minutes, keep_going
-        self._ends_dormant = has_hook and not stall_minutes
-        self._minutes = stall_minutes or _IDLE_MINUTES
+        self.relay, self._policy = relay, policy
+        self._ends_dormant = policy.on_exit and not policy.stall_minutes
+        self._minutes = policy.stall_minutes or _IDLE_MINUTES
         self._window = min(_LONGEST_WINDOW, self._minutes * 60 / 4)
         self._tree, self._output = ProcessTree(), Progress()
         self._signals: dict[int, float] = {}  # when each last came
@@ -111,7 +113,7 @@ class Supervisor:
         tree, stops = self._tree, number in (signal.SIGINT, signal.SIGTERM)
         if not tree.child:
             self._early.append(number)
-        elif stops and is_first and self._saves_first and self._saver.ask():
+        elif stops and is_first and self._saves_first and self.saver.ask():
             self._held = number
         elif stops or number == signal.SIGQUIT:
             self._held = None
@@ -122,14 +124,14 @@ class Supervisor:
         elif number == signal.SIGCONT:
             tree.send(number)
         elif number == signal.SIGWINCH:
-            self._relay.resize()
+            self.relay.resize()
             tree.send(number, lambda _: ())
         else:  # USR1 and USR2 would end a trainer's data loaders
             for worker in _topmost(roles.workers(tree.scan())):
                 worker.send(number)
 
     def run(self, command: Sequence[str], variables: Mapping[str, str | None]) -> Ending:
-        relay, kills = self._relay, system.oom_kills()
+        relay, kills = self.relay, system.oom_kills()
         interval = min(_SAMPLE_SECONDS, self._window)
         with Monitor(interval, self.gpus.add) as monitor:
             try:
@@ -191,7 +193,7 @@ class Supervisor:
                 empty_since = min(empty_since, now)
                 if now - empty_since >= (_SETTLE_WITH_HELPERS if members else _SETTLE_SECONDS):
                     if members:
-                        self._relay.note(f"left running, and not waited for: {_names(members)}")
+                        self.relay.note(f"left running, and not waited for: {_names(members)}")
                     return False
                 self._tree.wait(_SOONEST_LOOK)
                 continue
@@ -212,7 +214,7 @@ class Supervisor:
                     return stalled
                 if self._ends_dormant and self._dormant * self._window >= _DORMANT_MINUTES * 60:
                     silence = f"no output and no work for {_DORMANT_MINUTES:g} minutes"
-                    self._relay.note(f"the run was ended after {silence}", "run.stalled")
+                    self.relay.note(f"the run was ended after {silence}", "run.stalled")
                     self._stop()
                     return True
             pause = min(max((now - began) / 10, _SOONEST_LOOK), _LATEST_LOOK)
@@ -225,26 +227,26 @@ class Supervisor:
         if not (number := self._held):
             return
         self._say_once("saving a checkpoint first; a second signal ends the run at once")
-        state, waited = self._saver.state, time.monotonic() - self._signals[number]
+        state, waited = self.saver.state, time.monotonic() - self._signals[number]
         is_late = not state or waited > _SAVING_SECONDS + 2 * state.longest
         # At its last step it saves anyway, and then has its result to write.
-        if is_late or self._saver.has_saved:
+        if is_late or self.saver.has_saved:
             self._held = None
             self._tree.send(number, roles.to_be_told)
 
     @property
     def _due(self) -> float:
-        state = self._saver.state
+        state = self.saver.state
         has_ended = state.has_ended if state else any(s.finished for s in self._streams)
         return self._pacer.seconds_until_due(state, has_ended)
 
     def _is_over_budget(self) -> bool:
         """If so, the run has been ended."""
-        pacer, saver, state = self._pacer, self._saver, self._saver.state
+        pacer, saver, state = self._pacer, self.saver, self.saver.state
         counts = (stream.count for stream in self._streams if stream.count)
         step, steps = (state.step, state.steps) if state else next(counts, (0, 0))[:2]
         pacer.count(step, steps)
-        with doing_without("a forecast", self._relay):
+        with doing_without("a forecast", self.relay):
             pacer.forecast(state)
         if not self._saving_for_budget:
             if self._due > 0:
@@ -254,7 +256,7 @@ class Supervisor:
             return False
         limit = pacer.budget.describe(pacer.budget.seconds or 0)
         saved = ", after it had saved a checkpoint" if saver.has_saved else ""
-        self._relay.note(f"the run was ended to stay within {limit}{saved}", "run.over-budget")
+        self.relay.note(f"the run was ended to stay within {limit}{saved}", "run.over-budget")
         self._stop(pacer.budget.left)
         return True
 
@@ -268,9 +270,9 @@ class Supervisor:
                 if is_deaf and self._say_once(f"ending {_names([worker])}"):
                     worker.send(signal.SIGTERM)
         elif is_first:
-            self._relay.drain()  # or the command's own last steps would count as the background's
+            self.relay.drain()  # or the command's own last steps would count as the background's
             self._steps_in_foreground = self._steps
-            self._relay.note(f"the command has ended, and we wait for {_names(workers)}")
+            self.relay.note(f"the command has ended, and we wait for {_names(workers)}")
 
     @property
     def _streams(self) -> list[Progress]:
@@ -288,11 +290,11 @@ class Supervisor:
         if all(stream.nan_steps < NAN_STEPS for stream in self._streams):
             return False
         problem = f"its loss had been NaN for {NAN_STEPS} logged steps"
-        if self._keep_going:
+        if self._policy.keep_going:
             self._say_once(f"WARNING without --keep-going we would have ended the run: {problem}")
         else:
-            self._relay.note(f"the run was ended because {problem}", "run.diverged")
-        return not self._keep_going
+            self.relay.note(f"the run was ended because {problem}", "run.diverged")
+        return not self._policy.keep_going
 
     def _is_idle(self, members: Sequence[Member]) -> bool:
         """Called once in each window. True when the silence has just reached its limit."""
@@ -303,12 +305,12 @@ class Supervisor:
         worked = True
         activity, self._activity = self._activity, None
         if activity:
-            with doing_without("looking for a stall", self._relay):
+            with doing_without("looking for a stall", self.relay):
                 processes = [member.process for member in members]
                 pollers = {m.process for m in members if only_steps and roles.may_only_poll(m)}
                 worked = activity.worked(processes, self.gpus.take_recent(), pollers)
                 self._activity = activity
-        alive = worked or printed != self._printed or self._relay.is_held_up()
+        alive = worked or printed != self._printed or self.relay.is_held_up()
         self._still, self._printed = 0 if alive else self._still + 1, printed
         in_doubt = (activity and activity.spinning) or any(map(roles.waits_on_purpose, members))
         self._dormant = 0 if alive or in_doubt else self._dormant + 1
@@ -318,16 +320,16 @@ class Supervisor:
     def _on_idle(self, workers: Sequence[Member]) -> bool | None:
         """Whether it has stalled, or None if we go on waiting."""
         silence = f"no output and no work for {self._minutes:g} minutes"
-        if self._tree.returncode is None and not self._stall_minutes:
-            self._relay.note(f"WARNING {silence}; with --stall-minutes we would end the run now")
+        if self._tree.returncode is None and not self._policy.stall_minutes:
+            self.relay.note(f"WARNING {silence}; with --stall-minutes we would end the run now")
             return None
         if stalled := not self._only_helpers_idle():
-            action = "ended" if self._stall_minutes else "given up"
-            self._relay.note(f"the run was {action} after {silence}", "run.stalled")
+            action = "ended" if self._policy.stall_minutes else "given up"
+            self.relay.note(f"the run was {action} after {silence}", "run.stalled")
         else:
-            self._relay.note(f"no longer waiting for {_names(workers)}, after {silence}")
+            self.relay.note(f"no longer waiting for {_names(workers)}, after {silence}")
         self._background.clear()
-        if self._stall_minutes:
+        if self._policy.stall_minutes:
             self._stop()
         return stalled
 
@@ -338,7 +340,7 @@ class Supervisor:
         trainings = [stream for stream in self._streams if stream.steps or stream.finished]
         if trainings and all(stream.finished for stream in trainings):
             return True
-        return not self._stall_minutes and self._steps == self._steps_in_foreground
+        return not self._policy.stall_minutes and self._steps == self._steps_in_foreground
 
     def _stop(self, grace: float = 0) -> None:
         tree = self._tree
@@ -357,7 +359,7 @@ class Supervisor:
     def _say_once(self, message: str) -> bool:
         if is_new := message not in self._said:
             self._said.add(message)
-            self._relay.note(message)
+            self.relay.note(message)
         return is_new
 
 

@@ -24,12 +24,12 @@ from gpuready.base.errors import EXIT_BLOCKED
 from gpuready.base.files import atomic_write
 from gpuready.base.redaction import redact
 from gpuready.base.relay import Relay
-from gpuready.diagnosis import retries
+from gpuready.diagnosis import estimates, retries
 from gpuready.diagnosis.budget import Budget, Pacer
 from gpuready.diagnosis.hook import Hook
 from gpuready.diagnosis.report import Context, diagnose
 from gpuready.diagnosis.saver import Saver
-from gpuready.diagnosis.supervisor import Ending, Supervisor, doing_without
+from gpuready.diagnosis.supervisor import Ending, Policy, Supervisor, doing_without
 from gpuready.findings import Finding, Report
 from gpuready.findings.logs.log import read_log
 from gpuready.project import Project
@@ -38,17 +38,7 @@ from gpuready.trainers.resume import takes_checkpoint
 
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 _RETRY_SECONDS = 30.0  # times the number of the retry
-
-
-@dataclass(frozen=True, kw_only=True)
-class Policy:
-    budget: Budget = field(default_factory=Budget)
-    retries: int = 0
-    stall_minutes: float | None = None
-    keep_going: bool = False
-    log: Path | None = None
-    on_exit: str | None = None
-    flags: tuple[str, ...] = ()  # that give `train` the same
+_Failure = tuple[str | None, int]  # its cause and its step
 
 
 @dataclass(frozen=True)
@@ -64,21 +54,19 @@ class Job:
     @classmethod
     def of(cls, command: Sequence[str], context: Context, policy: Policy) -> Job:
         """The user's own words, which alone say how it was launched."""
+        job = cls(command, estimate=estimates.recall(command, context.config))
         if "gpuready" in map(os.path.basename, command) or not takes_checkpoint(command):
-            return cls(command)
-        flags = (
-            "--resume",
-            *policy.flags,
-            *(("--python", context.python) if context.python else ()),
-        )
+            return job
+        flags = policy.flags + (("--python", context.python) if context.python else ())
         flags += () if any(map(os.path.exists, _GPU_DEVICES)) else ("--device", "cpu")
-        return cls(command, resume=Project.find().running(command).command("train", *flags))
+        project = Project.find().running(command)
+        return replace(job, resume=project.command("train", "--resume", *flags))
 
 
 def watch(job: Job, context: Context, policy: Policy, *, json: bool = False) -> int:
     hook, log = Hook(policy.on_exit) if policy.on_exit else None, policy.log
     path = log or Path(time.strftime("watch-%Y%m%d-%H%M%S.log"))
-    about, failures = shlex.join(job.command), list[tuple[str | None, int]]()
+    about, failures = shlex.join(job.command), list[_Failure]()
     with (
         Relay(path, "watch", about, to_stderr=json, opener=lambda p: _claim(p, bool(log))) as relay,
         _on_hang_up(lambda *_: None),
@@ -87,17 +75,19 @@ def watch(job: Job, context: Context, policy: Policy, *, json: bool = False) -> 
             relay.show(f"warning: another run is writing {log}, so this one's log is {relay.path}")
         while True:
             started, report, file, again = time.monotonic(), None, None, None
-            with _supervised(job, policy, relay) as (run, saver, variables):
+            with _supervised(job, policy, relay) as (run, variables):
                 ending, ended = run.run(job.command, variables), time.monotonic()
                 with doing_without("the report", relay):
                     report, ending = _report(relay, context, run, ending, started, policy.budget)
                     file = _save(report, relay.path)
                 if report and report.cause and len(failures) < policy.retries:
                     with doing_without("a retry", relay):
-                        again = _retry(job, policy, relay, run, saver, report, failures)
+                        again = _retry(job, policy, run, report, failures)
                 if not again:
                     with doing_without("the summary", relay):
-                        _summarise(relay, report, file, run, ending, json=json)
+                        _summarise(report, file, run, ending)
+                        if json and report:
+                            show_report(report, json=True)
                     drop_unwritable_output()
                     break
             job = again
@@ -111,7 +101,7 @@ def watch(job: Job, context: Context, policy: Policy, *, json: bool = False) -> 
 @contextlib.contextmanager
 def _supervised(
     job: Job, policy: Policy, relay: Relay
-) -> Iterator[tuple[Supervisor, Saver, Mapping[str, str | None]]]:
+) -> Iterator[tuple[Supervisor, Mapping[str, str | None]]]:
     """A plain `watch` puts nothing into the run."""
     if job.resume:
         relay.note(f"to resume: {job.resume}", show=False)
@@ -122,32 +112,19 @@ def _supervised(
                 folder = tempfile.TemporaryDirectory(prefix="gpuready-", ignore_cleanup_errors=True)
                 saver = Saver(Path(stack.enter_context(folder)), job.resumes_in)
                 variables = {**variables, **saver.variables}
-        run = Supervisor(
-            relay,
-            Pacer(policy.budget, relay.note, job.estimate, job.folder or Path.cwd()),
-            saver,
-            stall_minutes=policy.stall_minutes,
-            keep_going=policy.keep_going,
-            has_hook=bool(policy.on_exit),
-            saves_first=job.saves_first,
-        )
+        pacer = Pacer(policy.budget, relay.note, job.estimate, job.folder or Path.cwd())
+        run = Supervisor(relay, pacer, saver, policy, job.saves_first)
         with run.passing_signals():
-            yield run, saver, variables
+            yield run, variables
 
 
 def _retry(
-    job: Job,
-    policy: Policy,
-    relay: Relay,
-    run: Supervisor,
-    saver: Saver,
-    report: Report,
-    failures: list[tuple[str | None, int]],
+    job: Job, policy: Policy, run: Supervisor, report: Report, failures: list[_Failure]
 ) -> Job | None:
     """The job that goes on, once the cause has had time to pass."""
     if run.told_to_stop() or report.cause == "run.over-budget":
         return None
-    pause, state = _RETRY_SECONDS * (len(failures) + 1), saver.state
+    pause, state, relay = _RETRY_SECONDS * (len(failures) + 1), run.saver.state, run.relay
     if not retries.may_pass(report):
         reason = f"{report.cause} would happen again"
     elif state and state.step and (report.cause, state.step) in failures:
@@ -244,15 +221,8 @@ def _save(report: Report, log: Path) -> Path | None:
     return file
 
 
-def _summarise(
-    relay: Relay,
-    report: Report | None,
-    file: Path | None,
-    run: Supervisor,
-    ending: Ending,
-    *,
-    json: bool,
-) -> None:
+def _summarise(report: Report | None, file: Path | None, run: Supervisor, ending: Ending) -> None:
+    relay = run.relay
     if report and report.cause and not ending.by_user:
         relay.show("\n" + as_text(report))
     elif report:
@@ -261,8 +231,6 @@ def _summarise(
     if report and ending.by_user and report.next_command:
         relay.show(f"Next: {report.next_command}")
     relay.show(f"The log is {short_path(relay.path)}" + (f", beside {file.name}." if file else "."))
-    if json and report:
-        show_report(report, json=True)
 
 
 def _run_hook(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -117,10 +118,8 @@ def make_plan(
 def refused_torch(installed: Installed) -> str | None:
     """Why the config's trainer could not be installed beside this torch."""
     name, torch = installed.trainer, installed.torch
-    if not (name and torch and installed.is_coming and _rejects(name, Build(torch), installed)):
-        return None
-    demand = installed.demands_on_torch[name].specifier
-    return f"{name} {installed.versions[name]} needs torch{demand}, and {torch} is installed"
+    why = name and torch and installed.is_coming and _rejections(Build(torch), installed).get(name)
+    return f"{why}, and {torch} is installed" if why else None
 
 
 def _is_asked_for(torch: TorchBuild, spec: str, machine: Machine) -> bool:
@@ -204,11 +203,7 @@ def _replace(reason: str, machine: Machine, installed: Installed, preferences: P
 def _objections(build: Build, installed: Installed) -> dict[str, str]:
     """Why this build would break each package that a plan does not move along with torch."""
     moves = COMPANIONS if installed.trainer else (*COMPANIONS, *STACK)
-    found = {
-        name: f"{name} {installed.versions[name]} needs torch{demand.specifier}"
-        for name, demand in installed.demands_on_torch.items()
-        if name not in moves and _rejects(name, build, installed)
-    }
+    found = _rejections(build, installed, moves)
     lost = [name for name in installed.trainer_needs if build.companions.get(name, "") is None]
     if installed.trainer and lost:
         found.setdefault(installed.trainer, f"{installed.trainer} needs {lost[0]}")
@@ -334,10 +329,8 @@ def _stack(
     present = [name for name in STACK if name in installed.versions]
     if pins is None or not (present or preferences.whole_stack):
         return ()
-    at_risk = any(
-        installed.versions[name] > Version(pins[name]) or _rejects(name, build, installed)
-        for name in present
-    )
+    rejecting = _rejections(build, installed)
+    at_risk = any(installed.versions[n] > Version(pins[n]) or n in rejecting for n in present)
     names = STACK if preferences.whole_stack else present if at_risk else ()
     # The triton of torch 2.5 imports setuptools without asking for it.
     setuptools = () if "setuptools" in installed.versions else ("setuptools",)
@@ -349,9 +342,12 @@ def as_trainer_asks(name: str, installed: Installed) -> str:
     return name + (str(demand.specifier) if demand else "")
 
 
-def _rejects(name: str, build: Build, installed: Installed) -> bool:
-    demand = installed.demands_on_torch.get(name)
-    return demand is not None and not satisfies(build.version, demand)
+def _rejections(build: Build, installed: Installed, but: Container[str] = ()) -> dict[str, str]:
+    return {
+        name: f"{name} {installed.versions[name]} needs torch{demand.specifier}"
+        for name, demand in installed.demands_on_torch.items()
+        if name not in but and not satisfies(build.version, demand)
+    }
 
 
 def _costs(build: Build, installed: Installed, moved: set[str]) -> list[str]:
@@ -361,9 +357,5 @@ def _costs(build: Build, installed: Installed, moved: set[str]) -> list[str]:
             "Below torch 2.6, transformers refuses pickled (.bin) weights and its own Trainer"
             " checkpoints. safetensors files are not affected."
         )
-    for name, demand in installed.demands_on_torch.items():
-        if name not in moved and _rejects(name, build, installed):
-            costs.append(
-                f"{name} {installed.versions[name]} needs torch{demand.specifier}, and may break."
-            )
-    return costs
+    rejections = _rejections(build, installed, moved).values()
+    return costs + [f"{why}, and may break." for why in rejections]

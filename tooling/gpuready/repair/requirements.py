@@ -13,9 +13,9 @@ from gpuready.machine import stack
 from gpuready.machine.gpu import dotted, pair
 from gpuready.plan.run_plan import Need
 from gpuready.repair import flash_attn
-from gpuready.repair.choice import Machine
 from gpuready.repair.pins import installed_pins
 from gpuready.repair.plan import Installed, Preferences, as_trainer_asks
+from gpuready.repair.survey import survey_machine
 
 # These compile for a long time, come from git, or bring a torch of their own.
 _LEFT_TO_THE_USER = (
@@ -37,11 +37,7 @@ def trainer_module(facts: Facts, preferences: Preferences) -> str | None:
 
 
 def with_extras(
-    preferences: Preferences,
-    needs: Iterable[Need],
-    facts: Facts,
-    machine: Machine,
-    installed: Installed,
+    preferences: Preferences, needs: Iterable[Need], facts: Facts, installed: Installed
 ) -> Preferences:
     packages, trainer, pins = facts.environment.packages, facts.trainer, preferences.pins
     release = catalog.trainer_release(trainer.package)
@@ -52,9 +48,9 @@ def with_extras(
         if name not in _LEFT_TO_THE_USER
     ]
     if release and installed.is_coming:
-        if machine.python < pair(release.python):
+        if (python := survey_machine(facts).python) < pair(release.python):
             raise UserError(
-                f"{trainer.title} needs Python {release.python}, not {dotted(machine.python)}",
+                f"{trainer.title} needs Python {release.python}, not {dotted(python)}",
                 "adopt an environment of a newer Python with --python",
             )
         extras.append(f"{trainer.name}=={pins.get(trainer.name, release.version)}")
@@ -68,22 +64,20 @@ def with_extras(
     return replace(preferences, extras=tuple(extras), flash_attn=has_flash_attn)
 
 
-def stack_requirements(
-    preferences: Preferences, facts: Facts, machine: Machine, installed: Installed
-) -> list[str]:
+def stack_requirements(preferences: Preferences, facts: Facts, installed: Installed) -> list[str]:
     """For an environment that keeps its torch."""
     if trainer_module(facts, preferences):
         return []
     packages, torch = facts.environment.packages, facts.torch.version
-    missing = stack.missing(packages)
-    if not preferences.adopted and (pins := catalog.tested_stack(torch, machine.python)):
+    missing, python = stack.missing(packages), survey_machine(facts).python
+    if not preferences.adopted and (pins := catalog.tested_stack(torch, python)):
         pins = {name: preferences.pins.get(name, pin) for name, pin in pins.items()}
         if missing or any(n not in packages or str(packages[n].version) != pins[n] for n in pins):
             return [*(f"{name}=={pin}" for name, pin in pins.items()), "setuptools"]
     if not missing:
         return []
     # What is there stays. What is added is the newest, up to the tested, that goes with it.
-    ceilings = catalog.tested_stack(max(torch, preferences.known_good), machine.python) or {}
+    ceilings = catalog.tested_stack(max(torch, preferences.known_good), python) or {}
     held = [f"{name}=={packages[name].version}" for name in stack.STACK if name in packages]
     # Only through its extra does transformers tell the resolver which torch it needs.
     spelt = {"transformers": "transformers[torch]"}

@@ -28,7 +28,6 @@ from gpuready.observe.command import scripts_in
 from gpuready.plan.run_plan import Need
 from gpuready.project import Project
 from gpuready.repair.apply import apply_plan, is_protected
-from gpuready.repair.choice import Machine
 from gpuready.repair.fix_torch import known_good_torch
 from gpuready.repair.pins import installed_pins, pins_file, read_pins, record_pins
 from gpuready.repair.plan import (
@@ -150,10 +149,10 @@ def _complete(
     """Bring one environment from whatever it holds to all that the run needs."""
     Transaction(read_interpreter(str(options.python))).settle()
     facts = Facts(project, options)
-    machine, installed = survey_machine(facts), survey_environment(facts)
-    preferences = with_extras(preferences, _needs(facts, observed), facts, machine, installed)
+    installed = survey_environment(facts)
+    preferences = with_extras(preferences, _needs(facts, observed), facts, installed)
     python = facts.interpreter.executable
-    if (plan := _plan(preferences, facts, machine, installed)) is None:
+    if (plan := _plan(preferences, facts, installed)) is None:
         return SetUp(python, str(facts.torch), options.device, changed=False)
     if is_protected(facts.interpreter):
         raise UserError(
@@ -176,19 +175,17 @@ def _complete(
     return SetUp(python, torch, options.device, changed, installer=staged.installer)
 
 
-def _plan(
-    preferences: Preferences, facts: Facts, machine: Machine, installed: Installed
-) -> Plan | None:
+def _plan(preferences: Preferences, facts: Facts, installed: Installed) -> Plan | None:
     project = facts.project
     fault = first_fault(Facts(Project(project.root), facts.options) if project.words else facts)
     if fault and preferences.adopted and fault.code != "torch.missing":
         raise UserError(fault.detail, fault.fix, EXIT_GPU if facts.on_gpu else EXIT_BLOCKED)
     if preferences.adopted and (refusal := refused_torch(installed)):
         raise UserError(refusal, facts.commands.ours("fix-torch"))
-    plan = _possible(make_plan(fault, machine, installed, preferences))
+    plan = _possible(make_plan(fault, survey_machine(facts), installed, preferences))
     if plan.fetch_torch or not facts.environment.torch:
         return plan
-    wanted = stack_requirements(preferences, facts, machine, installed)
+    wanted = stack_requirements(preferences, facts, installed)
     if not (fault or wanted or preferences.extras or preferences.flash_attn):
         return None
     return with_additions(plan, wanted, installed, preferences)

@@ -76,6 +76,10 @@ def preflight(
     from gpuready.checks.preflight import run_preflight  # while the answers come
 
     report = run_preflight(facts)
+    if not for_gpu and (seconds := (report.extra.get("estimate") or {}).get("step_seconds")):
+        from gpuready.diagnosis import estimates
+
+        estimates.remember(project, seconds)
     return show_report(report, json=json, markdown=markdown, junit=junit, verbose=verbose)
 
 

@@ -11,7 +11,7 @@ from gpuready.base.errors import UserError
 from gpuready.tasks.common import whole_number
 
 if TYPE_CHECKING:
-    from gpuready.diagnosis.watch import Policy
+    from gpuready.diagnosis.supervisor import Policy
 
 HELP: dict[str, Any] = {
     "max_hours": "End the run within this time from now, early enough for it to save.",
@@ -26,7 +26,7 @@ KEEP_GOING = "Do not end a run whose loss has been NaN for 20 logged steps."
 
 def read_policy(given: Mapping[str, str | None], keep_going: bool) -> Policy:
     from gpuready.diagnosis.budget import Budget
-    from gpuready.diagnosis.watch import Policy
+    from gpuready.diagnosis.supervisor import Policy
 
     flags = {name.replace("_", "-"): text for name in HELP if (text := given.get(name)) is not None}
     hours, cost, price, stall = (

@@ -44,6 +44,10 @@ def takes_checkpoint(words: Sequence[str]) -> bool:
     return with_checkpoint(words, Path()) is not None
 
 
+def can_resume(words: Sequence[str]) -> bool:
+    return takes_checkpoint(words) or may_resume_itself(words)
+
+
 def may_resume_itself(words: Sequence[str]) -> bool:
     return "resum" in " ".join([*words, _source(words)]).lower()
 

@@ -20,6 +20,7 @@ from gpuready.base.files import atomic_write, locked
 from gpuready.base.process import Command
 from gpuready.base.relay import Relay
 from gpuready.base.version import __version__
+from gpuready.diagnosis.remedies import NOT_THE_RUNS_FAULT
 from gpuready.findings.codes import CODES
 from gpuready.findings.logs.cause import find_cause
 from gpuready.findings.logs.log import read_log
@@ -40,11 +41,6 @@ from gpuready.training.plot import loss_plot
 from gpuready.training.prompt_format import PromptFormat
 from gpuready.workers import client
 from gpuready.workers.messages.training import RUN, RunRequest, RunResult
-
-_NOT_THE_RECIPES_FAULT = (
-    "host.disk", "host.ram", "host.shm", "gpu.busy", "gpu.unhealthy", "run.fragmented",
-    "run.port-in-use", "run.collective-failed",
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -245,7 +241,7 @@ def _result(run: Run, reply: client.Reply[RunResult], log: Relay) -> RunResult:
             code, fix = found.code, found.fix(run.plan.keys) or CODES[found.code].remedy
     if code == "run.interrupted":
         fix = _again(run)
-    elif code in _NOT_THE_RECIPES_FAULT:
+    elif code in NOT_THE_RUNS_FAULT:
         fix = f"{(fix or CODES[code].remedy).rstrip('.')}, then run `{_again(run)}`"
     elif fix is None and error is None:
         fix = f"see in `dmesg` whether memory ran out or a GPU failed, then run `{_again(run)}`"

@@ -18,7 +18,7 @@ from gpuready.checks.preflight import first_fault, run_preflight
 from gpuready.data.manifest import Flags, Settings, input_files, read_manifest
 from gpuready.data.outputs import Outputs
 from gpuready.data.prepare import prepare
-from gpuready.diagnosis.watch import Policy
+from gpuready.diagnosis.supervisor import Policy
 from gpuready.engine.build import build
 from gpuready.engine.models import default_quant
 from gpuready.facts import Facts, Options
@@ -26,7 +26,6 @@ from gpuready.findings import Report
 from gpuready.machine.target import choose_target, read_setup_record
 from gpuready.model.hub import Unreachable
 from gpuready.project import Project
-from gpuready.recipe.schema import Recipe
 from gpuready.repair.setup import set_up
 from gpuready.report.output import exit_code_of, show_report
 from gpuready.report.terminal import table
@@ -87,33 +86,27 @@ class Summary:
         return {"exit_code": self.exit_code, "device": self.device, "steps": steps}
 
 
+@dataclass
 class Chain:
-    def __init__(
-        self,
-        project: Project,
-        *,
-        device: str,
-        python: str | None,
-        force: bool,
-        train: bool,
-        verbose: bool = False,
-    ):
-        self.project, self.device, self.force, self.verbose = project, device, force, verbose
+    project: Project
+    device: str
+    python: str | None
+    force: bool
+    train: bool
+    verbose: bool = False
+
+    def __post_init__(self) -> None:
+        project = self.project
         self.trainer = recognise(project)
         if not self.trainer.program:
             project.require_recipe()
         record = read_setup_record(project, self.trainer.program)
         # Every step gets this one interpreter, once `setup` has settled it.
-        self.python = python or (record["python"] if record.get("adopted") else None)
-        self.train = train
+        self.python = self.python or (record["python"] if record.get("adopted") else None)
         self.facts: Facts  # from the preflight
         self.report: Report
         self.tuned: Path | None = None
         self.next_command: str | None = None
-
-    @property
-    def recipe(self) -> Recipe:
-        return self.project.require_recipe()
 
     def run(self) -> Summary:
         actions: dict[str, Callable[[], Outcome]] = {
@@ -160,13 +153,14 @@ class Chain:
         return None if is_ours else str(facts.interpreter.executable)
 
     def _prepare(self) -> Outcome:
+        data = self.project.require_recipe().data
         # An earlier `prepare --source` or `--include-synthetic` still stands.
-        manifest = read_manifest(outputs := Outputs.of(self.project, self.recipe.data))
+        manifest = read_manifest(outputs := Outputs.of(self.project, data))
         flags = manifest.flags if manifest else Flags()
-        if not (flags.sources or self.recipe.data.sources):
+        if not (flags.sources or data.sources):
             say("The recipe has no data.sources, so its files are used as they are.")
             return Outcome("skipped", "the recipe has no data.sources")
-        settings = Settings.of(self.recipe.data, flags)
+        settings = Settings.of(data, flags)
         same = manifest if manifest and manifest.settings == settings else None
         if same and same.inputs and not input_files(settings.patterns, self.project.root, outputs):
             say("The sources are not on this machine, so the prepared files are used as they are.")

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from gpuready.base import system
 from gpuready.base.console import WIDTH, plural
 from gpuready.base.errors import UserError
@@ -93,9 +95,9 @@ class Answer:
             parts.append(_TITLES[method] + (f"{rest}:\n{table}" if every else none))
         if self.choices:
             first = self.choices[0]
-            lines = (f"  {key}: {_as_yaml(value)}" for key, value in first.settings.items())
+            keys = textwrap.indent(yaml.safe_dump(first.settings, sort_keys=False).rstrip(), "  ")
             heading = f"For {_TITLES[first.method]} on {first.cards}, in TRL's keys:"
-            parts.append("\n".join([heading, *lines]))
+            parts.append(f"{heading}\n{keys}")
             note = choices.price_note(self.prices) or "There are no prices, so no costs."
             note += (
                 " A run can take 0.75 to 1.5 times as long. The loss is taken to be fused, as"
@@ -103,12 +105,6 @@ class Answer:
             )
             parts.append(textwrap.fill(note, WIDTH))
         return "\n\n".join(parts)
-
-
-def _as_yaml(value: object) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_as_yaml(item)}" for key, item in value.items()) + "}"
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _in_brief(settings: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,10 +14,11 @@ import yaml
 from gpuready.base.commands import short_path
 from gpuready.base.console import say
 from gpuready.base.errors import UserError
-from gpuready.base.files import atomic_write, locked
+from gpuready.base.files import atomic_write, locked, numbered_folder
 from gpuready.checks.command import trainings
 from gpuready.diagnosis.report import Context
-from gpuready.diagnosis.watch import Job, Policy, watch
+from gpuready.diagnosis.supervisor import Policy
+from gpuready.diagnosis.watch import Job, watch
 from gpuready.facts import Facts
 from gpuready.findings import Finding, Report
 from gpuready.plan.checkpoints import OURS, checkpoints_in, set_aside, set_aside_torn
@@ -24,6 +26,8 @@ from gpuready.plan.run_plan import RunPlan
 from gpuready.trainers import resume
 from gpuready.training.train import Run
 from gpuready.workers.client import WITHOUT_GPU, Variables
+
+_WITH_AN_ADAPTER = ("adapter_*.*", "*token*.json", "*.jinja", "README.md", "training_args.bin")
 
 
 def judged_run(facts: Facts, findings: Sequence[Finding] = ()) -> Run:
@@ -44,9 +48,7 @@ def require_startable(facts: Facts) -> None:
     if words:
         if options.max_steps:
             raise UserError("--max-steps cannot change a command", "change the command itself")
-        if options.resume and not (
-            resume.takes_checkpoint(words) or resume.may_resume_itself(words)
-        ):
+        if options.resume and not resume.can_resume(words):
             raise UserError(f"{trainer.title} cannot be told to resume", resume.ADD_THE_FLAG)
         return
     plan = facts.plan
@@ -66,15 +68,11 @@ def has_finished(facts: Facts, report: Report) -> bool:
 
 def start_watched(facts: Facts, report: Report, policy: Policy, *, json: bool = False) -> int:
     options, project = facts.options, facts.project
-    flags = options.run_flags + (
-        ("--max-steps", str(options.max_steps)) if options.max_steps else ()
-    )
+    steps = ("--max-steps", str(options.max_steps)) if options.max_steps else ()
+    flags = options.run_flags + steps
     estimate = (report.extra.get("estimate") or {}).get("step_seconds")
-    job = Job(
-        (),
-        estimate=estimate,
-        resume=facts.commands.ours("train", "--resume", *flags, *policy.flags),
-    )
+    again = facts.commands.ours("train", "--resume", *flags, *policy.flags)
+    job = Job((), estimate=estimate, resume=again)
     context = Context(
         project if project.recipe_path else None, str(facts.interpreter.executable), here=False
     )
@@ -82,12 +80,9 @@ def start_watched(facts: Facts, report: Report, policy: Policy, *, json: bool = 
         own = project.arguments(
             "train", *flags, "--python", context.python or "", *["--resume"] * options.resume
         )
-        job = replace(
-            job,
-            command=[sys.executable, "-m", "gpuready", *own],
-            folder=facts.plan.output_dir.value,
-        )
-        log = policy.log or facts.plan.output_dir.value / "watch.log"
+        folder = facts.plan.output_dir.value
+        job = replace(job, command=[sys.executable, "-m", "gpuready", *own], folder=folder)
+        log = policy.log or folder / "watch.log"
         return watch(job, context, replace(policy, log=log), json=json)
     job = replace(job, saves_first=True)
     if project.words:
@@ -110,15 +105,25 @@ def _of_config(facts: Facts, job: Job) -> Job:
     assert launch
     variables = {**plan.hardware.variables, **launch.variables, **_path(facts)}
     job = replace(job, command=launch.words, variables=variables, folder=folder)
-    if not plan.resuming or plan.resuming.refusal:
+    resuming = None if plan.resuming and plan.resuming.refusal else plan.resuming
+    if not (resuming and resuming.checkpoint.value):
+        # A later --resume would take an earlier run's checkpoint for this run's.
+        earlier = checkpoints_in(folder) if resuming and not facts.options.resume else []
+        _keep_earlier_run(folder, [path for path in earlier if path.name not in written])
+    if not resuming:
         return replace(job, resume=None)
-    if facts.options.resume:
-        return _resumed(job, plan)
-    # A later --resume would take an earlier run's checkpoint for this run's.
-    earlier = [] if plan.resuming.checkpoint.value else checkpoints_in(folder)
-    if aside := set_aside(folder, [path for path in earlier if path.name not in written]):
-        say(f"This run starts anew. The earlier one's checkpoints are now in {short_path(aside)}.")
-    return job
+    return _resumed(job, plan) if facts.options.resume else job
+
+
+def _keep_earlier_run(folder: Path, checkpoints: Sequence[Path]) -> None:
+    """Its adapter is copied and not moved, since the new run may begin from it."""
+    aside = set_aside(folder, checkpoints)
+    if any(folder.glob("adapter_model.*")):
+        aside = aside or numbered_folder(folder / OURS / "previous")
+        for file in (file for name in _WITH_AN_ADAPTER for file in folder.glob(name)):
+            shutil.copy2(file, aside)
+    if aside:
+        say(f"This run starts anew. The earlier one is kept in {short_path(aside)}.")
 
 
 def _of_command(facts: Facts, report: Report, job: Job) -> Job:
@@ -134,8 +139,7 @@ def _of_command(facts: Facts, report: Report, job: Job) -> Job:
     variables = {**({} if facts.on_gpu else WITHOUT_GPU), **_path(facts)}
     job = replace(job, command=command, variables=variables)
     plan = views[0].plan if len(views) == 1 else None
-    can_resume = resume.takes_checkpoint(words) or resume.may_resume_itself(words)
-    if plan and plan.resuming and can_resume:
+    if plan and plan.resuming and resume.can_resume(words):
         job = replace(job, folder=plan.output_dir.value)
         return _resumed(job, plan) if facts.options.resume else job
     if facts.options.resume:
