@@ -42,11 +42,8 @@ class Activity:
         Of the `pollers` among the processes, only writing counts.
         """
         before, then, traffic = self._usage, self._time, self._traffic
-        self._time, self._usage, self._traffic = (
-            time.monotonic(),
-            _usage(processes, pollers),
-            _traffic(),
-        )
+        self._time, self._traffic = time.monotonic(), _traffic()
+        self._usage = _usage(processes, pollers)
         seconds = self._time - then
         changes = [
             [abs(new - old) for new, old in zip(usage, before.get(process, _Usage()), strict=True)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpuready.base.console import say
@@ -20,12 +19,6 @@ from gpuready.repair.transaction import Transaction
 _TRUE = ("1", "true", "yes", "on")
 
 
-@dataclass(frozen=True)
-class Applied:
-    staged: Staged
-    failure: Finding | None  # what verification found, in which case all was put back
-
-
 def is_protected(interpreter: Interpreter) -> bool:
     """Whether the system's package manager owns it, and the user has not said to go ahead."""
     allowed = os.environ.get("PIP_BREAK_SYSTEM_PACKAGES", "").lower() in _TRUE
@@ -39,8 +32,8 @@ def apply_plan(
     *,
     verify: Callable[[], Finding | None],
     keep_for_undo: bool,
-) -> Applied:
-    """`facts` are those that the plan was made from."""
+) -> tuple[Staged, Finding | None]:
+    """With what verification found, in which case all was put back. The plan is of `facts`."""
     environment = facts.environment
     transaction = Transaction(environment.interpreter)
     before = str(environment.torch) if environment.torch else None
@@ -65,7 +58,7 @@ def apply_plan(
             transaction.roll_back()
         else:
             transaction.commit(keep_for_undo=keep_for_undo)
-    return Applied(staged, failure)
+    return staged, failure
 
 
 def _outgoing_files(staged: Staged, environment: Environment) -> Iterator[Path]:

@@ -21,11 +21,12 @@ from gpuready.machine.driver import Driver, read_driver
 from gpuready.machine.environment import Environment
 from gpuready.machine.packages import Package
 from gpuready.project import Project
-from gpuready.repair.apply import Applied, apply_plan, is_protected
+from gpuready.repair.apply import apply_plan, is_protected
 from gpuready.repair.describe import describe_plan
 from gpuready.repair.extensions import find_extensions, loadable, remedy
 from gpuready.repair.lockfiles import lock_warnings
 from gpuready.repair.plan import Plan, Preferences, beyond_wheels, make_plan
+from gpuready.repair.staging import Staged
 from gpuready.repair.survey import survey_environment, survey_machine
 from gpuready.repair.transaction import Transaction
 
@@ -62,9 +63,8 @@ class Outcome:
 
 
 def known_good_torch(project: Project) -> Version:
-    return (
-        Version(project.recipe.env.known_good_torch) if project.recipe else Preferences().known_good
-    )
+    recipe = project.recipe
+    return Version(recipe.env.known_good_torch) if recipe else Preferences().known_good
 
 
 def fix_torch(project: Project, request: Request) -> Outcome:
@@ -125,20 +125,17 @@ class _Repair:
             if fault and fault.family in ("gpu", "driver"):
                 return _cannot(beyond_wheels(fault))
             error = facts.target_or_error
-            return replace(
-                _cannot(Plan("cannot", error.message, error.fix)), exit_code=EXIT_BLOCKED
-            )
+            return _cannot(Plan("cannot", error.message, error.fix), EXIT_BLOCKED)
         say(facts.target_or_error.describe())
-        transaction = Transaction(facts.interpreter)
         if self.request.dry_run and facts.interpreter.half_changed:
             reason = "a repair was interrupted; its old files will be put back before planning"
             return Outcome("reinstall", reason, f"Plan: {reason}.")
-        if not self.request.dry_run and transaction.settle():
+        if not self.request.dry_run and Transaction(facts.interpreter).settle():
             say("An earlier repair was interrupted; its old files are back.")
         facts = self.facts(quick=self.request.dry_run or not self.launch_kernels)
-        return self._plan_and_apply(facts, transaction)
+        return self._plan_and_apply(facts)
 
-    def _plan_and_apply(self, facts: Facts, transaction: Transaction) -> Outcome:
+    def _plan_and_apply(self, facts: Facts) -> Outcome:
         fault = first_fault(facts)
         machine, installed = survey_machine(facts), survey_environment(facts)
         plan = _unless_owned_by_another(
@@ -160,12 +157,14 @@ class _Repair:
         self._confirm()
         self.python = str(facts.interpreter.executable)
         working = loadable(facts.interpreter, extensions)
-        applied = apply_plan(plan, facts, self.preferences, verify=self._verify, keep_for_undo=True)
+        staged, failure = apply_plan(
+            plan, facts, self.preferences, verify=self._verify, keep_for_undo=True
+        )
         lost = filter(Path.exists, working - loadable(facts.interpreter, working))
         # The repair may have installed another version of the package.
         now = Environment(facts.interpreter).packages
         broken = [now[name] for name in sorted({extensions[file].name for file in lost})]
-        return self._conclude(applied, facts, transaction, broken)
+        return self._conclude(staged, failure, facts, broken)
 
     def _with_costs(self, plan: Plan, facts: Facts, extensions: set[str]) -> Plan:
         if not (plan.build and plan.fetch_torch):
@@ -192,9 +191,8 @@ class _Repair:
         )
 
     def _conclude(
-        self, applied: Applied, facts: Facts, transaction: Transaction, broken: list[Package]
+        self, staged: Staged, failure: Finding | None, facts: Facts, broken: list[Package]
     ) -> Outcome:
-        staged, failure = applied.staged, applied.failure
         outcome = replace(
             _outcome(staged.plan, ""),
             install=tuple(f"{package.name}=={package.version}" for package in staged.incoming),
@@ -225,6 +223,7 @@ class _Repair:
             first = f"Not finished: {state}, but it cannot load {', '.join(names)}."
             last = f"fix: {fix}"
             outcome = replace(outcome, exit_code=EXIT_BLOCKED, fix=fix, broken=names)
+        transaction = Transaction(facts.interpreter)
         lines = [
             first,
             f"To go back: {facts.commands.ours('fix-torch', '--undo')}",
@@ -279,6 +278,6 @@ def _outcome(plan: Plan, text: str) -> Outcome:
     )
 
 
-def _cannot(plan: Plan) -> Outcome:
+def _cannot(plan: Plan, exit_code: int = EXIT_GPU) -> Outcome:
     text = f"Nothing was changed: {plan.reason}\nfix: {plan.fix}"
-    return Outcome("cannot", plan.reason, text, EXIT_GPU, fix=plan.fix)
+    return Outcome("cannot", plan.reason, text, exit_code, fix=plan.fix)

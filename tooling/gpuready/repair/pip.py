@@ -23,7 +23,7 @@ from gpuready.machine.interpreter import Interpreter
 
 _LISTING_TIMEOUT = 90
 # Having a limit also lets Ctrl-C end the second Python that `pip --python` starts.
-_LONGEST_STEP = 6 * 3600
+LONGEST_STEP = 6 * 3600
 _ROUTINE_WARNING = re.compile(r"WARNING: (Location|pip index is|Retrying)|\s*$")
 
 
@@ -117,7 +117,7 @@ class Pip:
         *,
         show: bool = False,
         constrained: bool = False,
-        timeout: float = _LONGEST_STEP,
+        timeout: float = LONGEST_STEP,
     ) -> process.Finished:
         # /tmp is often small, and pip holds whole wheels there.
         env: dict[str, str | None] = {"TMPDIR": str(self.work), "PIP_NO_INPUT": "1"}

@@ -98,20 +98,15 @@ def make_plan(
         return beyond_wheels(fault)
     torch = installed.torch
     keep = torch is not None and (fault is None or fault.code in WRONG_PARTS)
-    if keep and not preferences.torch and (refusal := refused_torch(installed)):
+    asked = preferences.torch
+    if keep and not asked and (refusal := refused_torch(installed)):
         return _replace(refusal, machine, installed, preferences)
-    if (
-        torch
-        and keep
-        and (not preferences.torch or _is_asked_for(torch, preferences.torch, machine))
-    ):
+    if torch and keep and (not asked or _is_asked_for(torch, asked, machine)):
         build = machine.find(torch.version) or Build(torch)
         if fault is None:
             return Plan("none", f"torch {torch} suits this machine", build=build)
         return _mend(fault, build, installed)
-    reason = (
-        fault.detail if fault else f"--torch asks for {preferences.torch}, and {torch} is installed"
-    )
+    reason = fault.detail if fault else f"--torch asks for {asked}, and {torch} is installed"
     return _replace(reason, machine, installed, preferences)
 
 
@@ -322,10 +317,8 @@ def _stack(
         return ()  # it brings its own
     pins = pins and {name: preferences.pins.get(name, pin) for name, pin in pins.items()}
     if installed.trainer:
-        missing = [
-            name for name in STACK if name not in installed.versions and preferences.whole_stack
-        ]
-        return tuple(as_trainer_asks(name, installed) for name in missing)
+        wanted = STACK if preferences.whole_stack else ()
+        return tuple(as_trainer_asks(n, installed) for n in wanted if n not in installed.versions)
     present = [name for name in STACK if name in installed.versions]
     if pins is None or not (present or preferences.whole_stack):
         return ()

@@ -161,16 +161,11 @@ def _complete(
         )
     for note in plan.notes:
         say(note)
-    applied = apply_plan(
-        plan,
-        facts,
-        preferences,
-        verify=partial(verify, facts, trainer_module(facts, preferences)),
-        keep_for_undo=preferences.adopted or bool(installed.torch),  # else nothing can be lost
-    )
-    if applied.failure:
-        raise rolled_back(applied.failure, facts)
-    staged = applied.staged
+    check = partial(verify, facts, trainer_module(facts, preferences))
+    can_lose = preferences.adopted or bool(installed.torch)
+    staged, failure = apply_plan(plan, facts, preferences, verify=check, keep_for_undo=can_lose)
+    if failure:
+        raise rolled_back(failure, facts)
     torch, changed = str(staged.plan.build), bool(staged.incoming)
     return SetUp(python, torch, options.device, changed, installer=staged.installer)
 

@@ -85,13 +85,9 @@ class Stager:
                 self._uv = None
         self._unpack(companions + self._download(rest, index))
         # pip calls a package satisfied by its metadata, whatever has become of its files.
-        after = self._after()
-        damaged = {
-            d.package
-            for d in after.damage
-            if d.package.site != self._site and d.package.name != "torch"
-        }
-        self._unpack(self._download([f"{p.name}==={p.version}" for p in damaged], index))
+        damaged = {d.package for d in self._after().damage if d.package.site != self._site}
+        exact = [f"{p.name}==={p.version}" for p in damaged if p.name != "torch"]
+        self._unpack(self._download(exact, index))
         return self._result(plan)
 
     def _for_older_pythons(self) -> list[str]:
@@ -238,9 +234,8 @@ class Stager:
     def _download(self, requirements: Sequence[str], also: str | None) -> list[Path]:
         if requirements:
             say(f"Downloading {plural(len(requirements), 'package')}...")
-        return self._pip.fetch(
-            [*requirements, "--extra-index-url", also] if also and requirements else requirements
-        )
+        extra = ["--extra-index-url", also] if also and requirements else []
+        return self._pip.fetch([*requirements, *extra])
 
     def _unpack(self, wheels: Sequence[Path]) -> None:
         if not wheels:
@@ -277,16 +272,11 @@ class Stager:
     def _result(self, plan: Plan) -> Staged:
         before = self._environment.packages
         incoming = Packages([self._site], self._interpreter.markers)
-        leaving = set(plan.remove) | set(
-            spare_libraries(self._environment) if plan.fetch_torch else ()
-        )
+        leaving = {*plan.remove, *(spare_libraries(self._environment) if plan.fetch_torch else ())}
         leaving -= {*self._after().torch_needs, *incoming}
         # A package in another folder, such as a base interpreter's, is shadowed and left alone.
-        ours = {
-            n: p
-            for n, p in before.items()
-            if os.path.realpath(p.site) == os.path.realpath(self._interpreter.install_site)
-        }
+        site = os.path.realpath(self._interpreter.install_site)
+        ours = {n: p for n, p in before.items() if os.path.realpath(p.site) == site}
         return Staged(
             plan,
             self._root,

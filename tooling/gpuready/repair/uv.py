@@ -14,8 +14,8 @@ from pathlib import Path
 
 from gpuready.base import process
 from gpuready.machine.interpreter import Interpreter
+from gpuready.repair.pip import LONGEST_STEP
 
-_LONGEST_STEP = 6 * 3600
 _SOURCES = ("index-url", "extra-index-url", "find-links", "trusted-host", "constraint")
 
 
@@ -74,4 +74,4 @@ class Uv:
         command = [self.program, "pip", "install", "--no-config", "--color=never", *python]
         certificates = os.environ.get("SSL_CERT_FILE") or self._settings.get("cert")
         env = {"SSL_CERT_FILE": certificates, "UV_EXACT": None}
-        return process.run([*command, *arguments], env=env, timeout=_LONGEST_STEP)
+        return process.run([*command, *arguments], env=env, timeout=LONGEST_STEP)
