@@ -29,7 +29,6 @@ SOURCES := $(filter-out src/cpu/kernels_avx%,$(SOURCES))
 else
 $(BUILD)/src/cpu/kernels_avx2.o: C_ONLY += -mavx2 -mfma -mf16c
 $(BUILD)/src/cpu/kernels_avx512.o: C_ONLY += -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma
-$(BUILD)/tests/bandwidth.o: C_ONLY += -march=native
 endif
 
 OUT := $(BUILD)/$(BACKEND)

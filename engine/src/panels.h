@@ -72,11 +72,15 @@ static inline size_t panel_bytes(TensorType type, int cols) {
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
-/* The hardware's prefetcher alone does not look far enough ahead to keep memory busy. Asking
- * for the second-level cache is faster than asking for the first. */
-INLINE void prefetch_after(const void *block, size_t bytes) {
+/* Asking for the second-level cache is faster than asking for the first. */
+INLINE void prefetch(const void *from, size_t bytes) {
     UNROLLED for (size_t i = 0; i < bytes; i += CACHE_LINE)
-        __builtin_prefetch((const void *)((uintptr_t)block + PREFETCH_BYTES + i), 0, 2);
+        __builtin_prefetch((const void *)((uintptr_t)from + i), 0, 2);
+}
+
+/* For one stream, the hardware's prefetcher does not look far enough ahead to keep memory busy. */
+INLINE void prefetch_after(const void *block, size_t bytes) {
+    prefetch((const void *)((uintptr_t)block + PREFETCH_BYTES), bytes);
 }
 #endif
 

@@ -209,6 +209,7 @@ static void check_multiply(TensorType type) {
         check_products(type, 5 + 14 * (count % 3), unit * (1 + count % 2), count);
     check_products(type, 67, unit * CEIL_DIV(1100, unit), 9);
     check_products(type, 33, unit, 131);
+    check_products(type, 13 * FILL_ROWS + 5, unit, 2); /* more panels than threads */
     check_stack(type, unit, 1, 1);
     check_stack(type, unit, type == TYPE_Q8_0 ? 130 : 26, 3);
 }

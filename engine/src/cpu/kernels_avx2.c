@@ -6,7 +6,7 @@
 
 #define KERNELS KERNELS_AVX2
 #define KERNELS_NAME "avx2"
-enum { TILE = 3, BYTE_ZERO_POINT = 0, NARROW_SUMS = 1 };
+enum { TILE = 3, BYTE_ZERO_POINT = 0, NARROW_SUMS = 1, IN_TURNS = 1 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load_f16(const uint16_t *p) { return _mm256_cvtph_ps(_mm_loadu_si128((void *)p)); }
@@ -62,5 +62,8 @@ INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
                                          _mm256_sign_epi8((__m256i)x, (__m256i)weights));
     return settled(sums + finish_nibbles((Ints)pairs));
 }
+
+#define WINOGRAD
+#include "winograd.h"
 
 #include "kernels_generic.h"

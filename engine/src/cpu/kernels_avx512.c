@@ -6,7 +6,7 @@
 
 #define KERNELS KERNELS_AVX512
 #define KERNELS_NAME "avx512"
-enum { TILE = 6, BYTE_ZERO_POINT = 128, NARROW_SUMS = 0 };
+enum { TILE = 6, BYTE_ZERO_POINT = 128, NARROW_SUMS = 0, IN_TURNS = 0 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats load_f16(const uint16_t *p) { return _mm512_cvtph_ps(_mm256_loadu_si256((void *)p)); }

@@ -4,7 +4,7 @@
 
 #define KERNELS KERNELS_PORTABLE
 #define KERNELS_NAME "portable"
-enum { TILE = 3, BYTE_ZERO_POINT = 0, NARROW_SUMS = 1 };
+enum { TILE = 3, BYTE_ZERO_POINT = 0, NARROW_SUMS = 1, IN_TURNS = 0 };
 
 typedef int16_t Shorts __attribute__((vector_size(LANES * 4)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(LANES * 4)));

@@ -1,14 +1,15 @@
-/* Matrix products. One task takes one panel through all of its inputs, so that a prefill reads
- * each weight from memory once and from the core's own cache thereafter. */
+/* Matrix products. In a prefill, one task takes one panel through all of its inputs, so that each
+ * weight is read from memory once. In a decode, one task may take several panels at once. */
 #include "cpu.h"
 
-enum { STRIP = 24 }; /* inputs a call to the kernel: a multiple of every set's tile */
+enum { STRIP = 66 }; /* inputs a call to the kernel: a multiple of every set's tile */
 
 typedef struct {
     const Kernels *kernels;
     const Product *products;
     const Stack *stack;
-    int panels; /* of all the products, for one span */
+    int panels;        /* of all the products, for one span */
+    int pieces, tasks; /* of all the spans */
     size_t panel_bytes;
     TensorType type;
     int cols, first; /* `first` is the first row that any span reads */
@@ -26,10 +27,28 @@ static void quantize_row(const void *argument, int row, int thread) {
                            (Activations *)(job->inputs + (size_t)row * job->stride));
 }
 
-static void store_row(const Kernels *kernels, const Product *product, int panel, int row,
-                      float *values) {
-    int first = panel * PANEL, width = MIN(PANEL, product->weights->rows - first);
-    float *out = product->out + (size_t)row * (size_t)product->weights->rows + first;
+/* One panel of one product, for one span. */
+typedef struct {
+    const Product *product;
+    int panel;
+    Span span;
+    const char *weights, *gate, *inputs;
+} Piece;
+
+static Piece piece_at(const Job *job, int index) {
+    const Product *product = job->products;
+    int place = index < job->panels ? 0 : index / job->panels; /* most tasks need no division */
+    int panel = index - place * job->panels;
+    Span span = job->stack->spans[place];
+    while (panel >= panel_count(product)) panel -= panel_count(product++);
+    size_t offset = (size_t)span.matrix * job->stack->stride + (size_t)panel * job->panel_bytes;
+    return (Piece){product, panel, span, (char *)product->weights->data + offset,
+                   product->gate ? (char *)product->gate->data + offset : NULL,
+                   job->inputs + (size_t)(span.first - job->first) * job->stride};
+}
+
+static void store_row(const Kernels *kernels, const Product *product, float *values, int width,
+                      float *out) {
     if (product->accumulate) {
         kernels->add_scaled(out, values, product->scale, width);
         return;
@@ -40,34 +59,60 @@ static void store_row(const Kernels *kernels, const Product *product, int panel,
     else memcpy(out, values, (size_t)width * sizeof *out);
 }
 
+/* Applies the bias and the gate to `count` of the span's rows, from `first` on, and stores them. */
+static void finish_rows(const Job *job, const Piece *piece, int first, int count,
+                        float (*values)[PANEL], float (*gates)[PANEL]) {
+    const Kernels *kernels = job->kernels;
+    const Product *product = piece->product;
+    int column = piece->panel * PANEL, width = MIN(PANEL, product->weights->rows - column);
+    for (int t = 0; product->bias && t < count; t++)
+        kernels->add_scaled(values[t], product->bias + column, 1, width);
+    if (product->gate) kernels->gate(*values, *gates, count * PANEL, product->activation);
+    for (int t = 0; t < count; t++) {
+        size_t row = (size_t)(piece->span.first + (first + t) * job->stack->step);
+        store_row(kernels, product, values[t], width,
+                  product->out + row * (size_t)product->weights->rows + column);
+    }
+}
+
 static void multiply_panel(const void *argument, int index, int thread) {
     const Job *job = argument;
-    const Kernels *kernels = job->kernels;
-    const Product *product = job->products;
-    int place = index < job->panels ? 0 : index / job->panels; /* most tasks need no division */
-    int panel = index - place * job->panels, step = job->stack->step;
-    Span span = job->stack->spans[place];
+    Piece piece = piece_at(job, index);
+    size_t stride = (size_t)job->stack->step * job->stride;
+    PanelProduct *kernel = job->kernels->product[job->type];
     (void)thread;
-    while (panel >= panel_count(product)) panel -= panel_count(product++);
-    int width = MIN(PANEL, product->weights->rows - panel * PANEL);
-    size_t offset = (size_t)span.matrix * job->stack->stride + (size_t)panel * job->panel_bytes;
-    size_t stride = (size_t)step * job->stride;
-    PanelProduct *kernel = kernels->product[job->type];
-
-    for (int done = 0; done < span.count; done += STRIP) {
+    for (int done = 0; done < piece.span.count; done += STRIP) {
         _Alignas(CACHE_LINE) float values[STRIP][PANEL], gates[STRIP][PANEL];
-        int row = span.first + done * step, count = MIN(STRIP, span.count - done);
-        const char *inputs = job->inputs + (size_t)(row - job->first) * job->stride;
-        kernel((char *)product->weights->data + offset, job->cols, inputs, stride, count, values);
-        for (int t = 0; product->bias && t < count; t++)
-            kernels->add_scaled(values[t], product->bias + panel * PANEL, 1, width);
-        if (product->gate) {
-            kernel((char *)product->gate->data + offset, job->cols, inputs, stride, count, gates);
-            kernels->gate((float *)values, (float *)gates, count * PANEL, product->activation);
-        }
-        for (int t = 0; t < count; t++)
-            store_row(kernels, product, panel, row + t * step, values[t]);
+        int count = MIN(STRIP, piece.span.count - done);
+        const char *inputs = piece.inputs + (size_t)done * stride;
+        kernel(piece.weights, job->cols, inputs, stride, count, values);
+        if (piece.gate) kernel(piece.gate, job->cols, inputs, stride, count, gates);
+        finish_rows(job, &piece, done, count, values, gates);
     }
+}
+
+/* A task's pieces lie far apart, so that the thread's next task goes on with the same streams. */
+static void multiply_streams(const void *argument, int task, int thread) {
+    const Job *job = argument;
+    StreamsProduct *kernel = job->kernels->streams[job->type];
+    Piece pieces[MAX_STREAMS];
+    const char *weights[MAX_STREAMS] = {0}, *gate_weights[MAX_STREAMS] = {0};
+    const char *inputs[MAX_STREAMS] = {0};
+    _Alignas(CACHE_LINE) float values[MAX_STREAMS][PANEL], gates[MAX_STREAMS][PANEL];
+    int count = 0;
+    bool gated = false;
+    (void)thread;
+    for (int index = task; index < job->pieces; index += job->tasks, count++) {
+        Piece piece = pieces[count] = piece_at(job, index);
+        weights[count] = piece.weights;
+        gate_weights[count] = piece.gate ? piece.gate : piece.weights; /* then not used */
+        inputs[count] = piece.inputs;
+        gated |= piece.gate != NULL;
+    }
+    kernel(weights, job->cols, inputs, count, values);
+    if (gated) kernel(gate_weights, job->cols, inputs, count, gates);
+    for (int s = 0; s < count; s++)
+        finish_rows(job, &pieces[s], 0, pieces[s].span.count, values + s, gates + s);
 }
 
 static void multiply_alike(Cpu *cpu, const float *x, const Product *products, int count,
@@ -86,7 +131,8 @@ static void multiply_alike(Cpu *cpu, const float *x, const Product *products, in
     job.x = x + (size_t)job.first * cols;
     if (is_quantized(job.type)) {
         size_t rows = (size_t)(last + 1 - job.first);
-        job.stride = cols / BLOCK * sizeof(Activations);
+        /* An odd number of lines, so that the rows do not compete for one set of the cache. */
+        job.stride = (CEIL_DIV(cols / BLOCK * sizeof(Activations), CACHE_LINE) | 1) * CACHE_LINE;
         job.inputs = cpu_scratch(cpu, rows * job.stride);
         cpu_for(cpu, quantize_row, &job, (int)rows, rows * cols * 8);
     } else {
@@ -94,14 +140,20 @@ static void multiply_alike(Cpu *cpu, const float *x, const Product *products, in
         job.inputs = (char *)job.x;
     }
     for (int i = 0; i < count; i++) job.panels += panel_count(&products[i]);
-    cpu_for(cpu, multiply_panel, &job, job.panels * stack->span_count,
+    job.tasks = job.pieces = job.panels * stack->span_count;
+    bool in_turns = stack->longest == 1 && cpu->kernels->streams[job.type];
+    if (in_turns) { /* every thread gets the same number of tasks */
+        int threads = cpu->backend.threads;
+        job.tasks = MIN(job.pieces, CEIL_DIV(job.pieces, threads * MAX_STREAMS) * threads);
+    }
+    cpu_for(cpu, in_turns ? multiply_streams : multiply_panel, &job, job.tasks,
             (size_t)job.panels * PANEL * cols * inputs);
 }
 
 /* Inputs are rounded for one type of weight, so products fuse as long as their type is the same. */
 void cpu_multiply(Backend *backend, const float *x, int rows, const Product *products, int count) {
     Span all = {.count = rows};
-    Stack single = {.spans = &all, .span_count = 1, .step = 1, .rows = rows};
+    Stack single = {.spans = &all, .span_count = 1, .step = 1, .rows = rows, .longest = rows};
     for (int first = 0, end = 0; first < count; first = end) {
         while (end < count && products[end].weights->type == products[first].weights->type) end++;
         multiply_alike((Cpu *)backend, x, products + first, end - first, &single);
