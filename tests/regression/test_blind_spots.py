@@ -50,7 +50,7 @@ def matching(*patterns):
 
 COMPUTING = matching(
     "forward.c", "mixture.c", "rope.c", "routing.h", "panels.c", "cpu/attention.c",
-    "cpu/multiply.c", "cpu/routing.c", "cpu/kernels_generic.h", "cuda/*.cuh",
+    "cpu/multiply.c", "cpu/routing.c", "cpu/*_generic.h", "cuda/*.cuh",
 )  # fmt: skip
 # What is not for a device alone, but can act differently on one.
 SHARED = matching("backend.*", "experts.*", "for*", "mixture.*", "model.*", "routing.h", "tele*")

@@ -37,7 +37,7 @@ CPU_FAULTS = {
         "cpu/kernels_generic.h", "largest / 127;", "largest / 123;", *ORACLE
     ),
     "a wrong offset in Q6_K": Fault(
-        "cpu/kernels_generic.h", "<< 4) - 32);", "<< 4) - 31);", *ORACLE
+        "cpu/kernels_generic.h", "Q6_K: return 32;", "Q6_K: return 31;", *ORACLE
     ),
     "a fault in the portable kernels alone": Fault(
         "cpu/kernels_portable.c", "(x[1] + x[3])", "(x[1] + x[1])", *ORACLE
