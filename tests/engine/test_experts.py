@@ -1,7 +1,11 @@
+import sys
+from itertools import dropwhile
+
 import numpy as np
 import pytest
 
 from engine.support import logits_of, rewrite
+from gpuready.base import process
 from gpuready.engine.bench import random_ids
 from gpuready.engine.convert import convert
 from gpuready.engine.runner import EngineFailed
@@ -81,6 +85,34 @@ def test_the_least_recently_used_expert_is_evicted(cpu, tiny, tmp_path):
         held = [*(other for other in held if other != expert), expert][-3:]
     stage = cpu.run("replay", model, trace, {"expert_slots": 3}).checked().run.decodes[0]
     assert stage.expert_misses == LAYERS * misses
+
+
+SPY = r"""
+#define _GNU_SOURCE
+#include <stdio.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int posix_fadvise64(int file, long offset, long bytes, int advice) {
+    return fprintf(stderr, "hint %ld %ld\n", offset, bytes) < 0;
+}
+ssize_t pread64(int file, void *out, size_t bytes, long offset) {
+    fprintf(stderr, "read %ld %zu\n", offset, bytes);
+    return syscall(SYS_pread64, file, out, bytes, offset);
+}
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it preloads a library")
+def test_what_is_counted_is_what_is_read_ahead_and_then_read(cpu, tiny, tmp_path, monkeypatch):
+    spy, model = tmp_path / "spy.so", tiny.gguf("q8_0")
+    assert process.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", spy], stdin=SPY).ok
+    monkeypatch.setenv("LD_PRELOAD", str(spy))
+    result = cpu.run("replay", model, IDS, {"expert_slots": 3}).checked()
+    calls = [line.split() for line in result.finished.stderr.splitlines()]
+    decoding = list(dropwhile(lambda call: call[0] == "read", calls))
+    hints, reads = ([c[1:] for c in decoding if c[0] == kind] for kind in ("hint", "read"))
+    assert hints == reads
+    assert sum(int(size) for _, size in reads) == result.run.decodes[0].expert_bytes_read > 0
 
 
 def test_a_budget_bounds_the_memory(cpu, tmp_path):

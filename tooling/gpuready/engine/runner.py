@@ -62,10 +62,13 @@ class Engine:
         return self._version("backends")
 
     def _version(self, field: str) -> list[str]:
-        finished = process.run([self.path, "--version"])
+        finished = process.run([self.path, "--version"], timeout=self.timeout)
         if not finished.ok:
             raise EngineFailed.of(finished)
-        return list(json.loads(finished.stdout)[field])
+        try:
+            return list(json.loads(finished.stdout)[field])
+        except (ValueError, KeyError) as error:
+            raise EngineFailed(f"the engine's --version does not list its {field}") from error
 
     def run(
         self,
