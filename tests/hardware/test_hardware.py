@@ -150,6 +150,32 @@ def test_a_part_that_needs_a_gpu_does_not_pass_on_the_cpu(hardware, part):
     assert hardware("--only", part)[0].json["verdict"] == "skipped"
 
 
+def test_a_part_on_two_gpus_judges_what_only_a_gpu_measures(hardware, machine, monkeypatch):
+    """The driver is the stand-in, and the commands only leave what the real ones would."""
+    machine.gpus({}, {})
+    monkeypatch.setattr(Workspace, "model", Path("model"))
+    commands, recipes = [], {}
+
+    def run(workspace, name, command):
+        commands.append(" ".join(command))
+        part = Path(command[command.index("--config") + 1]).stem
+        recipes[part] = json.loads((workspace.folder / f"{part}.yaml").read_text())
+        (output := workspace.folder / "outputs" / part).mkdir(parents=True, exist_ok=True)
+        losses = [[step, 9 - step / 4] for step in range(1, STEPS + 1)]
+        summary = {"losses": losses, "precision": "bfloat16", "step_seconds": 1}
+        summary |= {"peak_gpu_bytes": 4100 * MIB, "paged_bytes": 100 * MIB}
+        (output / "summary.json").write_text(json.dumps(summary))
+        return Output(Finished(0, "", ""), PREDICTED | {"summary": "ready"})
+
+    monkeypatch.setattr(Workspace, "run", run)
+    monkeypatch.setattr(training, "find_checkpoints", lambda _: {4: None})
+    result, _ = hardware("--only", "qlora,sharded", device="cuda")
+    assert [check["status"] for check in result.json["checks"]] == ["pass"] * 9
+    assert ["--nproc-per-node 2" in command for command in commands] == [False] * 3 + [True] * 3
+    assert recipes["sharded"]["training"]["sharding"] == "fsdp"
+    assert recipes["qlora"]["lora"]["r"] * 1536 >= 100_000  # the least that bitsandbytes pages
+
+
 def test_an_unknown_part_is_refused(gpuready):
     result = gpuready("hardware", "--only", "lora,fp61")
     assert (result.code, "fp16" in result.err) == (1, True)
