@@ -29,7 +29,7 @@ def judge(small_project, warm_workers):
 
     def run(**changes):
         facts = Facts(Project.find(), options)
-        edits = replace(facts.plan.edits, assignment="{key}={value}", sharding=None)
+        edits = replace(facts.plan.edits, sharding=None)
         script = replace(
             facts.plan.without_checkpointing(), is_lean=False, chunked_loss=False, edits=edits
         )
@@ -55,8 +55,8 @@ def test_each_way_to_keep_less_fits(judge, change):
     assert judge(evaluation=replace(KEEPING, **change)).status == "pass"
 
 
-@pytest.mark.parametrize(("prefix", "between"), [("", "="), ("--", " ")])
-def test_a_smaller_batch_is_spelt_as_the_script_or_its_flags_are(judge, prefix, between):
+@pytest.mark.parametrize(("prefix", "between"), [("", ": "), ("--", " ")])
+def test_a_smaller_batch_is_spelt_as_a_key_or_as_a_flag(judge, prefix, between):
     finding = judge(
         batch_size=Setting(32, f"{prefix}batch", LINE),
         gradient_accumulation_steps=Setting(1, f"{prefix}steps"),

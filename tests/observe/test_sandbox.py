@@ -340,3 +340,11 @@ def test_redirects_are_followed_and_only_the_hub_gets_the_token(folder, python, 
         real.shutdown()
     assert done.stdout == "rows\n", done.stderr
     assert tokens == {"hub": f"Bearer {TOKEN}", "storage": None}
+
+
+def test_a_deletion_is_listed_however_much_else_changes(folder, python):
+    with sandbox(folder, python) as box:
+        shell(box, "for n in $(seq 30); do touch a$n; done; rm notes.txt")
+        writes = box.writes()
+    assert writes[0] == "deleted notes.txt"
+    assert writes[-1] == "and 11 more"

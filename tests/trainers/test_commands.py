@@ -1,10 +1,12 @@
 """The user's own scripts under the observer, with the real transformers, peft and TRL."""
 
+import math
 import os
 
 import psutil
 import pytest
 
+from gpuready.model.weights import read_weights
 from gpuready.observe import patience
 from gpuready.observe.sandbox import can_confine
 from standins.project import write_lines
@@ -280,6 +282,44 @@ def test_another_model_that_is_still_loaded_takes_its_share_of_the_card(script):
     )
     weights = (script.project.model / "model.safetensors").stat().st_size
     assert alone["available"] - beside["available"] == pytest.approx(weights, rel=0.05)
+
+
+@SLOW
+def test_another_model_counts_as_unsloth_would_load_it(script):
+    def free(loading):
+        second = f"import unsloth; teacher, _ = unsloth.FastModel.from_pretrained({loading})"
+        result = script.write(LOAD, second, *WHOLE[1:]).preflight(only="run.memory")
+        return result.json["memory"]["available"]
+
+    shapes = read_weights([script.project.model / "model.safetensors"]).shapes
+    in_layers = sum(math.prod(shape) for name, shape in shapes.items() if ".layers." in name)
+    saved = free("'model'") - free("'model', load_in_4bit=False")
+    assert saved == pytest.approx(1.5 * in_layers, rel=0.05)
+
+
+def test_a_misspelt_target_fails_as_it_does_in_a_config(script):
+    lora = LORA.replace('["q_proj"]', '["q_proj", "v_porj"], modules_to_save=["lm_haed"]')
+    result = script.write(LOAD, lora, *WHOLE[1:]).preflight(only="model.targets")
+    found = [(c["status"], c["fix"]) for c in result.json["checks"] if c["id"] == "model.targets"]
+    assert found == [("fail", "did you mean v_proj?"), ("fail", "did you mean lm_head?")]
+    assert result.check("model.targets")["where"] == [script.place_of("v_porj")]
+
+
+@SLOW
+def test_a_layer_that_trains_beside_the_adapter_is_to_be_saved_with_it(script):
+    more = "model.base_model.model.model.norm.weight.requires_grad = True"
+    result = script.write(LOAD, LORA, more, *WHOLE[1:]).preflight()
+    assert result.check("run.bad-save")["fix"] == "name that layer in modules_to_save"
+    saving = LORA.replace("r=4", "r=4, modules_to_save=['model.norm']")
+    result = script.write(LOAD, saving, *WHOLE[1:]).preflight(only="model.targets,run.result")
+    assert result.raised == {}
+
+
+def test_a_model_that_is_made_from_a_config_is_unproven(script):
+    made = LOAD.replace('LM.from_pretrained("model")', "LM.from_config(config)")
+    made = made.replace("model =", 'config = T.AutoConfig.from_pretrained("model")\nmodel =')
+    result = script.write(made, *WHOLE[1:]).preflight(only="run.memory")
+    assert (result.code, result.raised) == (3, {}), result.json["summary"]
 
 
 def test_a_script_that_never_trains_is_unproven(script):

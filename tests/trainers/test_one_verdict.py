@@ -1,11 +1,14 @@
 """One fault gets one verdict, whichever trainer it is written for."""
 
+import ast
 import json
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from gpuready import checks
 from gpuready.model.weights import read_weights
 from gpuready.trainers import TRAINERS
 from standins.project import CHATML, chat, turns, write_lines
@@ -141,6 +144,10 @@ FAULTS = {
         lambda run: run.set(targets=["q_proj", "query_key_value"]),
         {"model.unknown-target": "warn"},
     ),
+    "a real target that is like another": (
+        lambda run: run.set(targets=["q_proj", "gate_up_proj", "out_proj"]),
+        {"model.unknown-target": "warn"},
+    ),
     "a misspelt module to save": (
         lambda run: run.set(saved=["lm_haed"]),
         {"model.unknown-target": "fail"},
@@ -160,6 +167,68 @@ def test_each_fault_has_one_code_and_severity(run, fault):
     result = run.preflight()
     assert result.raised == expected
     assert result.json["verdict"] == ("blocked" if "fail" in expected.values() else "ready")
+
+
+def test_no_check_asks_which_trainer_it_has():
+    """It asks for the fact that it depends on: of the plan, of the rehearsal or of the trainer."""
+    folder = Path(checks.__file__).parent
+    identities = ("trainer.name", "trainer.program", "plan.trainer", "project.other_config")
+    names = {*TRAINERS, "command"} - {"gpuready", "trl"}  # these are packages too
+
+    def asks(node):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "type"):
+            return ast.unparse(node.args[0]).endswith("trainer") and node.args[1:]
+        if isinstance(node, ast.Attribute):
+            return ast.unparse(node).endswith(identities)
+        return isinstance(node, ast.Constant) and node.value in names
+
+    assert [
+        f"{file.name}:{node.lineno}"
+        for file in (*folder.glob("*.py"), folder.parent / "facts/inspection.py")
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if asks(node)
+    ] == []
+
+
+@pytest.mark.parametrize(
+    ("trainer", "changes"),
+    [
+        ("axolotl", {"adapter": ABSENT}),
+        ("axolotl", {"lora_modules_to_save": ["lm_head"]}),
+        ("trl", {"use_peft": False, "dtype": "float16"}),
+        ("trl", {"use_peft": False, "dtype": "auto"}),
+        ("trl", {"lora_modules_to_save": ["lm_head"], "dtype": "bfloat16"}),
+    ],
+)
+@pytest.mark.parametrize("card", ["T4", "A100"])
+def test_fp16_cannot_train_half_precision_weights(config, trainer, changes, card):
+    project = config(trainer, bf16=False, fp16=True, **changes)
+    project.project.edit("config.json", dtype="bfloat16")
+    result = project.preflight("config", "--for-gpu", card)
+    assert result.raised == {"config.mixed-dtypes": "fail"}
+    project.apply(result.check("config.mixed-dtypes")["fix"])
+    assert project.preflight("config", "--for-gpu", card).raised == {}
+
+
+@pytest.mark.parametrize(
+    ("trainer", "changes"),
+    [
+        ("axolotl", {}),
+        ("llamafactory", {"finetuning_type": "full"}),  # which it casts to float32
+        ("trl", {"dtype": "float16"}),
+        ("trl", {"use_peft": False}),
+    ],
+)
+def test_fp16_can_train_float32_weights(config, trainer, changes):
+    project = config(trainer, bf16=False, fp16=True, **changes)
+    assert project.preflight("config", "--for-gpu", "T4").raised == {}
+
+
+def test_only_a_model_that_generates_needs_an_output_layer(config):
+    project = config("trl")
+    project.project.edit("config.json", tie_word_embeddings=False)
+    assert project.preflight("model.files").raised == {"model.damaged": "fail"}
+    assert project.preflight("model.files", "--method", "reward").raised == {}
 
 
 def test_the_remedy_for_an_untrained_end_token_works(run):

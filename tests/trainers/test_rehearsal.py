@@ -3,7 +3,7 @@
 import pytest
 
 from gpuready.observe.sandbox import Sandbox, can_confine
-from standins.project import chat, write_lines
+from standins.project import chat, turns, write_lines
 from standins.trainers import ABSENT
 
 LONG_RUN = {
@@ -55,6 +55,13 @@ def test_a_long_run_is_followed_to_its_push_and_changes_nothing(
     assert any("me/tuned" in send for send in result.json["rehearsal"]["sends"])
     assert [request for request in hub.requests if request[0] not in ("GET", "HEAD")] == []
     assert contents(project.root) == before
+
+
+def test_long_chats_whose_earlier_answers_end_can_learn_to_stop(trl):
+    project = trl(max_length=64)
+    rows = ({"messages": turns(f"{n}", "oak", "elm", "elm " * 200)} for n in range(12))
+    write_lines(project.project.train, rows)
+    assert rehearse(project).raised == {}
 
 
 def test_a_late_death_is_named_with_its_real_step(trl):

@@ -28,6 +28,14 @@ def test_a_missing_trainer_fails_here_but_not_for_a_card_elsewhere(config, envir
     assert elsewhere["detail"] == "that machine will need axolotl, liger-kernel"
 
 
+def test_a_package_that_only_the_trace_lacks_is_no_fault_of_the_run(config, environment):
+    environment.install(*torch_wheels("2.5.1+cu121"))
+    result = config("trl").preflight("stack.installed,run.memory", "--for-gpu", "A100")
+    assert result.raised == {}
+    assert result.check("stack.installed")["status"] == "skip"
+    assert "peft" in result.check("stack.installed")["fix"]
+
+
 @pytest.mark.parametrize(
     ("trainer", "changes", "package", "status"),
     [

@@ -89,6 +89,7 @@ FOR_EACH_TRAINING = standing_alone(
     [
         *_OF_PACKAGES,
         pins.pins,
+        targets.match_modules,
         *(item for item in CONFIG_CHECKS if item not in (*_OF_FILES, rehearsal.runs)),
         effects.effects,
     ]

@@ -4,40 +4,24 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpuready.base.commands import short_path
 from gpuready.facts import Facts
 from gpuready.findings import Finding
-from gpuready.observe.command import scripts_in
 from gpuready.plan.run_plan import RunPlan
 from gpuready.project import STATE_FOLDER
-
-_CACHES = ("dataset_prepared_path", "tokenized_path")
-_NAMES_A_PATH = re.compile(r"path|file|dir|config|model|deepspeed|template|tokenizer|checkpoint")
 
 
 def files_of(facts: Facts, plan: RunPlan, findings: Sequence[Finding]) -> dict[str, list[str]]:
     """As far as the checks that ran have shown them. What comes from the Hub is not listed."""
     project = facts.project
     named = (plan.data_cache, plan.resuming.checkpoint if plan.resuming else None)
-    reads: list[str | Path | None] = [project.recipe_path, *scripts_in(project.words)[:1]]
+    inputs, outputs = facts.trainer.paths()
+    reads: list[str | Path | None] = [project.recipe_path, *inputs]
     reads += [project.resolve(plan.base_model.value), *(s.value for s in named if s)]
-    writes = [short_path(plan.output_dir.value)]
-    if project.other_config:
-        values = project.other_config.value
-        reads += _paths_in(values)
-        if plan.trainer == "llamafactory":
-            reads.append(Path(str(values.get("dataset_dir") or "data"), "dataset_info.json"))
-        writes += [
-            short_path(project.resolve(p))
-            for key in _CACHES
-            if isinstance(p := values.get(key), str)
-        ]
-    elif project.loaded and (recipe := project.loaded.recipe):
-        files = (recipe.model.chat_template, recipe.data.dataset_path, recipe.data.eval_path)
-        reads += (project.resolve(file) for file in files if file)
+    writes = [short_path(path) for path in (plan.output_dir.value, *outputs)]
     if any(f.id == "data.rows" and f.status in ("pass", "warn") for f in findings):
         reads += (file for scan in facts.data.scans for file in scan.summary.files)
     if any("rehearsal" in finding.figures for finding in findings):
@@ -54,15 +38,3 @@ def files_of(facts: Facts, plan: RunPlan, findings: Sequence[Finding]) -> dict[s
 def _is_users(file: Path, facts: Facts) -> bool:
     is_installed = file.is_relative_to(facts.interpreter.prefix) or STATE_FOLDER in file.parts
     return file.is_relative_to(facts.project.root) and not is_installed
-
-
-def _paths_in(value: object, key: str = "") -> Iterator[str]:
-    items: Iterable[tuple[str, object]] = ()
-    if isinstance(value, dict):
-        items = ((key if key == "data_files" else str(name), v) for name, v in value.items())
-    elif isinstance(value, list):
-        items = ((key, item) for item in value)
-    elif isinstance(value, str) and _NAMES_A_PATH.search(key):
-        yield os.path.expanduser(value)
-    for name, item in items:
-        yield from _paths_in(item, name)

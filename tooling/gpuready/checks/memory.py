@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpuready.base.console import size
+from gpuready.base.errors import UserError
 from gpuready.checks.framework import check
 from gpuready.checks.proof import QUICK
 from gpuready.checks.rows import with_rows
 from gpuready.findings import Finding, Place, failed, passed, skipped, skipped_for, warned
 from gpuready.machine.host import Host
-from gpuready.model.errors import ModelError
 from gpuready.model.files import ModelFiles
 from gpuready.plan.estimate.pace import duration
 from gpuready.plan.estimate.work import Unknown
@@ -56,8 +56,8 @@ def fits(
     try:
         model = sizing.model
         model.config  # noqa: B018  # raises, if it cannot be read
-    except ModelError as error:
-        return skipped_for(error.code)
+    except UserError as error:
+        return skipped_for(error.code) if error.code else skipped(error.message, error.fix)
     if not (free := _free_memory(plan, host)):
         return skipped("the free memory is unknown")
     plan, rows = with_rows(plan, trainer.scan(plan), findings)

@@ -36,7 +36,7 @@ def _finding(plan: RunPlan, error: UserError) -> Finding:
 def files(plan: RunPlan, trainer: Trainer, commands: Commands) -> Finding:
     try:
         model = trainer.model
-        require_whole(model.config, model.weights.shapes)
+        require_whole(model.config, model.weights.shapes, needs_head=not plan.scores_rows)
     except UserError as error:
         return _finding(plan, error)
     download = f", {size(model.bytes_to_download)} to download" if model.bytes_to_download else ""

@@ -12,14 +12,14 @@ from gpuready.checks.end_tokens import untrained_end_tokens
 from gpuready.checks.framework import check
 from gpuready.checks.row_faults import MOST_LOST
 from gpuready.data.scan import DataScan, Totals
-from gpuready.findings import Finding, failed, not_applicable, passed, skipped, warned
+from gpuready.findings import Finding, Place, failed, not_applicable, passed, skipped, warned
 from gpuready.model.files import ModelFiles
 from gpuready.observe.observation import Observation
 from gpuready.plan.edits import more_steps
 from gpuready.plan.run_plan import RunPlan
 from gpuready.trainers.command.settings import place_of
 from gpuready.trainers.trainer import Trainer
-from gpuready.workers.messages.observer import Batches, Saved, Training
+from gpuready.workers.messages.observer import Batches, Training
 
 _SHOWN_BY_BATCHES = (
     "model.template",
@@ -58,7 +58,7 @@ def batches(
     fine += f": {tokens:,} tokens and {real['padding']:,} of padding"
     fine += "" if real["trained_tokens"] is None else f"; {real['trained_tokens']:,} are trained"
     first, *rest = [
-        *filter(None, [beyond_embedding(real, trainer)]),
+        *filter(None, [beyond_embedding(training)]),
         *_label_faults(training, data, plan, trainer),
         *untrained_end_tokens(data, plan, model, offline=False, real=real["end_tokens"]),
     ] or [passed(fine)]
@@ -89,16 +89,21 @@ def _totals(
     )
 
 
-def beyond_embedding(real: Batches, trainer: Trainer) -> Finding | None:
+def beyond_embedding(training: Training) -> Finding | None:
+    real, lines = training["batches"], training["lines"]
     if not real["unembedded"]:
         return None
     tokens, rows = ", ".join(real["unembedded"]), real["embedding_rows"]
     detail = f"the batches use {tokens}, for which the embedding of {rows:,} rows has none"
-    if not trainer.is_observed:
-        return failed("model.vocab-mismatch", detail, "remove that token from the rows")
-    added = trainer.setting_for("new tokens")
-    fix = "call model.resize_token_embeddings(len(tokenizer)) after adding tokens"
-    return failed("model.vocab-mismatch", detail, fix, added.where if added else ())
+    fix = "remove that token from the rows"
+    if "model" in lines:  # the user's own code loads it
+        fix = "call model.resize_token_embeddings(len(tokenizer)) after adding tokens"
+    return failed("model.vocab-mismatch", detail, fix, _lines(training, "add_tokens"))
+
+
+def _lines(training: Training, name: str) -> tuple[Place, ...]:
+    """Where the user's own code made that thing, if it did."""
+    return (place_of(line),) if (line := training["lines"].get(name)) else ()
 
 
 def _label_faults(
@@ -111,14 +116,14 @@ def _label_faults(
         detail += ": every label is -100"
         fix = f"see what is masked with `{inspect}`, or raise {length.key}"
         report = failed if untrained > MOST_LOST * examples else warned
-        masking = training["lines"].get("response_part")
-        yield report(
-            "run.nothing-learnt", detail, fix, [place_of(masking)] if masking else length.where
-        )
+        where = _lines(training, "response_part") or length.where
+        yield report("run.nothing-learnt", detail, fix, where)
     if not 0 < real["unended"] == examples - untrained or plan.method == "pretrain":
         return
     never = "so the model never learns to stop"
     if any(scan.template for scan in data.training):
+        if real["earlier_ends"] and max(real["widths"]) >= data.limit:
+            return  # long chats are cut, and their earlier answers still end
         setting = trainer.setting_for("template") or length
         fix = (
             f"set {setting.key} to a template that ends each answer with one, or raise {length.key}"
@@ -130,10 +135,7 @@ def _label_faults(
             setting.where,
         )
     elif training["values"].get("is_causal") and len(real["lengths"]) > 1:
-        # A script may mean to teach plain text, so these only warn.
-        where = [
-            place_of(line) for key, line in training["lines"].items() if key == "data_collator"
-        ]
+        # These are not known to be chats, and plain text may be meant to go on.
         masks = real["pads_with_eos"] and real["masked_ends"]
         detail = f"no real example ends in {real['eos']}, {never}"
         fix = "add tokenizer.eos_token to the end of each text"
@@ -142,7 +144,7 @@ def _label_faults(
         if real["pads_with_eos"]:
             pad = "use another pad token, or mask the labels by attention_mask"
             fix = pad if masks else f"{fix}; then {pad}"
-        yield warned("data.no-eos", detail, fix, where)
+        yield warned("data.no-eos", detail, fix, _lines(training, "data_collator"))
 
 
 @check(
@@ -155,7 +157,7 @@ def result(training: Training, data: DataScan, plan: RunPlan, trainer: Trainer) 
         return [skipped("the rehearsal did not reach the end")]
     faults = [*_learning_faults(training, plan, trainer)]
     if not any(fault.blocks() for fault in faults):
-        faults += _save_faults(training["saved"], data, plan, trainer)
+        faults += _save_faults(training, data, plan, trainer)
     if training["saved"].get("is_unread"):
         return faults or [
             passed("the loss is finite and the weights move; what it saves was not loaded")
@@ -171,7 +173,7 @@ def _learning_faults(training: Training, plan: RunPlan, trainer: Trainer) -> Ite
         detail = (
             f"on a small copy of the model, the losses are {', '.join(f'{n:.3g}' for n in losses)}"
         )
-        own = trainer.is_observed and training["values"]["has_own_loss"]
+        own = training["values"]["has_own_loss"]
         yield failed(
             "run.diverged", detail, "correct the loss" if own else f"lower {rate.key}", rate.where
         )
@@ -189,23 +191,20 @@ def _learning_faults(training: Training, plan: RunPlan, trainer: Trainer) -> Ite
         fix, where = more_steps(plan) if rate.value else f"set {rate.key} above 0", rate.where
         if training["values"].get("trained_dtypes") == []:
             fix = "set requires_grad on the weights that should train"
-            if loading := training["lines"].get("PeftModel.from_pretrained"):
-                fix, where = (
-                    "pass is_trainable=True where the adapter is loaded",
-                    (place_of(loading),),
-                )
-        elif trainer.is_observed and rate.value and training["steps"] > 1:
+            if loading := _lines(training, "PeftModel.from_pretrained"):
+                fix, where = "pass is_trainable=True where the adapter is loaded", loading
+        elif _lines(training, "optimizer") and rate.value and training["steps"] > 1:
             fix = "give the optimizer the weights that the loss depends on"
         detail = f"no weight has changed after {plural(training['steps'], 'step')}"
         yield failed("run.nothing-learnt", detail, fix, where)
 
 
 def _save_faults(
-    saved: Saved, data: DataScan, plan: RunPlan, trainer: Trainer
+    training: Training, data: DataScan, plan: RunPlan, trainer: Trainer
 ) -> Iterator[Finding]:
-    where = plan.output_dir.where
+    saved, where = training["saved"], plan.output_dir.where
     whole = plan.lora.modules_to_save if plan.lora else None
-    if saved.get("is_absent") and trainer.is_observed:  # it may be meant only to measure
+    if saved.get("is_unsaved"):  # it may be meant only to measure
         fix = "call trainer.save_model() or model.save_pretrained() after training"
         yield warned("run.bad-save", "the run saves no model", fix, where)
     elif saved.get("is_absent"):
@@ -222,9 +221,11 @@ def _save_faults(
         detail = (
             f"what the run saves lacks {plural(len(lost), 'trained tensor')}, such as {lost[0]}"
         )
-        fix = f"name that layer in {whole.key}" if whole else "train that model with an adapter"
-        if trainer.is_observed:
+        is_beside_adapter = whole and not any("lora_" in name for name in lost)
+        if _lines(training, "train") and not is_beside_adapter:
             fix, whole = "save the model that was trained, as trainer.save_model() does", None
+        else:
+            fix = f"name that layer in {whole.key}" if whole else "train that model with an adapter"
         yield failed("run.bad-save", detail, fix, whole.where if whole else where)
     if (count := saved.get("new_tokens")) and (setting := trainer.setting_for("new tokens")):
         detail = (

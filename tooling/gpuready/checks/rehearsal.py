@@ -41,7 +41,7 @@ def runs(
         reason = f"a rehearsal needs {', '.join(missing)} on this machine too"
         yield skipped(reason, commands.install_missing(missing))
         return
-    if trainer.is_observed and not (options.uncontained or can_confine()):
+    if rehearsal.may_write_anywhere and not (options.uncontained or can_confine()):
         reason = (
             "this system cannot keep a command from writing outside its folder, so it was not run"
         )

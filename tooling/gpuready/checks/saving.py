@@ -102,10 +102,10 @@ def _all_steps(plan: RunPlan, trainer: Trainer, saved: Checkpoint, steps: int | 
 
 
 @check("run.checkpoints", title="A pre-emption would lose little", unless_failed=["run.time"])
-def checkpoints(plan: RunPlan, trainer: Trainer, findings: Sequence[Finding]) -> Finding:
+def checkpoints(plan: RunPlan, findings: Sequence[Finding]) -> Finding:
     saving, steps = plan.saving, counted_steps(plan, findings)
     every = saving.every
-    if trainer.program and plan.resuming is None:
+    if not saving.is_understood:
         return not_applicable("its checkpoints are not those of transformers' Trainer")
     figures = {name: value for finding in findings for name, value in finding.figures.items()}
     seconds = (figures.get("estimate") or {}).get("seconds")

@@ -43,13 +43,12 @@ def installed(
     plan, packages = reading.plan, environment.packages
     needs = [need for need in plan.needs if need.packages] if plan else []
     if plan and plan.hardware.is_elsewhere:
-        tracing = trainer.imports if trainer.is_observed else FOR_TRACING
-        if missing := [name for name in tracing if name not in packages]:
-            detail = f"tracing memory needs {', '.join(missing)}"
-            return [failed("stack.missing", detail, commands.install_missing(missing))]
-        names = sorted({need.packages[0] for need in needs})
-        own = [] if trainer.is_observed else [trainer.name]
-        return [passed(f"that machine will need {', '.join([*own, *names])}")]
+        if missing := [name for name in FOR_TRACING if name not in packages]:
+            reason = f"tracing memory needs {', '.join(missing)} on this machine"
+            return [skipped(reason, commands.install_missing(missing))]
+        names = [trainer.package] if trainer.package else list(trainer.imports)
+        names += sorted({need.packages[0] for need in needs} - {*names})
+        return [passed(f"that machine will need {', '.join(names)}")]
     if trainer.package and (hidden := _from_pythonpath(trainer, environment)):
         reason = f"the run would import {hidden} from PYTHONPATH, and not the one that is checked"
         return [skipped(reason, f"unset PYTHONPATH, or install {hidden} into the environment")]
@@ -68,14 +67,14 @@ def installed(
 def _from_pythonpath(trainer: Trainer, environment: Environment) -> Path | None:
     """We read the environment without that variable, but the user's own command gets it."""
     known = {folder.resolve() for folder in environment.interpreter.path}
-    if trainer.source and (file := trainer.source.file(f"{trainer.name}/__init__.py")):
+    if trainer.source and (file := trainer.source.file(f"{trainer.package}/__init__.py")):
         known.add(file.resolve().parents[1])  # an editable install may not be on the path
     folders = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     packages = (
         Path(folder, name)
         for folder in folders
         if Path(folder).resolve() not in known
-        for name in ("torch", *STACK, trainer.name)
+        for name in ("torch", *STACK, str(trainer.package))
     )
     return next((path for path in packages if (path / "__init__.py").is_file()), None)
 

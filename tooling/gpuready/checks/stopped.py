@@ -81,13 +81,13 @@ class Stop:
 
     def _when(self, stage: str) -> str:
         training = self.seen.trainings[-1] if self.seen.trainings else {}
-        if self._trainer.is_observed and stage in _BEFORE_TRAINING:
+        if stage in _BEFORE_TRAINING:
             return "before it trains"
         if stage == _AFTER_TRAINING:
             return f"after all {training.get('steps', 0):,} steps"
         if "step" not in training or "steps" not in training:
             return f"at {stage}"
-        if self._trainer.is_observed and "trainer" not in training["values"]:
+        if "trainer" not in training["values"]:
             return f"after {training['step']:,} steps"  # of its own loop
         return f"at {stage} (step {training['step']:,} of {training['steps']:,})"
 
@@ -95,7 +95,7 @@ class Stop:
         for failure in caught:
             if failure["stage"] not in _BEFORE_TRAINING and not self.excuse(failure):
                 finding = self._judged(failure, is_caught=True, has_log=False)
-                is_lost = self.seen.trainings[-1]["saved"].get("is_absent")
+                is_lost = self.seen.trainings[-1]["saved"].keys() & {"is_absent", "is_unsaved"}
                 matters = is_lost or re.search("save|push|upload|merge", failure["source"])
                 # It may try again another way.
                 is_last = failure is caught[-1] and failure["stage"] == _AFTER_TRAINING
@@ -143,11 +143,9 @@ class Stop:
         said, trainer = " ".join(failure["message"].split()), self._trainer
         see_log = f"see its whole output in {short_path(self._log)}" if has_log else None
         own = (place_of(failure["line"]),) if failure["line"] else ()
-        when, batches = (
-            self._when(failure["stage"]),
-            [t["batches"] for t in self.seen.trainings if "batches" in t],
-        )
-        if batches and (beyond := beyond_embedding(batches[-1], trainer)):
+        when = self._when(failure["stage"])
+        read = [training for training in self.seen.trainings if "batches" in training]
+        if read and (beyond := beyond_embedding(read[-1])):
             return beyond
         if excuse := self.excuse(failure):
             past = own[0] if own else f"{failure['place']}, {when}"
@@ -159,7 +157,7 @@ class Stop:
         named = trainer.places_of(said)
         if code and code.startswith("torch."):
             fix = self.commands.ours("fix-torch")
-        elif code == "stack.incompatible" and not trainer.is_observed:
+        elif code == "stack.incompatible" and trainer.has_tested_versions:
             fix = self.commands.install_tested_set()
         elif own and (module := failure["error"]["missing_module"]) and "." not in module:
             fix = self.commands.install(package_of(module))
@@ -167,17 +165,17 @@ class Stop:
             fix = f"correct {' or '.join(named)}, as that message says"
         does = f"catches an error {when}, and goes on" if is_caught else f"stops {when}"
         detail = f"{trainer.title} {does}: {said:.400}"
-        if REMOVED.search(said) and trainer.is_observed and self._pins.differences:
+        if REMOVED.search(said) and self._pins.differences:
             detail += f". {self._pins.caveat}"
             install = self.commands.install(*self._pins.wanted)
             fix = f"{fix or 'correct that line'}; or run `{install}`"
         if not isinstance(fix, Command):
             fix = trainer.reword("; ".join(filter(None, (fix, None if own and fix else see_log))))
         places = [place for found in named.values() for place in found]
-        if trainer.is_observed:  # a traceback shows train(), and a named setting is the cause
-            where = tuple(dict.fromkeys([*places, *_keyword_places(failure, said), *own]))
+        if own:  # a traceback shows train(), and a named setting is the cause
+            where, places = tuple(places), [*_keyword_places(failure, said), *own]
         fallback = "run.script-error" if own else "run.rehearsal-failed"
-        return failed(code or fallback, detail, fix, where or places)
+        return failed(code or fallback, detail, fix, dict.fromkeys([*where, *places]))
 
     def excuse(self, failure: Failure) -> str | None:
         stands_in = self.rehearsal.hardware.is_elsewhere

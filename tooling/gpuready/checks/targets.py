@@ -16,14 +16,22 @@ from gpuready.model.layers import (
     adaptable,
     is_quantized_on_loading,
     is_vocabulary_layer,
+    matches,
     saved_whole,
     targeted,
 )
 from gpuready.plan.memory import trained_parameters
-from gpuready.plan.run_plan import Lora, RunPlan
+from gpuready.plan.run_plan import Lora, RunPlan, Setting
 
 if TYPE_CHECKING:
     from gpuready.model.files import ModelFiles
+    from gpuready.workers.messages.observer import Training
+
+# Real names are no typos, even where a model has others like them, as Phi-3 has gate_up_proj.
+_USUAL = (
+    "q_proj", "k_proj", "v_proj", "o_proj", "out_proj", "qkv_proj", "gate_proj", "up_proj",
+    "down_proj", "gate_up_proj", "dense", "embed_tokens", "lm_head",
+)  # fmt: skip
 
 
 @check("model.targets", title="Every LoRA target matches a layer")
@@ -50,10 +58,42 @@ def match(plan: RunPlan, model: ModelFiles) -> Iterable[Finding]:
     layers = len({name for matched in found.values() for name in matched})
     trained = trained_parameters(plan, shapes)
     return [
-        *_unmatched(lora, found, shapes),
+        *_unmatched(lora, found, adaptable(shapes)),
         *_unsaveable(plan, lora, shapes),
         *_token_conflict(lora, found, shapes),
     ] or [passed(f"{plural(layers, 'layer')}, {trained / 1e6:.2f}M trained parameters")]
+
+
+@check(match.id, title=match.title)
+def match_modules(plan: RunPlan, training: Training) -> Iterable[Finding]:
+    """Against the model that the rehearsal built, to which the user's code may have added."""
+    if (lora := plan.lora) is None:
+        return [not_applicable("the run has no LoRA adapter")]
+    modules = training["values"]["modules"]
+    # peft itself refuses a pattern that matches nothing.
+    listed = () if isinstance(lora.targets.value, str) else lora.targets.value
+    found = {
+        target: matches(re.sub(r"(?<![^.])\d+(?![^.])", "0", target), modules, is_pattern=False)
+        for target in listed
+    }
+    saved = lora.modules_to_save
+    unknown = [
+        _not_saved(name, saved, {module.rpartition(".")[2] for module in modules})
+        for name in (saved.value if saved else ())
+        if saved and not any(module.endswith(name.rpartition(".")[2]) for module in modules)
+    ]
+    layers = [name for name, is_adaptable in modules.items() if is_adaptable]
+    return [*_unmatched(lora, found, layers), *unknown] or [passed("each matches a layer")]
+
+
+def _not_saved(name: str, setting: Setting[object], known: set[str]) -> Finding:
+    detail = f"{name}, in {setting.key}, matches no module, so it would not be trained"
+    report = failed if _is_typo(name, known) else warned
+    return report("model.unknown-target", detail, suggest(name, sorted(known)), setting.where)
+
+
+def _is_typo(name: str, known: Iterable[str]) -> bool:
+    return name not in _USUAL and closest(name, known) is not None
 
 
 def _unsaveable(plan: RunPlan, lora: Lora, shapes: Shapes) -> Iterator[Finding]:
@@ -65,11 +105,7 @@ def _unsaveable(plan: RunPlan, lora: Lora, shapes: Shapes) -> Iterator[Finding]:
         quantized = [t for t in tensors if t in shapes and is_quantized_on_loading(t, shapes[t])]
         if not tensors:
             known = {t.split(".")[-2] for t in shapes if "." in t} | {"lm_head"}
-            detail = f"{name}, in {setting.key}, matches no module, so it would not be trained"
-            report = failed if closest(name, known) else warned
-            yield report(
-                "model.unknown-target", detail, suggest(name, sorted(known)), setting.where
-            )
+            yield _not_saved(name, setting, known)
         elif quantized and (bits := plan.quantization.bits.value):
             detail = (
                 f"{name}, in {setting.key}, is loaded in {bits} bits, and cannot be trained whole"
@@ -99,14 +135,14 @@ def _token_conflict(lora: Lora, found: dict[str, list[str]], shapes: Shapes) -> 
         )
 
 
-def _unmatched(lora: Lora, found: dict[str, list[str]], shapes: Shapes) -> Iterator[Finding]:
-    names = sorted({name.rpartition(".")[2] for name in adaptable(shapes)})
+def _unmatched(lora: Lora, found: dict[str, list[str]], layers: Iterable[str]) -> Iterator[Finding]:
+    names = sorted({name.rpartition(".")[2] for name in layers})
     is_alone = isinstance(lora.targets.value, str)
     for target in (target for target, matched in found.items() if not matched):
         # peft passes over a name while another matches. People carry one list from model to model,
         # so only a likely typo is taken to spoil the run.
         report = failed
-        if any(found.values()) and not closest(target, names):
+        if any(found.values()) and not _is_typo(target, names):
             if ALL_LINEAR in found:
                 continue
             report = warned

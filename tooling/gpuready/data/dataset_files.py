@@ -19,7 +19,7 @@ Glob = Callable[[str], list[str]]  # from a pattern to the sorted names of the f
 
 CARD = "README.md"
 # Where a dataset has several kinds of file, the commonest is its data; in a draw, the first here.
-_KINDS = {
+BUILDERS = {
     ".parquet": "parquet", ".arrow": "arrow", ".jsonl": "json", ".ndjson": "json", ".json": "json",
     ".csv": "csv", ".tsv": "csv", ".txt": "text",
 }  # fmt: skip
@@ -117,7 +117,7 @@ def _patterns(name: str, data_files: DataFiles) -> dict[str, list[str]]:
 
 def _by_convention(matches: Callable[[Sequence[str]], list[str]]) -> dict[str, list[str]]:
     def data(*patterns: str) -> list[str]:
-        return [file for file in matches(patterns) if suffix_of(file) in _KINDS]
+        return [file for file in matches(patterns) if suffix_of(file) in BUILDERS]
 
     # As `save_to_disk` writes a dataset, and as `push_to_hub` does.
     if matches(["state.json"]) and (saved := data(f"data{_SHARD}")):
@@ -141,5 +141,5 @@ def _by_convention(matches: Callable[[Sequence[str]], list[str]]) -> dict[str, l
 
 def _of_one_kind(files: list[str]) -> list[str]:
     counts = Counter(map(suffix_of, files))
-    commonest = _KINDS[max(_KINDS, key=counts.__getitem__)]
-    return [file for file in files if _KINDS.get(suffix_of(file)) == commonest]
+    commonest = BUILDERS[max(BUILDERS, key=counts.__getitem__)]
+    return [file for file in files if BUILDERS.get(suffix_of(file)) == commonest]

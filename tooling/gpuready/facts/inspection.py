@@ -13,7 +13,7 @@ from gpuready.observe.sandbox import can_confine
 
 
 def inspect(facts: Facts, row: int, *, evaluation: bool, file: str) -> Inspection:
-    if facts.trainer.is_observed:
+    if facts.reading.awaits_rehearsal:
         if evaluation or file or facts.options.quick:
             raise UserError("--eval, --file and --quick are for a config", "leave them out")
         return _of_command(facts, row)

@@ -34,8 +34,9 @@ class Rehearsal:
         trainer, plan = self.trainer, self.plan
         state = trainer.project.root / STATE_FOLDER
         if plan is None:
-            own = Program(trainer.project.words, result=None)
-            return Observer(own, self.hardware, self.proofs, hidden=[state], title=trainer.title)
+            own = Program(trainer.project.words, result=None, is_as_typed=True)
+            hardware, proofs, title = self.hardware, self.proofs, trainer.title
+            return Observer(own, hardware, proofs, hidden=[state], title=title, gives_plan=True)
         if not (program := trainer.rehearsal(plan, self.proofs.environment.interpreter.executable)):
             return None
         model = trainer.model
@@ -56,6 +57,11 @@ class Rehearsal:
             title=trainer.title,
             depends_on=[scans, files] if all(scans) else None,
         )
+
+    @property
+    def may_write_anywhere(self) -> bool:
+        """Then only the kernel can keep it from the user's files."""
+        return bool(self._observer and self._observer.program.is_as_typed)
 
     @cached_property
     def observation(self) -> Observation | None:

@@ -19,14 +19,16 @@ def is_bnb_4bit(config: dict[str, Any]) -> bool:
     return by_bitsandbytes and bool(saved.get("load_in_4bit"))
 
 
-def require_whole(config: dict[str, Any], shapes: Shapes) -> None:
+def require_whole(config: dict[str, Any], shapes: Shapes, *, needs_head: bool = True) -> None:
     if not config.get("model_type"):
         raise Damaged("config.json names no model_type")
     if config.get("quantization_config") and not is_bnb_4bit(config):
         return  # packed tensors say little by their shapes
     _require_layers(config, shapes)
     if embedding := embedding_shape(shapes):
-        _require_ends(config, shapes, embedding)
+        _require_width(config, embedding)
+        if needs_head:
+            _require_head(config, shapes, embedding)
 
 
 def _require_layers(config: dict[str, Any], shapes: Shapes) -> None:
@@ -46,10 +48,13 @@ def _require_layers(config: dict[str, Any], shapes: Shapes) -> None:
         raise Damaged(f"the weights have no {min(usual - layers[odd[0]]).format(odd[0])}")
 
 
-def _require_ends(config: dict[str, Any], shapes: Shapes, embedding: tuple[int, ...]) -> None:
+def _require_width(config: dict[str, Any], embedding: tuple[int, ...]) -> None:
     width = config.get("hidden_size")
     if width and embedding[1] not in (width, config.get("word_embed_proj_dim")):
         raise Damaged(f"config.json has hidden_size {width}, and the weights {embedding[1]}")
+
+
+def _require_head(config: dict[str, Any], shapes: Shapes, embedding: tuple[int, ...]) -> None:
     tied = [part.get("tie_word_embeddings") for part in (config, config.get("text_config") or {})]
     if False in tied and True not in tied and list(shapes.values()).count(embedding) == 1:
         raise Damaged(

@@ -8,7 +8,6 @@ import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
 
 import msgspec
 
@@ -36,9 +35,9 @@ class Program:
     stdin: str = ""
     files: dict[str, str] = field(default_factory=dict)  # to put beside it, by name
     without: Sequence[str] = ()  # the user's settings that its flags turn off
-    # Where it saves the trained model, from its output folder. None for the user's own command,
-    # which starts its own processes and saves where it likes.
-    result: str | None = "."
+    result: str | None = "."  # where it saves the trained model, from its output folder, if known
+    # No flag of ours holds it to one process or moves its outputs, and it may run the user's code.
+    is_as_typed: bool = False
     has_one_rank: bool = False  # it cannot be shown the run's real world size
     gets_pythonpath: bool = True  # the user's, which our own workers start without
 
@@ -53,6 +52,7 @@ class Observer:
     hidden: Collection[Path] = ()
     title: str = ""  # of what runs, for saying that it does
     depends_on: object = None  # whatever it reads that Python does not open. None is unknown.
+    gives_plan: bool = False  # no file has told us the run's settings
 
     def observe(
         self,
@@ -63,13 +63,14 @@ class Observer:
         held_out: int = 0,
     ) -> Observation:
         hardware, program = self.hardware, self.program
-        is_script = program.result is None
-        ranks = 1 if alone or is_script or program.has_one_rank else hardware.world_size
+        is_one = alone or program.is_as_typed or program.has_one_rank
+        ranks = 1 if is_one else hardware.world_size
         settings: Settings = {
             "scratch": "",
             "root": None,
             "stands_in": hardware.is_elsewhere,
-            "card": _card(hardware) if is_script and hardware.is_elsewhere else None,
+            "card": _card(hardware) if program.is_as_typed and hardware.is_elsewhere else None,
+            "gives_plan": self.gives_plan,
             "every_layer": every_layer,
             "names": list(self.names),
             "shapes": self.shapes,
@@ -90,15 +91,16 @@ class Observer:
             how = "as one process" if alone else "on a small copy of the model"
             say(f"Rehearsing the whole run with {self.title}, {how}...")
         with sandbox(Path.cwd(), self.proofs.environment.interpreter, hidden=self.hidden) as box:
-            places = {"scratch": str(box.scratch), "root": str(box.root) if is_script else None}
-            seen = self._run(box, cast(Settings, settings | places), ranks)
+            settings["scratch"] = str(box.scratch)
+            seen = self._run(box, settings, ranks)
         if file and seen.is_complete:
             atomic_write(file, msgspec.json.encode(seen))
         return seen
 
     def _run(self, box: Sandbox, settings: Settings, ranks: int) -> Observation:
         program, hardware, words = self.program, self.hardware, self.program.command
-        if settings["root"]:
+        if program.is_as_typed:
+            settings["root"] = str(box.root)
             python = self.proofs.environment.interpreter
             words = command.prepare(words, box, python, bool(settings["card"]))
         else:

@@ -169,8 +169,10 @@ def changes(before: Listing, after: Listing, root: Path, start: Path) -> list[st
         f"{verb} {top}/ ({len(files)} files)" if files[1:] else f"{verb} {files[0]}"
         for (verb, top), files in groups.items()
     ]
-    rest = len(lines) - _MOST_LINES
-    return [*lines[:_MOST_LINES], f"and {rest} more"] if rest > 0 else lines
+    if (rest := len(lines) - _MOST_LINES) <= 0:
+        return lines
+    lines.sort(key=lambda line: not line.startswith("deleted"))  # which must not go unlisted
+    return [*lines[:_MOST_LINES], f"and {rest} more"]
 
 
 def remove(scratch: Path) -> None:

@@ -93,6 +93,7 @@ class Saving:
     limit: Setting[int | None]  # None keeps them all
     only_model: Setting[bool] | None = None  # None if the trainer has no such key
     loads_best: bool = False
+    is_understood: bool = True  # we know what a checkpoint holds, and when one is written
 
     def written(self, steps: int | None, epochs: float | None) -> int | None:
         """How many checkpoints the run writes, with one at its last step. None is unknown."""
@@ -189,11 +190,9 @@ class Edits:
     fused_loss: str | None = None  # a loss that never holds the logits whole
     small_optimizer: str | None = None  # Adam in 8 bits
     quantized_experts: str | None = None
-    assignment: str = "{key}: {value}"  # in a script, "{key}={value}"
 
     def assign(self, setting: Setting[object], value: object) -> str:
-        form = "{key} {value}" if setting.key.startswith("-") else self.assignment
-        return form.format(key=setting.key, value=value)
+        return f"{setting.key}{'' if setting.key.startswith('-') else ':'} {value}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuready.findings import Finding
+from gpuready.findings import Finding, Place, failed
+from gpuready.model.layers import is_vocabulary_layer
 from gpuready.plan.checkpoints import checkpoints_in
 from gpuready.plan.run_plan import (
+    Edits,
     Evaluation,
     Resuming,
     RunPlan,
@@ -30,6 +32,17 @@ _ENUMS = (
     "hub_strategy",
 )  # fmt: skip
 
+EDITS = Edits(
+    checkpointing="gradient_checkpointing: true",
+    four_bit="load_in_4bit: true",
+    unquantized="load_in_4bit: false and load_in_8bit: false",
+    bfloat16="bf16: true and fp16: false",
+    float16="bf16: false and fp16: true",
+    float32="bf16: false and fp16: false",
+    sdpa="attn_implementation: sdpa",
+    small_optimizer="optim: adamw_8bit",
+)
+
 
 def schedule(file: ConfigFile) -> Schedule:
     steps = file.get("max_steps", int, -1)
@@ -46,6 +59,11 @@ def precision(file: ConfigFile, *, bf16: bool) -> Setting[Dtype]:
     if file.flag("fp16").value:
         return file.setting("fp16", "float16")
     return file.setting("bf16", "bfloat16" if file.flag("bf16", bf16).value else "float32")
+
+
+def bits(file: ConfigFile) -> Setting[int | None]:
+    four, eight = file.flag("load_in_4bit"), file.flag("load_in_8bit")
+    return eight.to(8) if eight.value else four.to(4 if four.value else None)
 
 
 def output_dir(file: ConfigFile) -> Setting[Path]:
@@ -125,6 +143,22 @@ def close_choices(keys: Keys) -> Keys:
         if name in keys and keys[name].choices:
             keys[name].kinds = []
     return keys
+
+
+def scaler_fault(plan: RunPlan, dtype: object, fix: str, where: Iterable[Place]) -> list[Finding]:
+    """For a run with fp16's gradient scaler, which has trainable weights of this type."""
+    if dtype not in ("float16", "bfloat16") or plan.sharding or plan.uses_unsloth:
+        return []
+    detail = f"with fp16, the gradient scaler cannot unscale trainable {dtype} weights"
+    if plan.hardware.has_bf16:
+        fix = f"set {plan.edits.bfloat16}, or {fix}"
+    return [failed("config.mixed-dtypes", detail, fix, where)]
+
+
+def trains_loaded_weights(plan: RunPlan) -> bool:
+    """In the type that they were loaded in. Only an adapter's own are float32 regardless."""
+    saved = plan.lora and plan.lora.modules_to_save
+    return plan.adapter == "full" or any(map(is_vocabulary_layer, saved.value if saved else ()))
 
 
 def faults(file: ConfigFile, plan: RunPlan) -> Iterator[Finding]:

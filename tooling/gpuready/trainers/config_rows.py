@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 from gpuready.base.commands import short_path
+from gpuready.data.dataset_files import BUILDERS
 from gpuready.data.record import Row
 from gpuready.data.rows.faults import Fault, Unchecked
 from gpuready.data.rows.format import Format
@@ -21,7 +22,6 @@ from gpuready.project import Project
 from gpuready.trainers.config_file import ConfigFile
 from gpuready.trainers.source import Source
 
-BUILDERS = ("json", "csv", "parquet", "arrow", "text")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt)(\.gz)?$")
 
@@ -106,7 +106,7 @@ def locate(file: ConfigFile, name: Setting[str], **options: Any) -> Location:
     files = options.get("data_files")
     if "://" in f"{name.value}{files}":
         raise Unchecked(f"{name.key} is in a bucket or at a URL, which is not fetched")
-    if name.value in BUILDERS and not file.resolve(name.value).exists():
+    if name.value in BUILDERS.values() and not file.resolve(name.value).exists():
         folder = file.resolve(options.pop("data_dir", None) or ".")
         return Location(path=folder, data_files=files, builder=name.value)
     if (path := file.resolve(name.value)).exists():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -40,6 +41,7 @@ _BEARS_ON_MEMORY = re.compile(
     "|use_kt|mca|mixture_of|memory|device_map|trainer_cls|ref_model$|init_kwargs|image_|video_"
     "|lora_model_dir|adapter_name_or_path|vllm|chunked"
 )
+_NAMES_A_PATH = re.compile(r"path|file|dir|config|model|deepspeed|template|tokenizer|checkpoint")
 _HARMLESS = re.compile("pin_memory|skip_memory|keep_in_memory|dataset_shard|shards_to_save")
 
 
@@ -50,6 +52,7 @@ class ConfigTrainer(Trainer):
     revision_keys: ClassVar[tuple[str, ...]] = ("model_revision",)
     template_keys: ClassVar[tuple[str, ...]]
     token_keys: ClassVar[tuple[str, ...]] = ()  # that add tokens
+    cache_keys: ClassVar[tuple[str, ...]] = ()  # that say where it keeps its prepared rows
     model_key = "model_name_or_path"
     drops_unknown_keys = rejects_repeated_keys = checks_types = False
 
@@ -263,6 +266,11 @@ class ConfigTrainer(Trainer):
             offline=self.offline,
         )
 
+    def paths(self) -> tuple[list[Path], list[Path]]:
+        values, resolve = self.file.values, self.project.resolve
+        caches = (path for key in self.cache_keys if isinstance(path := values.get(key), str))
+        return [*map(Path, _paths_in(values))], [*map(resolve, caches)]
+
     def missing(self, packages: Packages) -> list[str]:
         if self.name not in packages:
             return [self.name]
@@ -305,3 +313,15 @@ class ConfigTrainer(Trainer):
     def places_of(self, text: str) -> dict[str, tuple[Place, ...]]:
         named = (word for word in re.findall(r"\w+_\w+", text) if word in self.file.values)
         return {key: self.file.place(key) for key in named}
+
+
+def _paths_in(value: object, key: str = "") -> Iterator[str]:
+    items: Iterable[tuple[str, object]] = ()
+    if isinstance(value, dict):
+        items = ((key if key == "data_files" else str(name), v) for name, v in value.items())
+    elif isinstance(value, list):
+        items = ((key, item) for item in value)
+    elif isinstance(value, str) and _NAMES_A_PATH.search(key):
+        yield os.path.expanduser(value)
+    for name, item in items:
+        yield from _paths_in(item, name)

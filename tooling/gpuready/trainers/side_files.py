@@ -57,7 +57,7 @@ def _at(values: Any, *path: str) -> Any:
     return values
 
 
-def is_offloaded(device: object) -> bool:
+def _is_offloaded(device: object) -> bool:
     return device in ("cpu", "nvme")
 
 
@@ -73,10 +73,26 @@ def deepspeed(file: ConfigFile, key: str) -> Sharding | None:
     return Sharding(
         library=file.setting(key, "deepspeed"),
         stage=stage if stage in (1, 2, 3) else 0,
-        offloads_optimizer=is_offloaded(_at(zero, "offload_optimizer", "device")),
-        offloads_weights=stage == 3 and is_offloaded(_at(zero, "offload_param", "device")),
+        offloads_optimizer=_is_offloaded(_at(zero, "offload_optimizer", "device")),
+        offloads_weights=stage == 3 and _is_offloaded(_at(zero, "offload_param", "device")),
         bucket=bucket if type(bucket) is int else None,
         saves_parts=None if gathers else Remedy(gather, file.place(key)),
+    )
+
+
+def launched_deepspeed(
+    file: ConfigFile, section: str, named: Setting[None], gather: Remedy
+) -> Sharding:
+    """From accelerate's options, which are in that section."""
+    stage = file.get(f"{section}.zero_stage", int, 2).value
+    gathers = stage < 3 or file.flag(f"{section}.zero3_save_16bit_model").value
+    return deepspeed(file, f"{section}.deepspeed_config_file") or Sharding(
+        library=named.to("deepspeed"),
+        stage=stage,
+        bucket=_DEFAULT_BUCKET,
+        saves_parts=None if gathers else gather,
+        offloads_optimizer=_is_offloaded(file[f"{section}.offload_optimizer_device"]),
+        offloads_weights=_is_offloaded(file[f"{section}.offload_param_device"]),
     )
 
 
@@ -197,17 +213,9 @@ def read_launcher(file: ConfigFile, path: Path) -> Launcher:
         state_dict = options.get("state_dict_type", usual)
         sharding = with_state_dict(fsdp(named, by_default | options), side, state_dict, "fsdp_")
     elif kind == "DEEPSPEED":
-        stage = side.get("deepspeed_config.zero_stage", int, 2).value
-        gathers = side.flag("deepspeed_config.zero3_save_16bit_model")
-        gather = Remedy("set zero3_save_16bit_model: true in deepspeed_config", gathers.where)
-        sharding = deepspeed(side, "deepspeed_config.deepspeed_config_file") or Sharding(
-            library=named.to("deepspeed"),
-            stage=stage,
-            bucket=_DEFAULT_BUCKET,
-            saves_parts=gather if stage == 3 and not gathers.value else None,
-            offloads_optimizer=is_offloaded(side["deepspeed_config.offload_optimizer_device"]),
-            offloads_weights=is_offloaded(side["deepspeed_config.offload_param_device"]),
-        )
+        place = side.place("deepspeed_config.zero3_save_16bit_model")
+        gather = Remedy("set zero3_save_16bit_model: true in deepspeed_config", place)
+        sharding = launched_deepspeed(side, "deepspeed_config", named, gather)
     processes = side.get("num_processes", Count, None)
     launcher = Launcher(
         processes if kind not in ("NO", False) else processes.to(1),

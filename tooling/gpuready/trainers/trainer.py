@@ -39,6 +39,7 @@ class Reading(NamedTuple):
     problems: Sequence[Finding] = ()  # of the file itself
     conflicts: Sequence[Finding] = ()  # settings that the trainer refuses, alone or together
     summary: str = ""
+    awaits_rehearsal: bool = False  # only that can give the plan
 
     def require_plan(self) -> RunPlan:
         if self.plan is None:
@@ -60,7 +61,7 @@ class Trainer(ABC):
     program: ClassVar[str | None] = None  # that starts a run; None if gpuready does
     package: ClassVar[str | None] = None  # that has that program
     joins_nodes: ClassVar[bool] = False  # its machines meet through our torchrun flags
-    is_observed: ClassVar[bool] = False  # it has no plan until it has been rehearsed
+    has_tested_versions: ClassVar[bool] = True  # we know a set of packages that it works with
     imports: ClassVar[tuple[str, ...]]  # the packages that every run of it imports
 
     def __init__(
@@ -117,6 +118,10 @@ class Trainer(ABC):
     def model_faults(self, plan: RunPlan) -> Iterable[Finding]:
         """Settings that it refuses for this model."""
         return ()
+
+    def paths(self) -> tuple[list[Path], list[Path]]:
+        """What its config may name to be read, and to be written beside the output folder."""
+        return [], []
 
     def judge_output(self, plan: RunPlan) -> Finding | None:
         """None if it writes into any folder."""

@@ -6,12 +6,11 @@ import json
 from typing import Any
 
 from gpuready.base.suggestions import closest
+from gpuready.data.conversation import kind_of
 from gpuready.data.record import Row
 from gpuready.data.rows.faults import Fault
 from gpuready.plan.run_plan import Setting
 
-_KINDS = {type(None): "missing or null", str: "text", bool: "true or false", int: "a number",
-          float: "a number", list: "a list", dict: "an object"}  # fmt: skip
 _MOST_NAMED = 12
 
 
@@ -42,12 +41,8 @@ def listed(names: Any) -> str:
     return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED) or "nothing"
 
 
-def kind_of(value: Any) -> str:
-    return _KINDS.get(type(value), type(value).__name__)
-
-
 def wrong_kind(what: str, value: Any, wanted: str) -> Fault:
-    kind = "an empty list" if value == [] else kind_of(value)
+    kind = "an empty list" if value == [] else kind_of(value).replace("null", "missing or null")
     return Fault("data.bad-field", f"{what} is {kind}, where {wanted} is needed")
 
 

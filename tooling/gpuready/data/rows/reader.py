@@ -14,6 +14,7 @@ from typing import Any
 from gpuready.base.console import size
 from gpuready.base.files import hash_file
 from gpuready.data import datasets
+from gpuready.data.dataset_files import BUILDERS
 from gpuready.data.read_table import read_raw_table
 from gpuready.data.readers import read_raw_records, read_records, require_utf8, suffix_of
 from gpuready.data.record import BadFile, Record, Row
@@ -31,8 +32,6 @@ MOST_STREAMED_ROWS = 10_000
 MOST_TEXT = 256 * 2**20
 MOST_DOWNLOAD = 2**30
 _FIRST_CHUNK = 10 * 2**20  # of JSON lines, from which `datasets` takes the columns
-_BUILDERS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv",
-             ".parquet": "parquet", ".arrow": "arrow", ".txt": "text"}  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,7 +149,7 @@ class DatasetReader(Reader):
     def _read(self, path: Path) -> Iterator[Record]:
         self._reading = path
         require_utf8(path)
-        builder, named = self._location.builder, _BUILDERS.get(suffix_of(path))
+        builder, named = self._location.builder, BUILDERS.get(suffix_of(path))
         if builder == "csv" and path.suffix == ".tsv":  # which is then split at commas
             return read_raw_table(path, ",")
         if builder in (None, named):
@@ -194,4 +193,4 @@ class DatasetReader(Reader):
 
 @functools.lru_cache(maxsize=16)
 def _is_json(path: Path) -> bool:
-    return _BUILDERS.get(suffix_of(path), "json") == "json"
+    return BUILDERS.get(suffix_of(path), "json") == "json"

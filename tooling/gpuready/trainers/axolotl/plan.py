@@ -96,7 +96,7 @@ def read(
         method=kind,
         lora=_lora(file) if is_lora else None,
         other_adapter=adapter.to(adapter.value) if adapter.value and not is_lora else None,
-        quantization=Quantization(bits=_bits(file), compute_dtype=precision),
+        quantization=Quantization(bits=arguments.bits(file), compute_dtype=precision),
         precision=precision,
         attention=attention,
         gradient_checkpointing=file.setting("gradient_checkpointing", bool(checkpoints)),
@@ -176,11 +176,6 @@ def _evaluation(file: ConfigFile, batch: Setting[int]) -> Evaluation | None:
     )
 
 
-def _bits(file: ConfigFile) -> Setting[int | None]:
-    four, eight = file.flag("load_in_4bit"), file.flag("load_in_8bit")
-    return eight.to(8) if eight.value else four.to(4 if four.value else None)
-
-
 def _precision(file: ConfigFile, hardware: Hardware) -> Setting[Dtype]:
     bf16, fp16 = file.values.get("bf16", "auto"), file["fp16"] or file["float16"]
     if bf16 is True or file["bfloat16"]:
@@ -253,13 +248,10 @@ def _edits(file: ConfigFile, attention: Setting[str | None], kind: Method) -> Ed
     listed = dict.fromkeys([*(setting.value for setting in plugins(file).values()), _LIGER])
     fused = f"plugins: [{', '.join(listed)}] and liger_fused_linear_cross_entropy: true"
     fused += " and liger_cross_entropy: false" if file.values.get("liger_cross_entropy") else ""
-    return Edits(
-        checkpointing="gradient_checkpointing: true",
+    return replace(
+        arguments.EDITS,
         four_bit=f"adapter: qlora and load_in_4bit: true{eight}",
-        unquantized=f"adapter: lora and {_bits(file).key}: false",
-        bfloat16="bf16: true and fp16: false",
-        float16="bf16: false and fp16: true",
-        float32="bf16: false and fp16: false",
+        unquantized=f"adapter: lora and {arguments.bits(file).key}: false",
         sdpa=f"attn_implementation: sdpa{flag}",
         lora="adapter: lora and lora_r: 16 and lora_alpha: 32 and lora_target_linear: true",
         fused_loss=fused if kind in ("sft", "pretrain") else None,

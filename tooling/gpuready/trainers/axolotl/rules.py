@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gpuready.base.suggestions import suggest
 from gpuready.findings import Finding, failed
 from gpuready.plan.run_plan import RunPlan
-from gpuready.trainers import side_files
+from gpuready.trainers import arguments, side_files
 from gpuready.trainers.axolotl.plan import ATTENTION_FLAGS, LORA_KERNELS
 from gpuready.trainers.config_file import ConfigFile
 from gpuready.trainers.generation import group_faults
@@ -87,6 +87,10 @@ def faults(file: ConfigFile, plan: RunPlan) -> Iterator[Finding]:
         yield file.fault("rl", "KTO needs every column", "set remove_unused_columns: false")
     if plan.method == "grpo" and file["trl.num_generations"]:
         yield from group_faults(file, plan, "trl.", processes=1)  # axolotl leaves the GPUs out
+    if written("fp16") and plan.gpus and arguments.trains_loaded_weights(plan):
+        dtype, fix = plan.precision.value, f"set {plan.edits.float32}"
+        if dtype == "float16":  # in which it then loads the model
+            yield from arguments.scaler_fault(plan, dtype, fix, file.place("fp16"))
     yield from _schedule_faults(file)
     yield from _sharding_faults(file, plan)
     yield from side_files.deepspeed_faults(file, "deepspeed", plan)

@@ -50,6 +50,7 @@ class Axolotl(ConfigTrainer):
     signs = ("base_model", "sequence_len")
     template_keys = ("chat_template", "chat_template_jinja", "datasets")
     token_keys = ("tokens", "special_tokens")
+    cache_keys = ("dataset_prepared_path",)
     row_rules = AxolotlRows
     drops_unknown_keys = checks_types = True
     model_key = "base_model"

@@ -10,9 +10,7 @@ from gpuready.findings import Finding, failed
 from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import (
     LIGER_FAMILIES,
-    Edits,
     Evaluation,
-    Generation,
     Lora,
     Method,
     Need,
@@ -21,9 +19,8 @@ from gpuready.plan.run_plan import (
     RunPlan,
     Saving,
     Setting,
-    Sharding,
 )
-from gpuready.trainers import arguments, needs, side_files
+from gpuready.trainers import arguments, generation, needs, side_files
 from gpuready.trainers.command.settings import Observed
 from gpuready.workers.messages.observer import Training
 from gpuready.workers.messages.training import Dtype
@@ -33,18 +30,13 @@ _METHODS: dict[str, Method] = {
     "Reward": "reward", "GKD": "other", "OnlineDPO": "other",
 }  # fmt: skip
 _QUANTIZED = "quantization_config=BitsAndBytesConfig(load_in_4bit=True)"
-_EDITS = Edits(
-    checkpointing="gradient_checkpointing: true",
+_EDITS = replace(
+    arguments.EDITS,
     four_bit=f"{_QUANTIZED} where the model is loaded",
     unquantized="quantization_config=None",
-    bfloat16="bf16: true and fp16: false",
-    float16="bf16: false and fp16: true",
-    float32="bf16: false and fp16: false",
-    sdpa="attn_implementation: sdpa",
     lora='model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))',
     half_weights="dtype=torch.bfloat16 where the model is loaded",
     fused_loss="use_liger_kernel: true",
-    small_optimizer="optim: adamw_8bit",
 )
 _EDITS_OF_A_LOOP = replace(
     _EDITS,
@@ -69,16 +61,8 @@ def launcher(file: Observed) -> side_files.Launcher:
             whole = Remedy("set fsdp_state_dict_type to FULL_STATE_DICT for the launcher", ())
             sharding = replace(sharding, saves_parts=whole)
     elif told.get("library") == "deepspeed":
-        stage = int(options.get("zero_stage") or 2)
-        gathers = stage < 3 or str(options.get("zero3_save_16bit_model")).lower() == "true"
         gather = Remedy("set zero3_save_16bit_model to true for the launcher", ())
-        sharding = side_files.deepspeed(file, "launched.options.deepspeed_config_file") or Sharding(
-            library=named.to("deepspeed"),
-            stage=stage,
-            saves_parts=None if gathers else gather,
-            offloads_optimizer=side_files.is_offloaded(options.get("offload_optimizer_device")),
-            offloads_weights=side_files.is_offloaded(options.get("offload_param_device")),
-        )
+        sharding = side_files.launched_deepspeed(file, "launched.options", named, gather)
     checkpoints = str(options.get("fsdp_activation_checkpointing")).lower() == "true"
     return side_files.Launcher(
         named.to(told.get("processes", 1) * nodes), nodes, sharding, checkpoints
@@ -95,7 +79,7 @@ def read(file: Observed, training: Training, offered: Hardware) -> RunPlan:
         "processes" not in values["launched"] and min(values["gpus"], len(offered.gpus)) > 1
     )
     splits = has_idle_gpus and values.get("device_map") in _SPREADING
-    weights = cast(Dtype, values.get("dtype" if _bits(file).value else "embedding_dtype"))
+    weights = cast(Dtype, values.get("dtype" if arguments.bits(file).value else "embedding_dtype"))
     precision = arguments.precision(file, bf16=False)
     if precision.value == "float32":  # without autocast it computes in the weights' own type
         precision = file.setting("dtype", values["embedding_dtype"])
@@ -107,6 +91,8 @@ def read(file: Observed, training: Training, offered: Hardware) -> RunPlan:
     if has_idle_gpus and not splits and "trainer" in values:
         unmodelled.append(Setting(True, "DataParallel, which Trainer uses without a launcher"))
     is_lora = values.get("peft_type") == "LORA"
+    batch = arguments.batch_size(file)
+    generates = generation.read(file, "", batch.value, hardware.world_size, "colocate")
     checkpointing = file.flag("gradient_checkpointing")
     plan = RunPlan(
         trainer="command",
@@ -119,7 +105,7 @@ def read(file: Observed, training: Training, offered: Hardware) -> RunPlan:
         if values["peft_type"] and not is_lora
         else None,
         quantization=Quantization(
-            bits=_bits(file),
+            bits=arguments.bits(file),
             quant_type=values.get("bnb_4bit_quant_type", "fp4"),
             double_quant=bool(values.get("bnb_4bit_use_double_quant")),
             compute_dtype=file.get("bnb_4bit_compute_dtype", Dtype, precision.value),
@@ -132,7 +118,7 @@ def read(file: Observed, training: Training, offered: Hardware) -> RunPlan:
         optimizer=file.get("optim", str, "adamw_torch"),
         learning_rate=file.get("learning_rate", float, 0.0),
         max_seq_length=file.setting("max_length", max(widths, default=None)),
-        batch_size=arguments.batch_size(file),
+        batch_size=batch,
         gradient_accumulation_steps=file.get("gradient_accumulation_steps", int, 1),
         schedule=replace(schedule, max_steps=counted.to(steps)),
         output_dir=arguments.output_dir(file),
@@ -155,7 +141,7 @@ def read(file: Observed, training: Training, offered: Hardware) -> RunPlan:
         has_reference=method in ("dpo", "kto") and not values.get("precompute_ref_log_probs"),
         sharding=arguments.sharding(file, fsdp_version=2) or started.sharding,
         evaluation=_evaluation(file, training),
-        generation=_generation(file) if method == "grpo" else None,
+        generation=generates if method == "grpo" else None,
         unmodelled=tuple(unmodelled),
     )
     return replace(plan, needs=tuple(_needs(file, plan)))
@@ -165,12 +151,6 @@ def _method(values: dict[str, Any]) -> Method:
     kinds = (name.removesuffix("Trainer") for name in values.get("trainer", []))
     plain: Method = "classification" if values["is_classifier"] else "sft"
     return next((_METHODS[kind] for kind in kinds if kind in _METHODS), plain)
-
-
-def _bits(file: Observed) -> Setting[int | None]:
-    if file["load_in_8bit"]:
-        return file.setting("load_in_8bit", 8)
-    return file.setting("load_in_4bit", 4 if file["load_in_4bit"] else None)
 
 
 def _lora(file: Observed) -> Lora:
@@ -193,7 +173,7 @@ def _lora(file: Observed) -> Lora:
 def _saving(file: Observed, steps: int | None) -> Saving:
     saving = arguments.saving(file)
     if "trainer" not in file.values:
-        return replace(saving, every=saving.every.to(None))
+        return replace(saving, every=saving.every.to(None), is_understood=False)
     if saving.every.value == "epoch" and steps and file["max_steps"] <= 0:
         return replace(saving, every=saving.every.to(max(steps / file["num_train_epochs"], 1)))
     return saving
@@ -213,16 +193,6 @@ def _evaluation(file: Observed, training: Training) -> Evaluation | None:
     )
 
 
-def _generation(file: Observed) -> Generation:
-    return Generation(
-        completions=file.get("num_generations", int, 8),
-        max_new_tokens=file.get("max_completion_length", int, 256),
-        vllm=file["vllm_mode"] if file["use_vllm"] else None,
-        vllm_share=file.get("vllm_gpu_memory_utilization", float, 0.3),
-        vllm_sleeps=bool(file["vllm_enable_sleep_mode"]),
-    )
-
-
 def _needs(file: Observed, plan: RunPlan) -> Iterator[Need]:
     yield from needs.attention_needs(plan.attention, plan.edits.sdpa)
     yield from needs.shared_needs(file, plan)
@@ -238,14 +208,12 @@ def faults(file: Observed, plan: RunPlan) -> Iterator[Finding]:
     """What only a GPU, or a package that the rehearsal did without, would have refused."""
     values, bits = file.values, plan.quantization.bits
     halves = sorted({"float16", "bfloat16"} & set(values["trained_dtypes"]))
-    if values.get("has_scaler") and halves and not (plan.sharding or plan.uses_unsloth):
-        detail = f"with fp16, the gradient scaler cannot unscale trainable {halves[0]} weights"
+    if values.get("has_scaler") and halves:
         fix = "load the model with dtype=torch.float32"
         if plan.lora:
             fix = "before training, set p.data = p.data.float() for each p that requires_grad"
-        fix += f", or set {plan.edits.bfloat16}" if plan.hardware.has_bf16 else ""
         where = (*file.place("dtype"), *file.place("fp16"))
-        yield failed("config.mixed-dtypes", detail, fix, where)
+        yield from arguments.scaler_fault(plan, halves[0], fix, where)
     if bits.value and not values["peft_type"] and "trainer" in values:
         detail = "quantized weights cannot be trained, and there is no adapter"
         yield failed("config.bad-value", detail, f"set {plan.edits.lora}", bits.where)

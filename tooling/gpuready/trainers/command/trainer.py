@@ -57,7 +57,7 @@ class NoFiles(RowRules):
 class OwnCommand(Trainer):
     name = "command"
     imports = ("transformers",)
-    is_observed = True
+    has_tested_versions = False
     _seen: tuple[Observation, Training] | None = None
 
     @cached_property
@@ -82,7 +82,8 @@ class OwnCommand(Trainer):
 
     def read(self, offered: Hardware) -> Reading:
         if self._seen is None:
-            return Reading(problems=list(self._problems()), summary=f"{self.title} is to be run")
+            problems, summary = list(self._problems()), f"{self.title} is to be run"
+            return Reading(problems=problems, summary=summary, awaits_rehearsal=True)
         (seen, training), file = self._seen, self._file
         plan = planning.read(file, training, offered)
         pushes = [Setting[object](True, send) for send in seen.sends if send.startswith("push")]
@@ -179,6 +180,9 @@ class OwnCommand(Trainer):
     @cached_property
     def rows(self) -> RowRules:
         return NoFiles()
+
+    def paths(self) -> tuple[list[Path], list[Path]]:
+        return scripts_in(self.project.words)[:1], []
 
     def missing(self, packages: Packages) -> list[str]:
         return [name for name in self.imports if name not in packages]

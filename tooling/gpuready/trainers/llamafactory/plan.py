@@ -199,17 +199,16 @@ def _targets(file: ConfigFile, key: str) -> Setting[str | tuple[str, ...]]:
 
 def _edits(file: ConfigFile, may_fuse: bool) -> Edits:
     impure = " and pure_bf16: false" if file["pure_bf16"] else ""
-    return Edits(
+    return replace(
+        arguments.EDITS,
         checkpointing="disable_gradient_checkpointing: false",
         four_bit="quantization_bit: 4",
         unquantized="quantization_bit: null",
-        bfloat16="bf16: true and fp16: false",
         float16=f"bf16: false and fp16: true{impure}",
         float32=f"bf16: false and fp16: false{impure}",
         sdpa="flash_attn: sdpa",
         lora="finetuning_type: lora and lora_rank: 16",
         fused_loss="enable_liger_kernel: true" if may_fuse else None,
-        small_optimizer="optim: adamw_8bit",
     )
 
 
@@ -258,6 +257,7 @@ def read_v1(file: ConfigFile, hardware: Hardware, kind: Method) -> RunPlan:
         saving=Saving(
             every=file.get("save_steps", Count, None),
             limit=file.get("save_total_limit", Count, None),
+            is_understood=False,
         ),
         hardware=hardware,
         edits=Edits(

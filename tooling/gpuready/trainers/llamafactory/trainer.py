@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, cast
 
 from gpuready.findings import Finding
@@ -15,7 +16,7 @@ from gpuready.trainers.config_trainer import ConfigTrainer
 from gpuready.trainers.keys import Misfit
 from gpuready.trainers.llamafactory import plan as planning
 from gpuready.trainers.llamafactory import rules
-from gpuready.trainers.llamafactory.rows import FactoryRows
+from gpuready.trainers.llamafactory.rows import INFO, FactoryRows
 from gpuready.trainers.schema import Keys, keys_of, listed_classes
 from gpuready.trainers.source import Source
 from gpuready.trainers.trainer import NAME_ANOTHER, Launch
@@ -41,6 +42,7 @@ class LlamaFactory(ConfigTrainer):
     signs = ("stage", "finetuning_type", "template", "cutoff_len", "peft_config", "train_dataset")
     template_keys = ("template",)
     token_keys = ("add_tokens", "add_special_tokens", "resize_vocab")
+    cache_keys = ("tokenized_path",)
     row_rules = FactoryRows
     rejects_repeated_keys = True
 
@@ -117,6 +119,10 @@ class LlamaFactory(ConfigTrainer):
 
     def model_faults(self, plan: RunPlan) -> Iterator[Finding]:
         return rules.quantized_model_faults(self.file, plan, self.model.config)
+
+    def paths(self) -> tuple[list[Path], list[Path]]:
+        reads, writes = super().paths()
+        return [*reads, Path(str(self.file.values.get("dataset_dir") or "data"), INFO)], writes
 
     def judge_output(self, plan: RunPlan) -> Finding | None:
         return None if self.is_v1 else rules.judge_output(self.file, plan)

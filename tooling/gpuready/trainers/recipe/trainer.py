@@ -105,6 +105,11 @@ class Recipe(Trainer):
             fix = f"set {bits.key} to true, or name the model that it was made from"
             yield failed("model.unavailable", detail, fix, bits.where)
 
+    def paths(self) -> tuple[list[Path], list[Path]]:
+        recipe = self.project.require_recipe()
+        files = (recipe.model.chat_template, recipe.data.dataset_path, recipe.data.eval_path)
+        return [self.project.resolve(file) for file in files if file], []
+
     def judge_output(self, plan: RunPlan) -> Finding:
         from gpuready.plan.folder import RunFolder
 

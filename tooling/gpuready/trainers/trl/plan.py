@@ -11,7 +11,6 @@ from gpuready.model.layers import ALL_LINEAR
 from gpuready.plan.hardware import Hardware
 from gpuready.plan.run_plan import (
     LIGER_FAMILIES,
-    Edits,
     Lora,
     Method,
     Need,
@@ -33,17 +32,6 @@ _SIGNS: dict[Method, tuple[str, ...]] = {
 }
 _SFT_LOSSES = (None, "nll", "dft", "chunked_nll")
 _RATES = {"sft": 2e-5, "reward": 1e-4}
-_EDITS = Edits(
-    checkpointing="gradient_checkpointing: true",
-    four_bit="load_in_4bit: true",
-    unquantized="load_in_4bit: false and load_in_8bit: false",
-    bfloat16="bf16: true and fp16: false",
-    float16="bf16: false and fp16: true",
-    float32="bf16: false and fp16: false",
-    sdpa="attn_implementation: sdpa",
-    lora="use_peft: true and lora_target_modules: all-linear",
-    small_optimizer="optim: adamw_8bit",
-)
 
 
 def guess_method(file: ConfigFile) -> Method:
@@ -88,7 +76,7 @@ def read(
         method=method,
         lora=_lora(file) if file.flag("use_peft").value else None,
         quantization=Quantization(
-            bits=_bits(file),
+            bits=arguments.bits(file),
             quant_type=file.get("bnb_4bit_quant_type", str, "nf4").value,
             double_quant=file.flag("use_bnb_nested_quant").value,
             compute_dtype=precision if weights.value == "auto" else weights.to(weights.value),
@@ -109,8 +97,9 @@ def read(
         needs_gpu=arguments.needs_gpu(file, bf16=True),
         hardware=hardware,
         edits=replace(
-            _EDITS,
-            four_bit=_EDITS.four_bit + eight,
+            arguments.EDITS,
+            four_bit=arguments.EDITS.four_bit + eight,
+            lora="use_peft: true and lora_target_modules: all-linear",
             half_weights=f"{weights.key}: bfloat16",
             fused_loss="use_liger_kernel: true" if may_fuse else None,
         ),
@@ -143,12 +132,6 @@ def _length(file: ConfigFile, method: Method) -> Setting[int | None]:
     key = file.first("max_length", "max_seq_length")
     unlimited = method == "grpo" or file.values.get(key, 0) is None
     return file.get(key, Count, None if unlimited else 1024)
-
-
-def _bits(file: ConfigFile) -> Setting[int | None]:
-    if file.flag("load_in_4bit").value:
-        return file.setting("load_in_4bit", 4)
-    return file.setting("load_in_8bit", 8 if file.flag("load_in_8bit").value else None)
 
 
 def _lora(file: ConfigFile) -> Lora:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuready.base.suggestions import suggest
+from gpuready.data.dataset_files import BUILDERS
 from gpuready.data.record import Row
 from gpuready.data.rows.common import OWN_TEMPLATE, CommonFormat, Long, Template, token_ids
 from gpuready.data.rows.faults import Fault, Unchecked
@@ -20,7 +21,6 @@ from gpuready.trainers.trl import rows_shapes as shapes
 if TYPE_CHECKING:
     from gpuready.model.tokenizer import Tokenizer
 
-_BUILDERS = {".csv": "csv", ".parquet": "parquet", ".txt": "text"}
 # Scripts that are built on TRL load their data by these.
 _OTHER_SCRIPTS = ("dataset_mixture", "dataset_mixer", "dataset_id_or_path", "dataset_prompt_column")
 _SPLIT_BEFOREHAND = (
@@ -118,7 +118,7 @@ class TrlRows(ConfigRows):
             return found
         if path.is_file():
             reason = f"{name.key} is a file, which TRL cannot open by its name"
-            entry = f"path: {_BUILDERS.get(path.suffix, 'json')}, data_files: {name.value}"
+            entry = f"path: {BUILDERS.get(path.suffix, 'json')}, data_files: {name.value}"
         elif (path / "state.json").exists():
             reason = f"{name.value} is from save_to_disk, which TRL does not load"
             entry = f"path: arrow, data_files: {name.value}/*.arrow"

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from gpuready.findings import Finding
 from gpuready.plan.hardware import Hardware
+from gpuready.plan.precision import loaded_dtype
 from gpuready.plan.run_plan import Method, RunPlan, Sharding
 from gpuready.trainers import arguments, side_files
 from gpuready.trainers.config_file import Count
@@ -92,10 +93,10 @@ class Trl(ConfigTrainer):
         if (bits := plan.quantization.bits).value and not plan.lora:
             detail = "quantized weights cannot be trained, and there is no adapter"
             yield file.fault(bits.key, detail, "set use_peft: true")
-        in_fp16 = plan.weights_dtype == "float16" and plan.precision.value == "float16"
-        if in_fp16 and not plan.lora and not plan.sharding:
-            detail = "fp16 training cannot unscale the gradients of float16 weights"
-            yield file.fault(file.first("dtype", "torch_dtype"), detail, "set it to float32")
+        if plan.precision.value == "float16" and arguments.trains_loaded_weights(plan):
+            key, is_auto = file.first("dtype", "torch_dtype"), plan.weights_dtype == "auto"
+            dtype = loaded_dtype(plan, self.model_config() if is_auto else {})
+            yield from arguments.scaler_fault(plan, dtype, f"set {key}: float32", file.place(key))
         if plan.method == "reward" and plan.lora and file["lora_task_type"] != "SEQ_CLS":
             detail = (
                 "a reward model's adapter needs lora_task_type SEQ_CLS, to train its score head"

@@ -32,7 +32,8 @@ class Card(TypedDict):
 
 class Settings(TypedDict):
     scratch: str  # for the small models, and for each process's `Record`
-    root: str | None  # under which the user's own code lies. None for a trainer that we know.
+    root: str | None  # under which lies the user's own code, if that is to be followed
+    gives_plan: bool  # record all the settings, and load each model in the types that it asks for
     stands_in: bool  # this CPU stands in for a GPU
     card: Card | None  # what the user's own code is then told that it has
     every_layer: bool  # the small copy is as deep as the model
@@ -61,6 +62,7 @@ class Batches(TypedDict):
     untrained: int  # examples with no trained token
     unended: int  # examples whose trained tokens do not end in a special token
     masked_ends: int  # those of them that have an end token next, which is not trained
+    earlier_ends: int  # those of them that train an end token further back
     end_tokens: dict[int, str]
     eos: str | None
     pads_with_eos: bool
@@ -81,7 +83,8 @@ class Evaluated(TypedDict):
 class Saved(TypedDict, total=False):
     """What is wrong with the result, loaded as its user will load it."""
 
-    is_absent: bool
+    is_absent: bool  # from where it was to be saved
+    is_unsaved: bool  # the program never asked to save it
     is_unread: bool  # it was saved or pushed in a way that we cannot load
     error: str
     new_tokens: int  # rows that the base's embedding must gain before it loads

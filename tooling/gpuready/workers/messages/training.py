@@ -8,6 +8,8 @@ from gpuready.workers.protocol import Worker
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 
+MOST_PARAMETERS = 500_000_000  # of a model that a check builds with weights
+
 
 class Quantization(TypedDict):
     bits: int

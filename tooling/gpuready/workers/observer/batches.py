@@ -102,6 +102,7 @@ class Tally:
             self._ends[end] = self._ends.get(end) or tokenizer.decode([end])
         elif places:
             counts["unended"] += 1
+            counts["earlier"] += any(example.ids[n] in self._stops for n in places if n)
             counts["masked"] += bool(self._stops & {*example.ids[places[-1] + 1 :][:_LAST_TOKENS]})
 
     def batches(self, share: float) -> Batches:
@@ -116,6 +117,7 @@ class Tally:
             "untrained": counts["untrained"],
             "unended": counts["unended"],
             "masked_ends": counts["masked"],
+            "earlier_ends": counts["earlier"],
             "end_tokens": self._ends,
             "eos": tokenizer.eos_token,
             "pads_with_eos": tokenizer.pad_token_id in self._stops,

@@ -122,7 +122,7 @@ def _outermost(base: Any) -> Any:
 def watch_forward(model: Any) -> None:
     """On its class, so that copying or pickling the model takes no hook along."""
     kind = type(model)
-    if not settings["root"] or hasattr(kind.forward, "is_watched"):
+    if hasattr(kind.forward, "is_watched"):
         return
 
     @wrap(kind, "forward")

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
-from gpuready.workers.messages.training import ModelJob
+from gpuready.workers.messages.training import MOST_PARAMETERS, ModelJob
 from gpuready.workers.observer import script
 from gpuready.workers.observer.record import (
     STARTED,
@@ -30,8 +30,7 @@ from gpuready.workers.observer.steps import Library
 from gpuready.workers.protocol import KnownFault
 
 _MARK = "rehearsal_copy_of"  # in its config, so that what the program saves is not shrunk again
-_SIZE = "real_parameters"
-_MOST_PARAMETERS = 500_000_000
+_SIZE = "real_parameters"  # in the layers, and in the embedding and the output layer
 _WHERE_FROM = ("subfolder", "revision", "variant", "gguf_file", "use_safetensors", "_commit_hash")
 
 
@@ -65,7 +64,7 @@ def patch_loading(module: Any) -> None:
         loaded = original(cls, folder, *args, **_for_this_device(kwargs))
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.name_or_path = model.config.name_or_path = str(name)
-        if settings["root"]:
+        if settings["gives_plan"]:
             _follow(model, asked)
         return loaded
 
@@ -76,8 +75,9 @@ def patch_loading(module: Any) -> None:
         """For a model that is made from a config, with new weights."""
         text = config.get_text_config() if hasattr(config, "get_text_config") else config
         layers, width = (getattr(text, key, 0) or 0 for key in ("num_hidden_layers", "hidden_size"))
-        is_large = settings["root"] and 12 * layers * width**2 > _MOST_PARAMETERS
-        if is_large and not module.torch.empty(0).is_meta:
+        inner = getattr(text, "intermediate_size", None)
+        in_a_layer = width * (4 * width + 3 * (inner if isinstance(inner, int) else 3 * width))
+        if layers * in_a_layer > MOST_PARAMETERS and not module.nn.Linear(1, 1).weight.is_meta:
             raise CannotObserve(
                 "it makes a large model from a config, and we shrink only those loaded"
             )
@@ -107,16 +107,22 @@ def _attention(kwargs: dict[str, Any]) -> Any:
 def _follow(model: Any, asked: dict[str, Any]) -> None:
     from gpuready.workers.observer.loops import watch_forward
 
-    embedding = model.get_input_embeddings().weight
-    real = {"model": getattr(model.config, _MARK), "dtype": dtype_name(embedding.dtype)}
-    bits = 4 if asked.get("load_in_4bit") else 8 if asked.get("load_in_8bit") else None
-    real["bytes"] = getattr(model.config, _SIZE) * (bits or 8 * embedding.element_size()) // 8
+    name, dtype = getattr(model.config, _MARK), model.get_input_embeddings().weight.dtype
+    real = {"model": name, "dtype": dtype_name(dtype), "parameters": getattr(model.config, _SIZE)}
+    real["saved_bits"] = _saved_bits(copies.get(model.name_or_path))
+    is_quantized = asked.get("load_in_4bit") or asked.get("load_in_8bit")
     loaded_models.add(model)
     model.as_loaded = asked | real, script.mark("model")
-    if bits and not getattr(model, "is_quantized", False):
+    if is_quantized and not getattr(model, "is_quantized", False):
         # peft and TRL choose their types by either flag, and the other imports bitsandbytes.
         model.is_loaded_in_8bit = True
     watch_forward(model)
+
+
+def _saved_bits(found: Copy | None) -> int | None:
+    """Of a model that was saved quantized."""
+    saved = getattr(found and found.real, "quantization_config", None) or {}
+    return 4 if saved.get("load_in_4bit") else 8 if saved.get("load_in_8bit") else saved.get("bits")
 
 
 def patch_quantization(module: Any) -> None:
@@ -165,22 +171,21 @@ def _make_copy(name: str, kind: Any, revision: str | None) -> Copy:
     trusted = not kind.__module__.startswith("transformers.")
     job = cast(ModelJob, {"folder": name, "trust_remote_code": trusted, "attention": None})
     folder = os.path.join(settings["scratch"], f"model-{zlib.crc32(name.encode())}")
-    real = _real_config(job, revision)
-
-    def fails_alone() -> bool:
-        """A trainer's patches may keep any plain model from being built or run."""
-        code = f"import {__name__} as models; models.save_copy(*{(job, revision, folder)!r})"
-        return subprocess.run([sys.executable, "-c", code], check=False).returncode != 0
-
+    real = transformers.AutoConfig.from_pretrained(
+        name, revision=revision, trust_remote_code=trusted
+    )
     try:
         if not os.path.isdir(folder):  # or an earlier program of the same command has made it
-            save_copy(job, revision, folder)
-    except Exception as error:
-        if not settings["root"] and (isinstance(error, KnownFault) or fails_alone()):
+            save_copy(job, copy.deepcopy(real), folder)
+    except KnownFault:
+        raise
+    except Exception:
+        # Its files have been checked only if it is the base model.
+        if _fails_alone(job, revision, folder) and name in settings["names"]:
             raise
     else:
         if not os.path.isdir(folder):
-            fails_alone()
+            _fails_alone(job, revision, folder)
     if not os.path.isdir(folder):
         raise CannotObserve(f"no small copy of {name} runs")
     small = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
@@ -190,14 +195,15 @@ def _make_copy(name: str, kind: Any, revision: str | None) -> Copy:
     return copies[name]
 
 
-def _real_config(job: ModelJob, revision: str | None) -> Any:
-    from transformers import AutoConfig
+def _fails_alone(job: ModelJob, revision: str | None, folder: str) -> bool:
+    """In a new process, since a trainer's patches may keep any plain model from being built."""
+    source = {"revision": revision, "trust_remote_code": job["trust_remote_code"]}
+    real = f"transformers.AutoConfig.from_pretrained({job['folder']!r}, **{source!r})"
+    code = f"import transformers, {__name__} as m; m.save_copy({job!r}, {real}, {folder!r})"
+    return subprocess.run([sys.executable, "-c", code], check=False).returncode != 0
 
-    trusted = job["trust_remote_code"]
-    return AutoConfig.from_pretrained(job["folder"], revision=revision, trust_remote_code=trusted)
 
-
-def save_copy(job: ModelJob, revision: str | None, folder: str) -> None:
+def save_copy(job: ModelJob, real: Any, folder: str) -> None:
     """If one runs."""
     import torch
 
@@ -206,7 +212,6 @@ def save_copy(job: ModelJob, revision: str | None, folder: str) -> None:
 
     if settings["shapes"] and job["folder"] in settings["names"]:
         load_on_meta(job, settings["shapes"])
-    real = _real_config(job, revision)
     dtype = getattr(real, "dtype", None) or getattr(real, "torch_dtype", None)
     with torch.random.fork_rng(devices=[]):
         for every_layer in dict.fromkeys((settings["every_layer"], False)):
@@ -214,9 +219,15 @@ def save_copy(job: ModelJob, revision: str | None, folder: str) -> None:
             model = make_small_model(job, real=real, whole_vocabulary=True, every_layer=every_layer)
             if model is not None:
                 setattr(model.config, _MARK, job["folder"])
-                setattr(model.config, _SIZE, build(job, copy.deepcopy(real)).num_parameters())
+                setattr(model.config, _SIZE, _parameters(build(job, copy.deepcopy(real))))
                 Library.running(model.to(dtype or torch.float32).save_pretrained, folder)
                 return
+
+
+def _parameters(model: Any) -> tuple[int, int]:
+    ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    in_vocabulary = sum(weight.numel() for weight in {layer.weight for layer in ends})
+    return model.num_parameters() - in_vocabulary, in_vocabulary
 
 
 def _shrunk(config: Any, real: Any, small: Any) -> Any:
@@ -239,7 +250,7 @@ def _for_this_device(kwargs: dict[str, Any]) -> dict[str, Any]:
     kwargs = {
         key: value for key, value in kwargs.items() if key not in ("device_map", "max_memory")
     }
-    if not settings["root"]:  # a trainer that we know has its types in its config
+    if not settings["gives_plan"]:  # which has the types already
         kwargs.pop("torch_dtype", None)
         kwargs["dtype"] = torch.float32
     if (attention := _attention(kwargs)) not in (None, "sdpa", "eager"):

@@ -56,7 +56,7 @@ class Result:
             for name in moved(history[0], history[-1])
         }
         note_training(has_moved=bool(self._trained))
-        begin("the code after training" if settings["root"] else "the final save")
+        begin("the code after training" if "train" in self._training["lines"] else "the final save")
         _results.append(self)
 
     def judge(self) -> None:
@@ -77,7 +77,7 @@ class Result:
         if whole:
             self._folder = max(whole, key=lambda folder: (folder / _ADAPTER).exists())
         else:
-            saved["is_unread" if own else "is_absent"] = True
+            saved["is_unread" if own else "is_unsaved"] = True
         return bool(whole)
 
     def _compare(self, saved: Saved) -> None:

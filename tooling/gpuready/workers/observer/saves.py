@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuready.workers.observer import script
-from gpuready.workers.observer.record import STARTED, note, record, settings, wrap
+from gpuready.workers.observer.record import STARTED, note, record, wrap
 from gpuready.workers.observer.steps import Library
 
 _MOST_CHECKPOINTS = 200
@@ -20,7 +20,7 @@ saved: list[tuple[Path, int]] = []
 
 def release(path: Any) -> None:
     """A large file of the user's is a link in the shadow, which must go before it is replaced."""
-    if not (settings["root"] and isinstance(path, str | os.PathLike)):
+    if not isinstance(path, str | os.PathLike):
         return
     for file in Path(path).rglob("*") if os.path.isdir(path) else [Path(path)]:
         if file.is_symlink() and file.is_file() and script.is_users(str(file.parent.resolve())):

@@ -20,6 +20,8 @@ _OF_ADAPTERS = (
     "r", "lora_alpha", "lora_dropout", "bias", "target_modules", "target_parameters",
     "modules_to_save", "peft_type", "use_dora",
 )  # fmt: skip
+_OF_LINEAR_LAYERS = ("in_features", "nf")  # the second is GPT-2's
+
 loaded_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -37,16 +39,12 @@ def dtype_name(dtype: Any) -> str:
 
 def start_training(whole: Any, base: Any, given: dict[str, Any], reference: Any = None) -> None:
     """`base` is the transformers model in `whole`. `given` has the trainer's own settings."""
-    values: dict[str, Any] = {}
+    values = _of_model(whole, base)
+    values |= {key: value for key, value in given.items() if key in ("trainer", "has_own_loss")}
     loaded, places = vars(base).get("as_loaded") or (dict[str, Any](), dict[str, Line]())
-    if settings["root"]:
-        values = {
-            **given,
-            **script.values,
-            **launchers.precision(),
-            **loaded,
-            **_of_model(whole, base),
-        }
+    if settings["gives_plan"]:
+        values = {**given, **script.values, **launchers.precision(), **loaded, **values}
+        values["modules"] = _modules(whole) if values["peft_type"] else {}
         values |= {"launched": launchers.launched(), "folder": os.getcwd()}
         values["other_bytes"] = _bytes_of_others([*whole.modules(), reference])
         values["flags"] = [word.partition("=")[0] for word in sys.argv if word.startswith("--")]
@@ -65,7 +63,24 @@ def _bytes_of_others(counted: list[Any]) -> int:
     if len(loaded_models) > 1:
         gc.collect()
     others = (model for model in loaded_models if model not in counted)
-    return sum(model.as_loaded[0]["bytes"] for model in others)
+    return sum(_bytes_of(model.as_loaded[0]) for model in others)
+
+
+def _bytes_of(loaded: dict[str, Any]) -> int:
+    """bitsandbytes leaves the embedding and the output layer as they are."""
+    whole = 32 if loaded["dtype"] == "float32" else 16
+    bits = 4 if loaded.get("load_in_4bit") else 8 if loaded.get("load_in_8bit") else whole
+    in_layers, in_vocabulary = loaded["parameters"]
+    return int(in_layers * (loaded["saved_bits"] or bits) + in_vocabulary * whole) // 8
+
+
+def _modules(whole: Any) -> dict[str, bool]:
+    """Their names without any layer's number, and whether LoRA could adapt each."""
+    return {
+        re.sub(r"\.\d+(?=\.|$)", ".0", name): not vars(module).keys().isdisjoint(_OF_LINEAR_LAYERS)
+        for name, module in whole.named_modules()
+        if not re.search("lora_|base_layer|original_module|modules_to_save", name)
+    }
 
 
 def _note_logits(head: Any, inputs: Any, logits: Any) -> None:

@@ -66,11 +66,11 @@ def shorten_steps(trainer: Any) -> None:
             widen(trainer.model)
         # A classifier's metrics need every prediction, and its logits are small.
         is_whole = not _generates(trainer.model) and length_of(dataloader)
-        width = _widest(dataloader) if settings["root"] else 0
+        width = _widest(dataloader) if settings["gives_plan"] else 0
         output = loop(dataloader if is_whole else _FirstBatch(dataloader), *args, **kwargs)
         if output.predictions is not None and not Library.depth:
             failures.made_up.add("predictions")
-        if settings["root"] and record["trainings"]:
+        if settings["gives_plan"] and record["trainings"]:
             _note_evaluation(trainer, dataloader, width, _bytes(output.predictions), sum(seen))
         return output
 

@@ -73,7 +73,7 @@ def patch_trainer(module: Any) -> None:
             output = _run(start)
         finally:
             trainer.remove_callback(jumps)
-        if settings["root"]:
+        if settings["result"] is None:  # any checkpoint may be what the program goes on with
             saves.fill_in_checkpoints(trainer.args, jumps.written, jumps.saves)
         history = [*jumps.history, sample_weights(trainer.model)]
         Result(model, history, examples, trainer.args.output_dir)
@@ -146,7 +146,7 @@ def _jumping(base: Any) -> Any:
             if "epoch" in strategies.values():
                 self._epoch_end = _steps_in_epoch(args, loader)
                 stops.add(self._epoch_end or 1)
-            if settings["root"] and args.logging_strategy == "steps":  # a script may read its logs
+            if "train" in script.lines and args.logging_strategy == "steps":  # it may read its logs
                 stops.add(state.logging_steps or 1)
             every = {"steps": state.save_steps, "epoch": self._epoch_end}.get(args.save_strategy)
             self.saves = [*range(every, state.max_steps, every), state.max_steps] if every else []

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
-from gpuready.workers.messages.training import ModelJob
+from gpuready.workers.messages.training import MOST_PARAMETERS, ModelJob
 from gpuready.workers.training.model import build, read_config
 
 _LEAST_LAYERS, _LEAST_HEADS = 2, 2
-_MOST_PARAMETERS = 500_000_000
 # These sizes cost most of the time and choose no kernels. The width of a head does, and stays.
 _AT_MOST = {"intermediate_size": 256, "moe_intermediate_size": 128}
 _VOCABULARY_AT_MOST = {"vocab_size": 1024, "vocab_size_per_layer_input": 1024}
@@ -44,7 +43,7 @@ def make_small_model(
     for config in _candidates(real, whole_vocabulary, every_layer):
         with contextlib.suppress(Exception):
             empty = build(job, copy.deepcopy(config))
-            if _kinds_of_weight(empty) >= kinds and empty.num_parameters() <= _MOST_PARAMETERS:
+            if _kinds_of_weight(empty) >= kinds and empty.num_parameters() <= MOST_PARAMETERS:
                 model = build(job, config, "cpu", dtype=torch.float32, attn_implementation=eager)
                 with torch.no_grad():
                     ids = torch.arange(8)[None]
