@@ -315,6 +315,17 @@ def test_a_layer_that_trains_beside_the_adapter_is_to_be_saved_with_it(script):
     assert result.raised == {}
 
 
+@SLOW
+@pytest.mark.parametrize(
+    ("saving", "raised"), [("reference", {"run.bad-save": "fail"}), ("model.bfloat16()", {})]
+)
+def test_an_untrained_copy_does_not_pass_for_the_trained_model(script, saving, raised):
+    reference = 'reference = T.AutoModelForCausalLM.from_pretrained("model")'
+    gentle = TRAINER.replace("save_steps", "learning_rate=1e-5, save_steps")
+    script.write(LOAD, reference, DATA, gentle, TRAIN, f"{saving}.save_pretrained('tuned')")
+    assert script.preflight().raised == raised
+
+
 def test_a_model_that_is_made_from_a_config_is_unproven(script):
     made = LOAD.replace('LM.from_pretrained("model")', "LM.from_config(config)")
     made = made.replace("model =", 'config = T.AutoConfig.from_pretrained("model")\nmodel =')

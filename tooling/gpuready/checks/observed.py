@@ -221,7 +221,7 @@ def _save_faults(
         detail = (
             f"what the run saves lacks {plural(len(lost), 'trained tensor')}, such as {lost[0]}"
         )
-        is_beside_adapter = whole and not any("lora_" in name for name in lost)
+        is_beside_adapter = saved.get("is_adapter") and not any("lora_" in name for name in lost)
         if _lines(training, "train") and not is_beside_adapter:
             fix, whole = "save the model that was trained, as trainer.save_model() does", None
         else:

@@ -86,6 +86,7 @@ class Saved(TypedDict, total=False):
     is_absent: bool  # from where it was to be saved
     is_unsaved: bool  # the program never asked to save it
     is_unread: bool  # it was saved or pushed in a way that we cannot load
+    is_adapter: bool
     error: str
     new_tokens: int  # rows that the base's embedding must gain before it loads
     lost: list[str]  # trained weights that it does not hold

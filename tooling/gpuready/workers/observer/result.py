@@ -55,6 +55,7 @@ class Result:
             name: [weights[name] for weights in history[1:] if name in weights]
             for name in moved(history[0], history[-1])
         }
+        self._initial = history[0]
         note_training(has_moved=bool(self._trained))
         begin("the code after training" if "train" in self._training["lines"] else "the final save")
         _results.append(self)
@@ -84,16 +85,17 @@ class Result:
         if not _holds_a_model(self._folder):
             saved["is_absent"] = True
         elif (self._folder / _ADAPTER).exists():
-            saved["lost"] = self._lost(self._load_adapter(saved))
+            saved["is_adapter"] = True
+            saved["lost"] = self._lost(self._adapters_tensors(saved))
         else:
             loaded, loading = self._kind.from_pretrained(self._folder, output_loading_info=True)
             # A merged adapter has no weights of its own to look for.
-            saved["lost"] = (
-                sorted(loading["missing_keys"]) if self._has_adapter else self._lost(loaded)
-            )
+            missing = sorted(loading["missing_keys"])
+            saved["lost"] = missing if self._has_adapter else self._lost(loaded.parameters())
         self._compare_prompts(saved)
 
-    def _load_adapter(self, saved: Saved) -> Any:
+    def _adapters_tensors(self, saved: Saved) -> list[Any] | None:
+        """None if it is converted as it is saved, as PiSSA and its like are."""
         import peft
 
         # Our own trainer loads the base from its folder, and then gives it the recipe's name.
@@ -103,22 +105,28 @@ class Result:
         if (rows := base.get_input_embeddings().weight.shape[0]) != self._rows:
             saved["new_tokens"] = self._rows - rows
             base.resize_token_embeddings(self._rows, mean_resizing=False)
-        return peft.PeftModel.from_pretrained(base, str(self._folder))
+        # A few steps hardly move a weight, so the base's own would pass for the trained ones.
+        has_own_file = any(path.is_file() for path, _ in saves.saved)  # which may hold those
+        of_base = set() if has_own_file else set(base.parameters())
+        loaded = peft.PeftModel.from_pretrained(base, str(self._folder))
+        starts = (getattr(c, "init_lora_weights", True) for c in loaded.peft_config.values())
+        if any(start not in (True, False, "gaussian") for start in starts):
+            return None
+        stored = peft.utils.load_peft_weights(str(self._folder), device="cpu").values()
+        return [*stored, *(weight for weight in loaded.parameters() if weight not in of_base)]
 
-    def _lost(self, loaded: Any) -> list[str]:
+    def _lost(self, tensors: Iterable[Any] | None) -> list[str]:
         """By value, since names gain and lose prefixes. A head may have a file of its own."""
         from safetensors.torch import load_file
 
-        starts = [config.init_lora_weights for config in getattr(loaded, "peft_config", {}).values()
-                  if hasattr(config, "init_lora_weights")]  # fmt: skip
-        if any(start not in (True, False, "gaussian") for start in starts):
-            return []  # PiSSA and its like convert the adapter as they save it
+        if tensors is None:
+            return []
         heads = (load_file(file).values() for file in self._folder.glob("*head*.safetensors"))
-        held = [*map(_sample, loaded.parameters()), *(_sample(t) for head in heads for t in head)]
+        held = [*map(_sample, tensors), *(_sample(t) for head in heads for t in head)]
         return [
             name
             for name, samples in self._trained.items()
-            if not any(_is_among(sample, held) for sample in samples)
+            if not any(_is_among(sample, held, self._initial.get(name)) for sample in samples)
         ]
 
     def _compare_prompts(self, saved: Saved) -> None:
@@ -165,10 +173,18 @@ def _holds_a_model(folder: Path) -> bool:
     )
 
 
-def _is_among(sample: tuple[Any, Any], others: Iterable[tuple[Any, Any]]) -> bool:
+def _is_among(
+    sample: tuple[Any, Any], others: Iterable[tuple[Any, Any]], initial: tuple[Any, Any] | None
+) -> bool:
     shape, numbers = sample
-    limit = _ROUNDING * numbers.norm()
-    return any(other == shape and (theirs - numbers).norm() <= limit for other, theirs in others)
+    alike = (theirs for other, theirs in others if other == shape)
+    nearest = min(alike, key=lambda theirs: (theirs - numbers).norm(), default=None)
+    if nearest is None or (nearest - numbers).norm() > _ROUNDING * numbers.norm():
+        return False
+    # It is the untrained weight, unless rounding the trained one gives that too.
+    is_initial = initial is not None and initial[1].equal(nearest)
+    rounded = (numbers, numbers.half().float(), numbers.bfloat16().float())
+    return not is_initial or any(map(nearest.equal, rounded))
 
 
 def _squeezed(text: str) -> str:
