@@ -52,6 +52,7 @@ class WarmPip:
         server = self._servers[python]
         # pip's older way to list packages would remember those that it saw when it was imported.
         variables = {**os.environ, **env, "_PIP_USE_IMPORTLIB_METADATA": "1"}
+        variables = {name: value for name, value in variables.items() if value is not None}
         with tempfile.TemporaryDirectory() as folder:
             print(json.dumps([arguments, variables, folder]), file=server.stdin, flush=True)
             code = int(server.stdout.readline())
