@@ -59,7 +59,8 @@ def report():
 
 def test_output_arguments_and_exit_code_pass_through(watch):
     Path("run.log").write_text("mine")
-    script = "import sys; print(sys.argv[1:]); print('a\\rb', file=sys.stderr); sys.exit(7)"
+    # One write for each line, since the log takes the two streams as they come.
+    script = "import os, sys; print(sys.argv[1:]); os.write(2, b'a\\rb\\n'); sys.exit(7)"
     result = watch(script, *ON_EXIT, words=("a b", "--help", "--", "$HOME"))
     assert (result.code, result.out) == (7, "['a b', '--help', '--', '$HOME']\n")
     assert result.err.startswith("a\rb\n")

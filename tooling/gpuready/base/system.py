@@ -98,6 +98,11 @@ def available_memory(root: Path = ROOT) -> int | None:
     return _meminfo(root, "MemAvailable")
 
 
+def keeps_peak_memory() -> bool:
+    """Of each process, where the engine reads it. gVisor does not."""
+    return "VmHWM" in read_kernel_file(ROOT / "proc/self/status")
+
+
 def _meminfo(root: Path, field: str) -> int | None:
     found = re.search(rf"{field}:\s+(\d+) kB", read_kernel_file(root / "proc/meminfo"))
     return int(found[1]) << 10 if found else None

@@ -1,4 +1,4 @@
-"""What docs/engine.md promises of the program, as claims about runs of the probe model."""
+"""What the docs and --help promise of the program, as claims about runs of the probe model."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from gguf import GGUFValueType as Value
 
+from gpuready.base import system
 from gpuready.engine import events
 from gpuready.engine.bench import random_ids
 from gpuready.engine.runner import Engine, Mode, Option, Result
@@ -111,8 +112,7 @@ def _figures(engine: Engine) -> Iterator[Claim]:
     }
     if on_cpu:
         bounds["threads"] = (run.threads, 1, os.cpu_count() or math.inf)
-    status = Path("/proc/self/status")  # some sandboxes keep no peak
-    if on_cpu and status.exists() and b"VmHWM" in status.read_bytes():
+    if on_cpu and system.keeps_peak_memory():
         bounds["peak_memory_bytes"] = (run.peak_memory_bytes, sum(dense), 1 << 30)
     yield from (_between(name, *bound) for name, bound in bounds.items())
     for name in ("launches", "synchronizations"):
@@ -176,7 +176,7 @@ def _flags(engine: Engine, model: Path) -> Iterator[Claim]:
         latencies = [decode.latency_ms.get(name, 0) for name in ("p50", "p90", "p99", "max")]
         yield Claim("the order of the latencies", latencies, sorted(latencies))
     yield same("a long prompt", run("replay", prompt_length=290), whole[289:])
-    (ids := model.with_name("ids")).write_text("\n\t".join(map(str, _IDS)))
+    (ids := model.with_name("ids")).write_text("\n\t".join(map(str, _IDS)), "utf-8")
     yield same("--ids", engine.run("teacher", model, [], {"ids": str(ids)}, logits=True), whole)
     with probe.written(_RESTATED, alignment=4096) as restated:
         yield same("another writer's file", run("teacher", restated), whole)

@@ -55,13 +55,16 @@ trainer = trl.SFTTrainer(
 trainer.train()
 trainer.save_model()
 
-status = Path("/proc/self/status").read_text(encoding="utf-8")
-peak_kib = status.partition("VmHWM:")[2].split()[:1]  # which gVisor leaves out
+peak_ram = None
+if sys.platform == "linux":
+    import resource
+
+    peak_ram = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 summary = {
     "losses": [[e["step"], e["loss"]] for e in trainer.state.log_history if "loss" in e],
     "step_seconds": statistics.median(seconds),
     "precision": precision,
     "peak_gpu_bytes": torch.cuda.max_memory_allocated() if on_gpu else None,
-    "peak_ram_bytes": int(peak_kib[0]) << 10 if peak_kib else None,
+    "peak_ram_bytes": peak_ram,
 }
 Path(output, "summary.json").write_text(json.dumps(summary), encoding="utf-8")
