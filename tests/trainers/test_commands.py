@@ -50,6 +50,14 @@ def test_a_split_that_evaluate_could_not_repeat_is_named(script, split, warns):
         assert result.check("data.unseeded-split")["where"] == [script.place_of(split)]
 
 
+def test_a_script_that_assumes_a_gpu_is_not_told_to_repair_torch_for_the_cpu(script):
+    result = script.write(LOAD, "model.cuda()", DATA, TRAINER, TRAIN, SAVE).preflight(card=None)
+    finding = result.check("config.needs-gpu")
+    assert finding["where"] == [script.place_of("model.cuda()")]
+    assert "is_available()" in finding["fix"]
+    assert script.preflight().raised == {}
+
+
 def test_a_script_that_assumes_a_gpu_gets_its_plan_memory_and_time(script):
     on_gpu = 'device_map="auto", dtype=torch.bfloat16'
     script.write(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -58,6 +59,14 @@ def files(*folders):
     return {
         path for folder in folders for path in folder.rglob("*") if ".gpuready" not in path.parts
     }
+
+
+def test_the_remedy_for_axolotls_gpu_kernels_works_on_a_cpu(real):
+    project = real("axolotl", lora_target_linear=True, bf16=False, fp16=False)
+    finding = rehearsal(project)
+    assert finding["code"] == "config.needs-gpu"
+    project.set(**dict.fromkeys(re.findall(r"(\w+): false", finding["fix"]), False))
+    assert rehearsal(project)["status"] == "pass"
 
 
 @pytest.mark.parametrize("trainer", SETTINGS)

@@ -28,6 +28,8 @@ from gpuready.workers.messages.observer import Failure
 
 _BEFORE_TRAINING = ("starting", "loading the model")
 _AFTER_TRAINING = "the code after training"
+# No repair of torch or the driver helps a run that was asked to use the CPU.
+_CUDA_IS_ABSENT = ("torch.cpu-build", "driver.not-loaded", "driver.container", "gpu.hidden")
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,9 @@ class Stop:
         if failure["error"]["code"]:
             return failed(code or "run.rehearsal-failed", failure["error"]["text"], fix, where)
         named = trainer.places_of(said)
-        if code and code.startswith("torch."):
+        if code in _CUDA_IS_ABSENT and not self.rehearsal.hardware.gpus:
+            code, fix = "config.needs-gpu", self._without_gpu(failure)
+        elif code and code.startswith("torch."):
             fix = self.commands.ours("fix-torch")
         elif code == "stack.incompatible" and trainer.has_tested_versions:
             fix = self.commands.install_tested_set()
@@ -176,6 +180,16 @@ class Stop:
             where, places = tuple(places), [*_keyword_places(failure, said), *own]
         fallback = "run.script-error" if own else "run.rehearsal-failed"
         return failed(code or fallback, detail, fix, dict.fromkeys([*where, *places]))
+
+    def _without_gpu(self, failure: Failure) -> str:
+        plain = self._plan and self._plan.edits.plain_kernels
+        if plain and f"{self._trainer.package}/kernels/" in failure["traceback"]:
+            edit = f"set {plain}"
+        elif failure["line"]:
+            edit = "use CUDA only if torch.cuda.is_available()"
+        else:
+            edit = "turn off the setting that needs a GPU"
+        return f"{edit}; or, for a run on a GPU, use --for-gpu CARD in place of --device cpu"
 
     def excuse(self, failure: Failure) -> str | None:
         stands_in = self.rehearsal.hardware.is_elsewhere

@@ -242,6 +242,10 @@ CODES = {
         " weights, or the model overflows in fp16.",
         "Use the precision or attention that the finding names, or a newer GPU.",
     ),
+    "config.needs-gpu": Code(
+        "A run on the CPU asks for a GPU. A line names `cuda`, or a setting uses GPU kernels.",
+        "Change that line or setting. If the run is meant for a GPU, check it with `--for-gpu`.",
+    ),
     "config.mixed-dtypes": Code(
         "Tensors of different precisions met. This happens when fp16 trains weights that are not"
         " float32.",

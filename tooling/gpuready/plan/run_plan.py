@@ -190,6 +190,7 @@ class Edits:
     fused_loss: str | None = None  # a loss that never holds the logits whole
     small_optimizer: str | None = None  # Adam in 8 bits
     quantized_experts: str | None = None
+    plain_kernels: str | None = None  # in place of those that the trainer has for GPUs
 
     def assign(self, setting: Setting[object], value: object) -> str:
         return f"{setting.key}{'' if setting.key.startswith('-') else ':'} {value}"

@@ -257,6 +257,7 @@ def _edits(file: ConfigFile, attention: Setting[str | None], kind: Method) -> Ed
         fused_loss=fused if kind in ("sft", "pretrain") else None,
         small_optimizer="optimizer: adamw_8bit",
         quantized_experts="quantize_moe_experts: true",
+        plain_kernels=" and ".join(f"{key}: false" for key in LORA_KERNELS),
     )
 
 
