@@ -1,8 +1,10 @@
+import itertools
 import math
 import random
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from gpuready.base import process
 from gpuready.base.errors import UserError
@@ -70,6 +72,21 @@ def test_less_work_than_the_baseline_warns(project, cpu, monkeypatch):
     finding = baseline.judge(cpu, baseline.Baseline(cpu.path, "it"), open_fixture(project, "tiny"))
     assert (finding.status, finding.code) == ("warn", "engine.less-work")
     assert "launches went from 9 to 7" in finding.detail
+
+
+def test_launches_that_depend_on_the_disks_timing_are_not_counted(project, emulated, monkeypatch):
+    replay, extra = baseline._replay, itertools.count()
+
+    def with_ever_smaller_groups(engine, fixture, **options):
+        run = replay(engine, fixture, **options)
+        (stage,) = run.prefills
+        launches = stage.launches + (next(extra) if stage.expert_misses else 0)
+        return replace(run, prefills=(replace(stage, launches=launches),))
+
+    monkeypatch.setattr(baseline, "_replay", with_ever_smaller_groups)
+    first, second = (baseline._counters(emulated, open_fixture(project, "tiny")) for _ in "12")
+    assert first == second
+    assert min(first["launches"], first["expert_misses"]) > 0
 
 
 def test_against_builds_the_committed_sources_not_the_working_tree(tmp_path, monkeypatch):

@@ -140,10 +140,13 @@ def other_work(project, folder, backend):
 def outputs(engine, work):
     """All that each run says and writes, but for what is measured."""
     measured = {"load_seconds", "peak_memory_bytes", "seconds", "tok_s", "profile", "latency_ms"}
+    by_chance = {"launches", "synchronizations"}
 
     def exact(value):
         if isinstance(value, dict):
-            return {key: exact(item) for key, item in value.items() if key not in measured}
+            # Streamed experts are launched in the groups in which they happen to arrive.
+            varying = measured | (by_chance if value.get("expert_misses") else set())
+            return {key: exact(item) for key, item in value.items() if key not in varying}
         return [exact(item) for item in value] if isinstance(value, tuple) else value
 
     for mode, model, ids, options in work:
@@ -208,7 +211,7 @@ def test_the_sessions_catch_95_percent_of_the_mutants_that_change_any_output(
     assert [first_failure(backend, copy) for backend in work] == [None, None]
     programs = {backend: engine(backend).path.read_bytes() for backend in work}
     sound = {backend: list(outputs(engine(backend), work[backend])) for backend in work}
-    assert not changes_output("cpu")
+    assert not any(map(changes_output, work))
     every, tally = list(mutants()), Counter()
     # In the order of their files, each mutant recompiles only what that one file is part of.
     for mutant in sorted(random.Random(SEED).sample(every, SAMPLE)):

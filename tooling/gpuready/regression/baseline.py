@@ -20,7 +20,6 @@ from gpuready.regression.fixtures import Fixture
 from gpuready.regression.speed import MARGIN, Change, race
 
 _TINY_SECONDS, _REAL_SECONDS = 8, 45  # after which no further round begins
-_COUNTERS = ("expert_misses", "expert_bytes_read", "launches")
 _ACCEPT = "fix the change, or accept it with --save-baseline"
 
 
@@ -75,7 +74,7 @@ def judge(new: Engine, baseline: Baseline, fixture: Fixture) -> Finding:
     except UserError as error:
         return skipped(f"{baseline.name} cannot run this model: {error.message}", "save a new one")
     after = _counters(new, fixture)
-    changed = {name: (before[name], after[name]) for name in before if before[name] != after[name]}
+    changed = {name: (n, after[name]) for name, n in before.items() if after.get(name, n) != n}
     counts = ", ".join(f"{name} went from {a:,} to {b:,}" for name, (a, b) in changed.items())
     if any(b > a for a, b in changed.values()):
         return failed("engine.more-work", f"against {baseline.name}, {counts}", _ACCEPT)
@@ -101,9 +100,18 @@ def _replay(engine: Engine, fixture: Fixture, **options: Option) -> Run:
 
 
 def _counters(engine: Engine, fixture: Fixture) -> dict[str, int]:
-    run = _replay(engine, fixture, expert_slots=fixture.source.experts // 2 or None)
-    stages = run.prefills + run.decodes
-    return {name: sum(getattr(stage, name) or 0 for stage in stages) for name in _COUNTERS}
+    streamed = _replay(engine, fixture, expert_slots=fixture.source.experts // 2 or None)
+    runs = {"expert_misses": streamed, "expert_bytes_read": streamed}
+    # Streamed experts are launched in the groups in which they arrive, and those vary by chance.
+    if _total(streamed, "launches"):
+        whole = _replay(engine, fixture)
+        if not _total(whole, "expert_misses"):
+            runs["launches"] = whole
+    return {name: _total(run, name) for name, run in runs.items()}
+
+
+def _total(run: Run, counter: str) -> int:
+    return sum(getattr(stage, counter) or 0 for stage in run.prefills + run.decodes)
 
 
 def _race(old: Engine, new: Engine, fixture: Fixture) -> dict[str, Change]:
