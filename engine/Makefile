@@ -81,7 +81,7 @@ $(OUT)/emulator.o $(OUT)/device.o:
 $(OUT)/gpu.o: src/cuda/backend.cu $(wildcard src/*.h src/cuda/*.cuh) Makefile
 	@mkdir -p $(@D)
 	$(RUN_NVCC) -std=c++17 -O3 -fmad=false -Werror all-warnings \
-	    $(foreach flag,$(filter-out -Wshadow,$(WARNINGS)),-Xcompiler $(flag)) \
+	    $(foreach flag,$(filter-out -Wshadow,$(WARNINGS)) -Wno-unused-function,-Xcompiler $(flag)) \
 	    $(foreach arch,$(CUDA_ARCH),-gencode arch=compute_$(arch),code=sm_$(arch)) -c $< -o $@
 
 -include $(wildcard $(BUILD)/*/*.d $(BUILD)/src/cpu/*.d)

@@ -32,6 +32,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # A shell's background job ignores SIGINT, which the tests of Ctrl-C send.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["GPUREADY_PRICES"] = "none"  # no test may ask the real catalog
+# The real trainers would report their use, and axolotl waits for that as it exits.
+os.environ |= {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 def pytest_configure(config):

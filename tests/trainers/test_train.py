@@ -36,7 +36,7 @@ def train(config, gpuready, environment, machine, monkeypatch):
         for name in ("axolotl", "trl"):
             program = environment.python.with_name(name)
             line = f'exec "{sys.executable}" train.py --steps {steps} --every 4 "$@"'
-            program.write_text(f"#!/bin/sh\n{line}\n")
+            program.write_text(f"#!/bin/sh\nenv > variables\n{line}\n")
             program.chmod(0o755)
         given = ("--config", "run.yaml", "--python", environment.python, "--device", "cpu")
         return gpuready("train", "--json", *given, *flags)
@@ -46,6 +46,15 @@ def train(config, gpuready, environment, machine, monkeypatch):
 
 def last_start():
     return json.loads(Path("starts").read_text().splitlines()[-1])[4:]
+
+
+def test_the_trainers_telemetry_is_off_unless_the_user_turns_it_on(train, monkeypatch):
+    monkeypatch.delenv("DO_NOT_TRACK")
+    train()
+    assert "DO_NOT_TRACK=1" in Path("variables").read_text().split()
+    monkeypatch.setenv("DO_NOT_TRACK", "0")
+    train()
+    assert "DO_NOT_TRACK=0" in Path("variables").read_text().split()
 
 
 def test_it_starts_resumes_past_a_torn_checkpoint_and_then_has_nothing_to_do(train):

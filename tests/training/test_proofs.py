@@ -57,13 +57,19 @@ def test_a_pass_is_remembered_until_the_recipe_or_data_change(tuning, monkeypatc
         monkeypatch.delenv("CUDA_HOME", raising=False)
 
 
-def test_the_rehearsal_lacks_pythonpath_as_training_does(tuning, monkeypatch):
+@pytest.mark.parametrize(
+    ("own", "ending"), [({}, "site$"), ({"PYTHONPATH": "target"}, "site:target$")]
+)
+def test_the_rehearsal_has_the_pythonpath_that_training_has(tuning, monkeypatch, own, ending):
+    """Training keeps only the one that gpuready itself came by."""
+
     def run(*_, env, **__):
         raise InterruptedError(env["PYTHONPATH"])
 
     monkeypatch.setenv("PYTHONPATH", "their-modules")
     monkeypatch.setattr(Sandbox, "run", run)
-    with pytest.raises(InterruptedError, match=r"site$"):
+    monkeypatch.setattr("gpuready.base.process.own_path", lambda _: own)
+    with pytest.raises(InterruptedError, match=ending):
         judge(rehearsal.runs, tuning)
 
 

@@ -83,7 +83,7 @@ def run(
     Ctrl-C or SIGTERM only asks the program to stop, and we wait while it saves its work. What is
     shown passes through `relay`, if there is one. A program whose output we read ends when we do.
     """
-    changed = {**os.environ, **dict.fromkeys(_SCRUBBED), **_own_path(command[0]), **(env or {})}
+    changed = {**os.environ, **dict.fromkeys(_SCRUBBED), **own_path(command[0]), **(env or {})}
     own_group = timeout is not None or stop_files is not None
     sys.stderr.flush()
     shown = relay.channels() if relay else contextlib.nullcontext((2, 2))
@@ -125,7 +125,7 @@ def run(
     )
 
 
-def _own_path(program: Argument) -> dict[str, str]:
+def own_path(program: Argument) -> dict[str, str]:
     """After `pip install --target`, PYTHONPATH is a part of our own interpreter's environment."""
     if Path(__file__).resolve().parents[2] not in (Path(folder).resolve() for folder in _OWN_PATH):
         return {}

@@ -88,7 +88,7 @@ class Record:
             cause=blocking[0].code if blocking else None,
             notes=(
                 f"Machine: {', '.join(self.machine)}",
-                f"Seconds: {', '.join(f'{part} {n:.0f}' for part, n in seconds.items() if n)}",
+                f"Seconds: {', '.join(f'{part} {n:.0f}' for part, n in seconds.items())}",
                 f"Record: {' and '.join(map(short_path, self.files))}",
             ),
             extra={

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from gpuready import workers
+from gpuready.base import process
 from gpuready.base.console import say
 from gpuready.base.files import atomic_write
 from gpuready.machine.proofs import Proofs, circumstances
@@ -109,13 +110,13 @@ class Observer:
         for name, text in program.files.items():
             (box.shadow / name).write_text(text, encoding="utf-8")
         (file := box.scratch / "settings.json").write_text(json.dumps(settings), encoding="utf-8")
-        users_path = os.environ.get("PYTHONPATH") if program.gets_pythonpath else None
+        inherited = os.environ if program.gets_pythonpath else process.own_path(words[0])
         variables = {
             **(world_variables(ranks, ranks) if ranks > 1 else {}),
             **hardware.variables,
             VARIABLE: str(file),
             "TORCHDYNAMO_DISABLE": "1",
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), users_path])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), inherited.get("PYTHONPATH")])),
         }
 
         def has_trained() -> bool:

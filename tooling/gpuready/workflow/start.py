@@ -104,6 +104,8 @@ def _of_config(facts: Facts, job: Job) -> Job:
     launch = facts.trainer.launch(short_path(config), plan.hardware)
     assert launch
     variables = {**plan.hardware.variables, **launch.variables, **_path(facts)}
+    # axolotl waits for its telemetry as it exits, which behind a firewall keeps the bill going.
+    variables["DO_NOT_TRACK"] = os.environ.get("DO_NOT_TRACK", "1")
     job = replace(job, command=launch.words, variables=variables, folder=folder)
     resuming = None if plan.resuming and plan.resuming.refusal else plan.resuming
     if not (resuming and resuming.checkpoint.value):
