@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -95,6 +96,15 @@ def test_a_run_from_the_first_step_keeps_the_earlier_ones_adapter(train, flags):
     Path("out/adapter_model.safetensors").write_text("paid for")
     assert train(*flags, steps=2).code == 0
     assert Path("out/_gpuready/previous-1/adapter_model.safetensors").read_text() == "paid for"
+
+
+@pytest.mark.parametrize("base", ["model", "./out"])
+def test_a_new_run_keeps_a_fully_tuned_model_and_may_begin_from_it(train, base):
+    shutil.copytree("model", "out")
+    earlier = {file.name: file.read_bytes() for file in Path("out").iterdir()}
+    assert train(steps=2, adapter=None, base_model=base).code == 0
+    assert {f.name: f.read_bytes() for f in Path("out/_gpuready/previous-1").iterdir()} == earlier
+    assert Path("out/model.safetensors").exists() == (base == "./out")
 
 
 def test_checkpoints_that_are_all_damaged_are_not_trained_over(train):

@@ -27,7 +27,11 @@ from gpuready.trainers import resume
 from gpuready.training.train import Run
 from gpuready.workers.client import WITHOUT_GPU, Variables
 
-_WITH_AN_ADAPTER = ("adapter_*.*", "*token*.json", "*.jinja", "README.md", "training_args.bin")
+_WHOLE_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
+_SMALL_FILES = (
+    "adapter_*.*", "*config.json", "*token*.json", "tokenizer.model", "vocab.*", "merges.txt",
+    "*.jinja", "README.md", "training_args.bin",
+)  # fmt: skip
 
 
 def judged_run(facts: Facts, findings: Sequence[Finding] = ()) -> Run:
@@ -111,21 +115,31 @@ def _of_config(facts: Facts, job: Job) -> Job:
     if not (resuming and resuming.checkpoint.value):
         # A later --resume would take an earlier run's checkpoint for this run's.
         earlier = checkpoints_in(folder) if resuming and not facts.options.resume else []
-        _keep_earlier_run(folder, [path for path in earlier if path.name not in written])
+        _keep_earlier_run(facts, [path for path in earlier if path.name not in written])
     if not resuming:
         return replace(job, resume=None)
     return _resumed(job, plan) if facts.options.resume else job
 
 
-def _keep_earlier_run(folder: Path, checkpoints: Sequence[Path]) -> None:
-    """Its adapter is copied and not moved, since the new run may begin from it."""
+def _keep_earlier_run(facts: Facts, checkpoints: Sequence[Path]) -> None:
+    """Its result is copied. A whole model's weights are moved, unless this run reads them."""
+    folder = facts.plan.output_dir.value
     aside = set_aside(folder, checkpoints)
-    if any(folder.glob("adapter_model.*")):
+    weights = _matching(folder, _WHOLE_WEIGHTS) if facts.plan.adapter == "full" else set()
+    if weights or any(folder.glob("adapter_model.*")):
         aside = aside or numbered_folder(folder / OURS / "previous")
-        for file in (file for name in _WITH_AN_ADAPTER for file in folder.glob(name)):
+        for file in _matching(folder, _SMALL_FILES):
             shutil.copy2(file, aside)
+        named = [facts.project.resolve(path).resolve() for path in facts.trainer.paths()[0]]
+        is_read = named.count(folder.resolve()) > (not facts.plan.output_dir.is_default)
+        for file in weights:
+            (shutil.copy2 if is_read else shutil.move)(file, aside)
     if aside:
         say(f"This run starts anew. The earlier one is kept in {short_path(aside)}.")
+
+
+def _matching(folder: Path, patterns: Sequence[str]) -> set[Path]:
+    return {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
 
 
 def _of_command(facts: Facts, report: Report, job: Job) -> Job:
