@@ -218,6 +218,11 @@ def samples(engine: Engine, fixture: Fixture) -> list[Sample]:
             nucleus = {"top_p": top_p} if top_p < 1 else {}
             result = engine.run("generate", model, [0], options | nucleus, logits=True)
             made.append(Sample(result.checked(), temperature, top_p))
+    if engine.backend == "cpu":
+        with probe.written(tensors=probe.with_huge_logits()) as model:
+            options = {"temperature": 1, "tokens": 500, "seed": len(draws) + 1, "stop": -1}
+            result = engine.run("generate", model, [0], options, logits=True)
+            made.append(Sample(result.checked(), temperature=1))
     return made
 
 

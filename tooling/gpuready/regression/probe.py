@@ -95,6 +95,13 @@ def weights(hidden: int = HIDDEN) -> dict[str, NDArray[Any]]:
     return {f"{name}.weight": part.astype(np.float32) for name, part in made.items()}
 
 
+def with_huge_logits() -> dict[str, NDArray[Any]]:
+    """A head that gives the same probabilities, from logits whose exponentials overflow a float."""
+    head = weights()["output.weight"]
+    head[:, :_CLASSES] += 100
+    return {"output.weight": head}
+
+
 @contextlib.contextmanager
 def written(
     settings: Settings | None = None,

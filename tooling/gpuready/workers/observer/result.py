@@ -106,8 +106,8 @@ class Result:
             saved["new_tokens"] = self._rows - rows
             base.resize_token_embeddings(self._rows, mean_resizing=False)
         # A few steps hardly move a weight, so the base's own would pass for the trained ones.
-        has_own_file = any(path.is_file() for path, _ in saves.saved)  # which may hold those
-        of_base = set() if has_own_file else set(base.parameters())
+        files = {path.name for path, _ in saves.saved if path.is_file()} - {"training_args.bin"}
+        of_base = set() if files else set(base.parameters())  # a file of its own may hold those
         loaded = peft.PeftModel.from_pretrained(base, str(self._folder))
         starts = (getattr(c, "init_lora_weights", True) for c in loaded.peft_config.values())
         if any(start not in (True, False, "gaussian") for start in starts):

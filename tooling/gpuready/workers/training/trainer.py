@@ -210,6 +210,8 @@ def make_arguments(job: TrainingJob, output: str, max_steps: int | None) -> Any:
         # transformers 5 reads a `warmup_steps` below 1 as the ratio that had a field of its own.
         has_ratio = "warmup_ratio" in trl.SFTConfig.__dataclass_fields__
         given["warmup_ratio" if has_ratio else "warmup_steps"] = job["warmup_ratio"]
+    if "loss_type" in trl.SFTConfig.__dataclass_fields__:
+        given["loss_type"] = "nll"  # trl 1.14's default would replace our forward pass with its own
     on_cpu, precision = job["model"]["device"] == "cpu", job["model"]["precision"]
     return trl.SFTConfig(
         **given,
