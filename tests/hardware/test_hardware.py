@@ -14,6 +14,7 @@ from gpuready.base.process import Finished
 from gpuready.hardware import session, training
 from gpuready.hardware.shapes import STEPS
 from gpuready.hardware.workspace import Output, Workspace
+from gpuready.project import Project
 
 MIB = 2**20
 PREDICTED = {
@@ -107,6 +108,19 @@ def test_a_part_that_fails_or_lacks_a_package_does_not_stop_the_rest(hardware, p
     assert [statuses(record)[part] for part in parts] == ["fail", "skip", "skip", "pass", "error"]
     assert record == result.json
     assert "| hardware.regression | pass |" in (tmp_path / "cpu.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [("gpuready fix-torch --python p --config lora.yaml", "gpuready fix-torch --python p"),
+     ("gpuready fix-torch", "gpuready fix-torch --python {python}"),
+     ("conda create -p {state}/hardware/scratch/.gpuready/cuda", "conda create -p {state}/cuda")],
+)  # fmt: skip
+def test_a_remedy_does_not_name_the_scratch_project(hardware, printed, given, shown):
+    names = {"state": Project.find().state_folder, "python": sys.executable}
+    printed["preflight"] = (1, {"error": "it is broken", "fix": given.format(**names)})
+    result, _ = hardware("--only", "lora", "--python", sys.executable)
+    assert result.check("hardware.lora")["fix"] == shown.format(**names)
 
 
 def test_separate_calls_add_up_and_what_has_not_run_has_not_passed(hardware, printed):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import shutil
 import sys
 from collections.abc import Collection, Iterator
@@ -14,6 +15,7 @@ from gpuready.base import system
 from gpuready.base.console import say
 from gpuready.base.errors import UserError
 from gpuready.base.files import locked
+from gpuready.base.process import quote
 from gpuready.checks.framework import Check, Judge, run_checks
 from gpuready.findings import Finding, Report, passed, skipped, warned
 from gpuready.hardware import engine, shapes, training
@@ -70,9 +72,21 @@ def run_hardware(
             workspace.begin(part)
             judge, title = PARTS[part]
             check = Check[Workspace](f"hardware.{part}", judge, title=title)
-            record.findings[part] = run_checks([check], workspace)
+            findings = run_checks([check], workspace)
+            record.findings[part] = [_outside(workspace, project, f) for f in findings]
             record.write()
     return record.report(parts)
+
+
+def _outside(workspace: Workspace, project: Project, finding: Finding) -> Finding:
+    """A remedy must not name the scratch project, which is gone by the time that it is read."""
+    if not finding.fix:
+        return finding
+    fix = finding.fix.replace(str(workspace.folder), str(project.root))
+    fix = re.sub(r" --config \S+\.yaml| -- python train\.py.*", "", fix)
+    if fix.endswith(" fix-torch"):  # there, the Python was the first on PATH
+        fix += f" {quote(workspace.python_flag)}"
+    return replace(finding, fix=type(finding.fix)(fix))
 
 
 def _open(part: str, reason: str) -> Finding:
