@@ -122,6 +122,7 @@ def test_templates(preflight, small_project, template, raised):
 
 def test_the_recipe_can_supply_a_template(preflight, small_project):
     small_project.edit("tokenizer_config.json", chat_template=None)
+    assert preflight().check("model.no-template")["where"][0]["file"] == "training/config.yaml"
     (small_project.root / "chat.jinja").write_text(CHATML)
     small_project.set(model={"chat_template": "chat.jinja"})
     assert preflight().raised == {}

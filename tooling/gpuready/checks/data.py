@@ -46,10 +46,10 @@ def settings(trainer: Trainer) -> Iterable[Finding]:
 
 
 @check("model.template", title="There is a chat template", needs=_TOKENIZER)
-def template(data: DataScan) -> Iterable[Finding]:
+def template(data: DataScan, plan: RunPlan) -> Iterable[Finding]:
     faults = [scan.template_fault for scan in data.opened]
     if findings := list(dict.fromkeys(finding_of(fault) for fault in faults if fault)):
-        return findings
+        return [replace(found, where=found.where or plan.base_model.where) for found in findings]
     if scan := next((scan for scan in data.opened if not scan.is_encoded), None):
         if scan.stopped:
             return [skipped_for(scan.stopped.code)]
