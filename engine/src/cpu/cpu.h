@@ -6,6 +6,13 @@
 #include "kernels.h"
 #include "pool.h"
 
+/* Which way of reading weights is faster in a decode, as timed on the first products of a type. */
+typedef struct {
+    unsigned calls;
+    double bytes;
+    double lead; /* of reading in turns: a sum of logarithms, so that one stall cannot decide it */
+} Race;
+
 typedef struct {
     Backend backend; /* first, so that a Backend pointer is a Cpu pointer */
     const Kernels *kernels;
@@ -14,6 +21,7 @@ typedef struct {
     void *scratch;
     size_t scratch_bytes;
     double charged_until;
+    Race races[TYPE_COUNT];
 } Cpu;
 
 /* Memory for the length of one operation. */

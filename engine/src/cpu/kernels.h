@@ -23,8 +23,8 @@ INLINE const Activations *input_at(const void *inputs, size_t stride, int index)
 typedef void PanelProduct(const void *panel, int cols, const void *inputs, size_t stride, int count,
                           float (*out)[PANEL]);
 
-/* out[s] = panel s times input s, with the same bits. The panels are read in turns, because one
- * stream of reads leaves half of a core's bandwidth unused. */
+/* out[s] = panel s times input s, with the same bits. The panels are read in turns, because on
+ * some CPUs one stream of reads leaves half of a core's bandwidth unused. */
 enum { MAX_STREAMS = 5 };
 typedef void StreamsProduct(const char *const *panels, int cols, const char *const *inputs,
                             int streams, float (*out)[PANEL]);

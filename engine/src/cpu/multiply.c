@@ -1,5 +1,7 @@
 /* Matrix products. In a prefill, one task takes one panel through all of its inputs, so that each
  * weight is read from memory once. In a decode, one task may take several panels at once. */
+#include <math.h>
+
 #include "cpu.h"
 
 enum { STRIP = 66 }; /* inputs a call to the kernel: a multiple of every set's tile */
@@ -115,6 +117,31 @@ static void multiply_streams(const void *argument, int task, int thread) {
         finish_rows(job, &pieces[s], 0, pieces[s].span.count, values + s, gates + s);
 }
 
+static void run_job(Cpu *cpu, Job *job, bool in_turns, size_t work) {
+    int threads = cpu->backend.threads; /* in turns, each gets the same number of tasks */
+    int fewer = CEIL_DIV(job->pieces, threads * MAX_STREAMS) * threads;
+    job->tasks = in_turns ? MIN(job->pieces, fewer) : job->pieces;
+    cpu_for(cpu, in_turns ? multiply_streams : multiply_panel, job, job->tasks, work);
+}
+
+/* Reading in turns doubles a decode's speed on Zen 2 and halves it on Zen 5, and the bits are the
+ * same. So the first products go both ways, in an order that no model's layers repeat. */
+static void run_faster_way(Cpu *cpu, Job *job, size_t work) {
+    enum { ROUND = 8, MOST_CALLS = 128, MOST_BYTES = 1 << 30 };
+    Race *race = &cpu->races[job->type];
+    if (race->calls == MOST_CALLS || (race->calls % ROUND == 0 && race->bytes > MOST_BYTES)) {
+        run_job(cpu, job, race->lead > 0, work);
+        return;
+    }
+    bool in_turns = !__builtin_parity(race->calls++);
+    double bytes = (double)job->panel_bytes * job->pieces * (job->products->gate ? 2 : 1);
+    double start = seconds_now();
+    run_job(cpu, job, in_turns, work);
+    double speed = log(bytes / fmax(seconds_now() - start, 1e-9));
+    race->lead += in_turns ? speed : -speed;
+    race->bytes += bytes;
+}
+
 static void multiply_alike(Cpu *cpu, const float *x, const Product *products, int count,
                            const Stack *stack) {
     const Matrix *weights = products->weights;
@@ -140,14 +167,10 @@ static void multiply_alike(Cpu *cpu, const float *x, const Product *products, in
         job.inputs = (char *)job.x;
     }
     for (int i = 0; i < count; i++) job.panels += panel_count(&products[i]);
-    job.tasks = job.pieces = job.panels * stack->span_count;
-    bool in_turns = stack->longest == 1 && cpu->kernels->streams[job.type];
-    if (in_turns) { /* every thread gets the same number of tasks */
-        int threads = cpu->backend.threads;
-        job.tasks = MIN(job.pieces, CEIL_DIV(job.pieces, threads * MAX_STREAMS) * threads);
-    }
-    cpu_for(cpu, in_turns ? multiply_streams : multiply_panel, &job, job.tasks,
-            (size_t)job.panels * PANEL * cols * inputs);
+    job.pieces = job.panels * stack->span_count;
+    size_t work = (size_t)job.panels * PANEL * cols * inputs;
+    if (stack->longest == 1 && cpu->kernels->streams[job.type]) run_faster_way(cpu, &job, work);
+    else run_job(cpu, &job, false, work);
 }
 
 /* Inputs are rounded for one type of weight, so products fuse as long as their type is the same. */

@@ -7,7 +7,7 @@
  *                             below 16, four of weights below 32, or two below 64.
  *   NARROW_SUMS               is 0 if that form has no such limit
  *   TILE                      how many inputs' sums fit in the registers, two vectors each
- *   IN_TURNS                  is 1 if a decode should read several panels in turns
+ *   IN_TURNS                  is 1 if a decode may read several panels in turns
  *
  * Each output sees the same operations in the same order whatever the tile, so batching and
  * threads never change a bit. Contraction is off for that reason: fusing is always spelled out. */
