@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+from packaging.version import Version
 
+from gpuready.catalog import builds
 from standins.wheels import (
     TURING_TO_BLACKWELL,
     bitsandbytes,
@@ -296,8 +298,10 @@ class TestStack:
     )
     def test_an_import_error_from_elsewhere_gets_its_own_remedy(self, stack, cause, remedy):
         wandb = wheel("wandb", "0.12.0", {"wandb/__init__.py": "raise ImportError('old protobuf')"})
-        trl = wheel("trl", "1.16.0", {"trl/__init__.py": cause})
-        fix = stack(*stack_wheels(), trl, wandb, quick=False).check("stack.incompatible")["fix"]
+        tested = builds.tested_stack(Version(KNOWN_GOOD), sys.version_info[:2])
+        trl = wheel("trl", tested["trl"], {"trl/__init__.py": cause})
+        result = stack(*stack_wheels(**tested), trl, wandb, quick=False)
+        fix = result.check("stack.incompatible")["fix"]
         assert (remedy or "--force-reinstall") in fix
 
     def test_packages_that_fail_only_when_used(self, stack):
