@@ -12,7 +12,6 @@ from standins.row_cases import CASES, FAIL
 from standins.trainers import TrainerProject
 
 pytestmark = pytest.mark.slow
-OFFLINE = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 NEAR = 0.15  # of the trainer's own count of tokens
 
 
@@ -24,7 +23,7 @@ def test_the_scan_agrees_with_the_trainer(trainer, trainer_python, gpuready, tmp
         runs[name] = TrainerProject(Project(tmp_path / str(number)), gpuready, python, trainer, {})
         case.write(runs[name])
     script, folders = Path(__file__).with_name("real_rows.py"), [run.root for run in runs.values()]
-    variables = os.environ | OFFLINE | {"HF_HOME": str(tmp_path / "hf-home")}
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hf-home")}
     subprocess.run([python, script, trainer, *folders], env=variables, cwd=tmp_path, check=True)
     for name, case in cases.items():
         monkeypatch.chdir((run := runs[name]).root)

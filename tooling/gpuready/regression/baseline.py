@@ -100,11 +100,12 @@ def _replay(engine: Engine, fixture: Fixture, **options: Option) -> Run:
 
 
 def _counters(engine: Engine, fixture: Fixture) -> dict[str, int]:
-    streamed = _replay(engine, fixture, expert_slots=fixture.source.experts // 2 or None)
+    slots = fixture.source.experts // 2 or None
+    streamed = _replay(engine, fixture, expert_slots=slots)
     runs = {"expert_misses": streamed, "expert_bytes_read": streamed}
     # Streamed experts are launched in the groups in which they arrive, and those vary by chance.
     if _total(streamed, "launches"):
-        whole = _replay(engine, fixture)
+        whole = _replay(engine, fixture) if slots else streamed
         if not _total(whole, "expert_misses"):
             runs["launches"] = whole
     return {name: _total(run, name) for name, run in runs.items()}

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -214,16 +215,20 @@ def samples(engine: Engine, fixture: Fixture) -> list[Sample]:
         draws = {(0.7, 0.9): min(probe.length_for(engine), 2000)}
     with probe.written() as model:
         for seed, ((temperature, top_p), count) in enumerate(draws.items(), 1):
-            options = {"temperature": temperature, "tokens": count, "seed": seed, "stop": -1}
-            nucleus = {"top_p": top_p} if top_p < 1 else {}
-            result = engine.run("generate", model, [0], options | nucleus, logits=True)
-            made.append(Sample(result.checked(), temperature, top_p))
+            made.append(_draw(engine, model, seed, count, temperature, top_p))
     if engine.backend == "cpu":
         with probe.written(tensors=probe.with_huge_logits()) as model:
-            options = {"temperature": 1, "tokens": 500, "seed": len(draws) + 1, "stop": -1}
-            result = engine.run("generate", model, [0], options, logits=True)
-            made.append(Sample(result.checked(), temperature=1))
+            made.append(_draw(engine, model, seed=len(draws) + 1, count=500, temperature=1))
     return made
+
+
+def _draw(
+    engine: Engine, model: Path, seed: int, count: int, temperature: float, top_p: float = 1
+) -> Sample:
+    options = {"temperature": temperature, "tokens": count, "seed": seed, "stop": -1}
+    nucleus = {"top_p": top_p} if top_p < 1 else {}
+    result = engine.run("generate", model, [0], options | nucleus, logits=True)
+    return Sample(result.checked(), temperature, top_p)
 
 
 def cache_runs(engine: Engine, fixture: Fixture, suite: Sequence[Fixture]) -> CacheRuns:

@@ -130,12 +130,19 @@ def _keep_earlier_run(facts: Facts, checkpoints: Sequence[Path]) -> None:
         aside = aside or numbered_folder(folder / OURS / "previous")
         for file in _matching(folder, _SMALL_FILES):
             shutil.copy2(file, aside)
-        named = [facts.project.resolve(path).resolve() for path in facts.trainer.paths()[0]]
-        is_read = named.count(folder.resolve()) > (not facts.plan.output_dir.is_default)
+        keep = shutil.copy2 if weights and _reads_its_output(facts) else shutil.move
         for file in weights:
-            (shutil.copy2 if is_read else shutil.move)(file, aside)
+            keep(file, aside)
     if aside:
         say(f"This run starts anew. The earlier one is kept in {short_path(aside)}.")
+
+
+def _reads_its_output(facts: Facts) -> bool:
+    """Whether the config names that folder under another key too, as in the base model's."""
+    output = facts.plan.output_dir
+    named = [facts.project.resolve(path).resolve() for path in facts.trainer.paths()[0]]
+    as_output = 0 if output.is_default else 1
+    return named.count(output.value.resolve()) > as_output
 
 
 def _matching(folder: Path, patterns: Sequence[str]) -> set[Path]:

@@ -87,10 +87,10 @@ def faults(file: ConfigFile, plan: RunPlan) -> Iterator[Finding]:
         yield file.fault("rl", "KTO needs every column", "set remove_unused_columns: false")
     if plan.method == "grpo" and file["trl.num_generations"]:
         yield from group_faults(file, plan, "trl.", processes=1)  # axolotl leaves the GPUs out
-    if written("fp16") and plan.gpus and arguments.trains_loaded_weights(plan):
-        dtype, fix = plan.precision.value, f"set {plan.edits.float32}"
-        if dtype == "float16":  # in which it then loads the model
-            yield from arguments.scaler_fault(plan, dtype, fix, file.place("fp16"))
+    loads_in_fp16 = written("fp16") and plan.gpus and plan.precision.value == "float16"
+    if loads_in_fp16 and arguments.trains_loaded_weights(plan):
+        fix = f"set {plan.edits.float32}"
+        yield from arguments.scaler_fault(plan, "float16", fix, file.place("fp16"))
     yield from _schedule_faults(file)
     yield from _sharding_faults(file, plan)
     yield from side_files.deepspeed_faults(file, "deepspeed", plan)

@@ -92,7 +92,6 @@ def read(file: Observed, training: Training, offered: Hardware) -> RunPlan:
         unmodelled.append(Setting(True, "DataParallel, which Trainer uses without a launcher"))
     is_lora = values.get("peft_type") == "LORA"
     batch = arguments.batch_size(file)
-    generates = generation.read(file, "", batch.value, hardware.world_size, "colocate")
     checkpointing = file.flag("gradient_checkpointing")
     plan = RunPlan(
         trainer="command",
@@ -141,7 +140,9 @@ def read(file: Observed, training: Training, offered: Hardware) -> RunPlan:
         has_reference=method in ("dpo", "kto") and not values.get("precompute_ref_log_probs"),
         sharding=arguments.sharding(file, fsdp_version=2) or started.sharding,
         evaluation=_evaluation(file, training),
-        generation=generates if method == "grpo" else None,
+        generation=generation.read(file, "", batch.value, hardware.world_size, "colocate")
+        if method == "grpo"
+        else None,
         unmodelled=tuple(unmodelled),
     )
     return replace(plan, needs=tuple(_needs(file, plan)))
